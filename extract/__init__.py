@@ -1,0 +1,1 @@
+"""Media readers and extractors: pixels, samples or text in, arrays out."""

@@ -1,0 +1,1 @@
+"""The store, dataset annotations and their metrics. Imports without torch."""

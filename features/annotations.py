@@ -1,0 +1,91 @@
+"""What a dataset says about its media and questions, whichever files it came from."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeAlias
+
+# "choices" and "pairs" are one's own CSV: multiple choice, or which of two objects.
+Kind: TypeAlias = Literal["nextqa", "causal-vidqa", "pacs", "choices", "pairs", "media"]
+Box: TypeAlias = tuple[float, float, float, float]  # x0, y0, x1, y1 as fractions of the frame
+
+
+class Media(NamedTuple):
+    """A video or a sound."""
+
+    id: str
+    path: str = ""  # relative to the folder of videos, with forward slashes
+    box: Box | None = None  # the annotated object, on the middle frame
+    labels: tuple[str, ...] = ()  # PACS: the object's materials, in the published order
+
+
+class Text(NamedTuple):
+    """What a text stage reads: a question, with one of its candidates if it has any."""
+
+    id: str
+    question: str
+    candidate: str | None = None
+
+    @property
+    def joined(self) -> str:
+        """The string that stored character offsets refer to."""
+        return self.question if self.candidate is None else f"{self.question} {self.candidate}"
+
+
+class Question(NamedTuple):
+    """A multiple-choice question on one video, or a question on which of two objects fits."""
+
+    id: str  # unique in the dataset; the official key where there is one
+    split: str  # "train", "val" or "test"
+    text: str
+    media: tuple[str, ...]  # one id, or the two objects in order
+    choices: tuple[str, ...] = ()  # empty for a pair
+    answer: int | None = None  # indexes `choices`, or `media` for a pair; None if unlabelled
+    type: str = ""
+    origin: str = ""  # the name of the file that it came from
+
+    @property
+    def texts(self) -> list[Text]:
+        if not self.choices:
+            return [Text(self.id, self.text)]
+        return [Text(f"{self.id}/{i}", self.text, choice) for i, choice in enumerate(self.choices)]
+
+
+@dataclass(frozen=True)
+class Annotations:
+    kind: Kind
+    media: Mapping[str, Media]  # by id
+    questions: Mapping[str, Question] = field(default_factory=dict)  # by id, in file order
+
+    @property
+    def task(self) -> Literal["choices", "pairs", "media"]:
+        """Which family of models the dataset can train; "media" has no questions."""
+        if self.kind in ("pacs", "pairs"):
+            return "pairs"
+        return "media" if self.kind == "media" else "choices"
+
+    def split(self, name: str) -> list[Question]:
+        return [question for question in self.questions.values() if question.split == name]
+
+    def texts(self) -> Iterator[Text]:
+        for question in self.questions.values():
+            yield from question.texts
+
+
+@dataclass(frozen=True)
+class MediaFiles:
+    """Where one item's bytes lie on this machine. PACS also publishes frames and sound apart."""
+
+    video: Path | None = None  # any media file, also one with sound alone
+    image: Path | None = None  # the clean middle frame
+    audio: Path | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """Annotations, and the files that were found for them. Ids without a file are left out."""
+
+    annotations: Annotations
+    files: Mapping[str, MediaFiles]
+    videos: Path  # the folder that `Media.path` is relative to
+    notes: tuple[str, ...] = ()  # what the user should hear, such as a split that we made

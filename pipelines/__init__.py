@@ -1,0 +1,1 @@
+"""What the commands do: they join sources, extractors, the store and the trainers."""

@@ -1,0 +1,1 @@
+"""Backbones, debiasing methods and the one loop that trains them."""
