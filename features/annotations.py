@@ -46,9 +46,13 @@ class Question(NamedTuple):
 
     @property
     def texts(self) -> list[Text]:
-        if not self.choices:
-            return [Text(self.id, self.text)]
-        return [Text(f"{self.id}/{i}", self.text, choice) for i, choice in enumerate(self.choices)]
+        ids, candidates = text_ids(self.id, len(self.choices)), self.choices or (None,)
+        return [Text(id, self.text, text) for id, text in zip(ids, candidates, strict=True)]
+
+
+def text_ids(question_id: str, choice_count: int) -> list[str]:
+    """A question has one text for each candidate, or a single one if it has none."""
+    return [f"{question_id}/{i}" for i in range(choice_count)] or [question_id]
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,9 @@ class _UniqueKeyLoader(yaml.SafeLoader):
         seen: set[str] = set()
         for key, _ in node.value:
             if str(key.value) in seen:
-                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}")
+                raise yaml.YAMLError(
+                    f"line {key.start_mark.line + 1} repeats the key {key.value!r}"
+                )
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 

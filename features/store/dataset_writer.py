@@ -1,0 +1,89 @@
+"""Storing rows that were computed elsewhere, such as published feature files."""
+
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from reelcache.features.annotations import Annotations
+from reelcache.features.errors import UsageError
+from reelcache.features.hashing import digest_blocks, digest_json
+from reelcache.features.rows import Absent, Row
+from reelcache.features.store.commits import Update, check_extends, commit, latest
+from reelcache.features.store.part_writer import BadRowError, PartWriter
+from reelcache.features.store.snapshots import StageRecord
+from reelcache.features.store.store import Store
+
+
+class DatasetWriter:
+    """Streams rows into parts, each keyed by its own bytes. The dataset appears on a clean exit."""
+
+    def __init__(
+        self, store: Store, name: str, annotations: Annotations, replace: bool = False
+    ) -> None:
+        self._store, self._name = store, name
+        self._update = Update(annotations, replace=replace)
+        self._latest = latest(store.storage, name)
+        self._writers: dict[str, PartWriter] = {}
+        self._stored: dict[str, set[str]] = {}
+        check_extends(*self._latest, self._update)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None or isinstance(error, KeyboardInterrupt):
+            for writer in self._writers.values():
+                writer.flush()
+        if error is None:
+            commit(self._store.storage, self._name, self._update)
+
+    def add_stage(
+        self,
+        stage: str,
+        identity: Mapping[str, Any],
+        reads: Literal["media", "text"] = "media",
+        info: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`identity` says what kind of features these are; its digest is the fingerprint."""
+        record = StageRecord(digest_json(identity), dict(identity), reads, info=dict(info or {}))
+        self._update.stages[stage] = record
+        check_extends(*self._latest, self._update)
+        self._store.add_stage(stage, record)
+        rows = self._store.rows(stage, record.fingerprint)
+        self._writers[stage] = self._store.part_writer(
+            stage, record.fingerprint, schema=rows.schema
+        )
+        self._stored[stage] = {*rows.numbers, *rows.absent}
+        self._update.keys[stage], self._update.failures[stage] = {}, {}
+
+    def add(self, stage: str, id: str, result: Row | Absent) -> bool:
+        """Returns whether the row was new to the store."""
+        key = _content_key(result)
+        is_new = key not in self._stored[stage]
+        if is_new:
+            try:
+                self._writers[stage].add(key, result)
+            except BadRowError as error:
+                raise UsageError(f"Cannot store {stage} of {id!r}: {error}.") from None
+            self._stored[stage].add(key)
+        self._update.keys[stage][id] = key
+        return is_new
+
+    def fail(self, stage: str, id: str, reason: str) -> None:
+        self._update.failures[stage][id] = reason
+
+
+def _content_key(result: Row | Absent) -> str:
+    if isinstance(result, Absent):
+        return digest_json({"absent": result.reason})
+    blocks: list[bytes | memoryview] = []
+    for name, array in result.items():
+        blocks += [f"{name} {array.dtype.str} {array.shape}\n".encode(), np.ravel(array).data]
+    return digest_blocks(blocks)

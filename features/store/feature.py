@@ -1,0 +1,124 @@
+"""One array of one stage of a dataset, read by id."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+
+import numpy as np
+
+from reelcache.features.errors import AbsentError, Error, NotFoundError
+from reelcache.features.rows import Absent, Array, Failure
+from reelcache.features.store.layout import damaged
+from reelcache.features.store.stage_rows import StageRows
+
+_LOST = Failure("its row is missing from the store or damaged")
+
+
+class Feature:
+    """Maps ids to arrays. An id without a row raises; it is never answered with zeros."""
+
+    def __init__(
+        self,
+        stage: str,
+        array: str,
+        rows: StageRows,
+        keys: Mapping[str, str],
+        failures: Mapping[str, str],
+    ) -> None:
+        self.stage, self.array = stage, array
+        self._rows, self._keys, self._failures = rows, keys, failures
+        schema = {name: (dtype, inner_shape) for name, dtype, inner_shape in rows.schema or ()}
+        dtype, self._inner_shape = schema.get(array, ("float16", ()))
+        self.dtype = np.dtype(dtype)
+        self._step_bytes = math.prod(self._inner_shape) * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"<Feature {self.stage}.{self.array}: {len(self):,} × {self.shape} {self.dtype}>"
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.ids)
+
+    def __contains__(self, id: str) -> bool:
+        return self._keys.get(id) in self._rows.numbers
+
+    def __getitem__(self, id: str) -> Array:
+        return self.concatenated([id])
+
+    @cached_property
+    def ids(self) -> list[str]:
+        """The ids that have a row."""
+        return [id for id, key in self._keys.items() if key in self._rows.numbers]
+
+    @cached_property
+    def shape(self) -> tuple[int | None, ...]:
+        """An item's shape. Its first axis is None if that differs between items."""
+        lengths = np.unique(self.lengths(self.ids))
+        return (int(lengths[0]) if len(lengths) == 1 else None, *self._inner_shape)
+
+    @cached_property
+    def nbytes(self) -> int:
+        return int(self.lengths(self.ids).sum()) * self._step_bytes
+
+    def lengths(self, ids: Iterable[str]) -> Array:
+        """Each item's size on its first axis."""
+        return self._locate(ids)[1]
+
+    def keys(self, ids: Iterable[str]) -> list[str]:
+        """Each item's key. Items with one key have one row."""
+        try:
+            return [self._keys[id] for id in ids]
+        except KeyError as error:
+            raise self._no_row(error.args[0]) from None
+
+    def batch(self, ids: Iterable[str]) -> Array:
+        """The items stacked. Shorter ones are padded with zeros; `lengths` says from where."""
+        numbers, lengths = self._locate(ids)
+        longest = int(lengths.max()) if numbers else self.shape[0] or 0
+        allocate = np.empty if (lengths == longest).all() else np.zeros
+        out = allocate((len(numbers), longest, *self._inner_shape), self.dtype)
+        return self._fill(out, numbers, np.arange(len(numbers)) * longest, lengths)
+
+    def concatenated(self, ids: Iterable[str]) -> Array:
+        """The items end to end on their first axis."""
+        numbers, lengths = self._locate(ids)
+        out = np.empty((lengths.sum(), *self._inner_shape), self.dtype)
+        return self._fill(out, numbers, lengths.cumsum() - lengths, lengths)
+
+    def gaps(self, ids: Iterable[str]) -> dict[str, Absent | Failure]:
+        """Those of the ids that have no row, each with the reason."""
+        return {id: self._gap(id) for id in ids if id not in self}
+
+    def _fill(self, out: Array, numbers: list[int], starts: Array, lengths: Array) -> Array:
+        byte_starts, byte_counts = starts * self._step_bytes, lengths * self._step_bytes
+        self._rows.read_into(self.array, numbers, out, byte_starts.tolist(), byte_counts.tolist())
+        return out
+
+    def _locate(self, ids: Iterable[str]) -> tuple[list[int], Array]:
+        """Row numbers and lengths."""
+        keys, known, numbers = self._keys, self._rows.numbers, []
+        for id in ids:
+            try:
+                numbers.append(known[keys[id]])
+            except KeyError:
+                raise self._no_row(id) from None
+        if not numbers:
+            return numbers, np.zeros(0, np.int64)
+        return numbers, self._rows.lengths(self.array)[numbers]
+
+    def _gap(self, id: str) -> Absent | Failure:
+        if id not in self._keys:
+            return Failure(self._failures.get(id, "it has not been extracted"))
+        reason = self._rows.absent.get(self._keys[id])
+        return _LOST if reason is None else Absent(reason)
+
+    def _no_row(self, id: object) -> Error:
+        if not isinstance(id, str):
+            return NotFoundError(f"Ids are text: write {str(id)!r}, not {id!r}.")
+        gap = self._gap(id)
+        problem = f"{id!r} has no {self.stage}: {gap.reason.rstrip('.')}"
+        if gap is _LOST:
+            return damaged(problem)
+        return (AbsentError if isinstance(gap, Absent) else NotFoundError)(f"{problem}.")

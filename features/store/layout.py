@@ -1,0 +1,83 @@
+"""Where things lie in a store, and the small files that every writer makes alike."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote
+
+from reelcache.features.errors import StoreError, UsageError
+from reelcache.features.hashing import DIGEST_LENGTH, DIGEST_PATTERN, canonical_json
+from reelcache.features.store.storage import Blocks, FileDigest, Storage
+
+FORMAT = 1
+METADATA = "zarr.json"
+DATASETS = "datasets"
+
+_NAME = re.compile("[A-Za-z][A-Za-z0-9_-]{0,63}")
+_DIGEST = re.compile(DIGEST_PATTERN)
+_MAX_FOLDER_NAME = 255
+
+
+def is_digest(name: str) -> bool:
+    return bool(_DIGEST.fullmatch(name))
+
+
+def is_name(name: str) -> bool:
+    """Stage and array names are folder names as they stand."""
+    return bool(_NAME.fullmatch(name)) and name.lower() != DATASETS
+
+
+def check_name(kind: str, name: str) -> None:
+    if not is_name(name):
+        raise UsageError(
+            f"{name!r} cannot name {kind}. Use a letter and then up to 63 letters, digits, "
+            f"'_' or '-', and not {DATASETS!r}."
+        )
+
+
+def dataset_folder(name: str) -> str:
+    """Escapes capitals too, which some disks do not tell apart; '=' because S3 clients treat '%'."""
+    escaped = re.sub(
+        b"[^a-z0-9_-]", lambda byte: b"=%02x" % ord(byte[0]), name.encode(errors="surrogateescape")
+    )
+    if not 0 < len(escaped) <= _MAX_FOLDER_NAME:
+        raise UsageError(f"{name!r} cannot name a dataset: it is empty or too long.")
+    return f"{DATASETS}/{escaped.decode()}"
+
+
+def dataset_name(folder_name: str) -> str:
+    return unquote(folder_name.replace("=", "%"), errors="surrogateescape")
+
+
+def stage_folder(stage: str, fingerprint: str) -> str:
+    return f"{stage}/{fingerprint}"
+
+
+def group_metadata(attributes: Mapping[str, Any]) -> bytes:
+    return canonical_json({"attributes": attributes, "node_type": "group", "zarr_format": 3})
+
+
+def ensure_file(storage: Storage, path: str, content: bytes) -> None:
+    """Write a file whose bytes are the same from any writer, unless it is there and whole."""
+    with suppress(FileNotFoundError):
+        if storage.read(path) == content:
+            return
+    storage.write(path, [content])
+
+
+def checked_blocks(blocks: Blocks, expected: FileDigest, path: str) -> Iterator[bytes | memoryview]:
+    """Pass a file's blocks on, and raise after the last if they were not the expected ones."""
+    hasher = hashlib.sha256()
+    for block in blocks:
+        hasher.update(block)
+        yield block
+    if hasher.hexdigest()[:DIGEST_LENGTH] != expected.digest:
+        raise damaged(f"{path} does not match its digest")
+
+
+def damaged(problem: str) -> StoreError:
+    return StoreError(
+        f"The store is damaged: {problem}. Run `reelcache verify --repair`, then `extract` again."
+    )
