@@ -1,0 +1,1 @@
+"""Reads pictures and sound from media files. Imports without torch."""
