@@ -1,0 +1,39 @@
+"""The settings that every model shares."""
+
+from typing import Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from reelcache.features.settings import Settings
+
+# How a run is carried out, not what it is: a run resumes under other values of these.
+MACHINE_SETTINGS = frozenset({"device", "memory_gb", "precision", "cuda_graphs"})
+
+
+class TrainSettings(Settings):
+    """A family of models extends this with its own settings and defaults."""
+
+    epochs: PositiveInt = 30
+    batch_size: int = Field(64, ge=2)  # batch norm and mixing across videos need two rows
+    seed: int = Field(0, ge=0, lt=2**32)
+
+    optimizer: Literal["adam", "adamw"] = "adam"
+    lr: PositiveFloat = 1e-4
+    weight_decay: float = Field(0, ge=0)
+    clip_norm: PositiveFloat | None = None
+    lr_decay: float = Field(0.5, gt=0, le=1)  # multiplies the rate whenever one of these is due:
+    decay_every: PositiveInt | None = None  # after every so many epochs
+    decay_after: tuple[PositiveInt, ...] = ()  # after each of these epochs
+    patience: PositiveInt | None = None  # after more epochs than this without a better accuracy
+
+    train_split: str = "train"
+    report_split: str | None = None  # by default val, or test where there is no val
+    select_split: str | None = None  # chooses the epoch; by default a slice of `train_split`
+    holdout: float = Field(0.1, ge=0, le=0.5)  # that slice's share; 0 keeps the last epoch
+    holdout_seed: int = Field(0, ge=0)  # apart from `seed`, so that compared runs share the slice
+    skip_missing: bool = False  # drop, and count, questions whose features are missing
+
+    device: str = "auto"
+    memory_gb: float | None = Field(None, ge=0)  # for features; by default half of what is free
+    precision: Literal["auto", "float32"] = "auto"  # auto trains in bfloat16 where CUDA has it
+    cuda_graphs: bool = True
