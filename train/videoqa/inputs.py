@@ -1,0 +1,78 @@
+"""Which stored arrays a batch holds, and how they become rows."""
+
+import re
+
+import numpy as np
+
+from reelcache.features.annotations import Text
+from reelcache.features.rows import Array
+from reelcache.train.interface import Input, Stages
+
+UNKNOWN_TAG = -1
+_TAG = re.compile(r"\[([^\[\]]+)\]")
+
+
+def has_word_vectors(stages: Stages) -> bool:
+    """Whether the text stage is a table of words, as GloVe is, rather than a contextual encoder."""
+    return "text.tokens" in stages and stages["text"].identity.get("extractor") == "glove"
+
+
+def text_inputs(stages: Stages, reads_links: bool, needs_spans: bool) -> dict[str, Input]:
+    inputs = {"text": Input(("text",), "text", ragged=True)}
+    if needs_spans or "text.spans" in stages:
+        inputs["spans"] = Input(("text.spans",), "text")
+    if has_word_vectors(stages):
+        inputs["tokens"] = Input(("text.tokens",), "text", ragged=True)
+    if reads_links and "parses" in stages:
+        arrays = ("text.offsets", "parses.edges")
+        inputs["heads"] = Input(arrays, "text", heads_of_tokens, ragged=True)
+    return inputs
+
+
+def video_inputs(stages: Stages, reads_frames: bool) -> dict[str, Input]:
+    inputs = {
+        "appearance": Input(("appearance",), convert=None if reads_frames else _mean_frame),
+        "motion": Input(("motion",)),
+    }
+    if "tags" in stages:
+        arrays = ("text.offsets", "tags.names")
+        inputs["tags"] = Input(("tags",), ragged=True, may_be_absent=True)
+        inputs["mentions"] = Input(arrays, "text", tags_of_tokens, ragged=True, may_be_absent=True)
+    return inputs
+
+
+def object_inputs() -> dict[str, Input]:
+    parts = ("motion", "boxes", "categories", "mask")
+    names = ["objects", *(f"objects.{part}" for part in parts)]
+    return {name: Input((name,), training_only=True) for name in names}
+
+
+def _mean_frame(_: str, appearance_CFD: Array) -> Array:
+    mean_C1D: Array = appearance_CFD.mean(1, np.float32, keepdims=True)
+    return mean_C1D.astype(appearance_CFD.dtype)
+
+
+def heads_of_tokens(_: Text, offsets_L2: Array, edges_E4: Array) -> Array:
+    """(L, 2): the numbers, from 1, of each token's word and of that word's head. 0 is none."""
+    edges_E4 = edges_E4.reshape(-1, 4)
+    words_L = _first_overlap(offsets_L2, edges_E4[:, :2])
+    heads = np.concatenate([[0], _first_overlap(edges_E4[:, 2:], edges_E4[:, :2])])
+    return np.stack([words_L, heads[words_L]], 1).astype(np.int16)
+
+
+def tags_of_tokens(text: Text, offsets_L2: Array, names_T32: Array) -> Array:
+    """(L,): the number, from 1, of the tag that each token is part of. 0 is none."""
+    mentions = list(_TAG.finditer(text.joined))
+    if not mentions:
+        return np.zeros(len(offsets_L2), np.int16)
+    numbers = {bytes(name).rstrip(b"\0"): number for number, name in enumerate(names_T32, 1)}
+    tags = [0, *(numbers.get(mention[1].encode(), UNKNOWN_TAG) for mention in mentions)]
+    ranges_M2 = np.array([mention.span() for mention in mentions])
+    return np.array(tags, np.int16)[_first_overlap(offsets_L2, ranges_M2)]
+
+
+def _first_overlap(ranges_R2: Array, others_M2: Array) -> Array:
+    """For each character range, the number, from 1, of the first other that it meets, or 0."""
+    meets_RM = (ranges_R2[:, :1] < others_M2[:, 1]) & (others_M2[:, 0] < ranges_R2[:, 1:])
+    first_R: Array = np.pad(meets_RM, ((0, 0), (1, 0))).argmax(1)
+    return first_R

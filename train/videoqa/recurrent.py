@@ -1,0 +1,96 @@
+"""GRUs and LSTMs over clips, and over texts of differing lengths."""
+
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from reelcache.train.videoqa.backbone import Encoding, Words
+from reelcache.train.videoqa.layers import Dropout
+from reelcache.train.videoqa.padding import Packing
+
+Cell: TypeAlias = Literal["gru", "lstm"]
+
+
+class Recurrent(nn.Module):
+    """One layer in one direction, from a zero state."""
+
+    def __init__(self, cell: Cell, width_in: int, width: int) -> None:
+        super().__init__()
+        self.rnn = nn.GRU(width_in, width) if cell == "gru" else nn.LSTM(width_in, width)
+
+    def forward(self, steps_STD: Tensor) -> Tensor:
+        return self._run(steps_STD.transpose(0, 1)).transpose(0, 1)
+
+    def packed(self, rows_RD: Tensor, packing: Packing) -> Tensor:
+        if not packing.cut:
+            return self._run(rows_RD.unflatten(0, (len(packing.steps), -1))).flatten(0, 1)
+        # torch's own packed path on a CPU allocates a whole gradient for each step's slice.
+        w_in, w_state, b_in, b_state = self.rnn.parameters()
+        state = cell = rows_RD.new_zeros(packing.steps[0], self.rnn.hidden_size)
+        states = []
+        for step_SD in rows_RD.split(packing.steps):
+            state, cell = state[: len(step_SD)], cell[: len(step_SD)]
+            if isinstance(self.rnn, nn.GRU):
+                state = torch.gru_cell(step_SD, state, w_in, w_state, b_in, b_state)
+            else:
+                state, cell = torch.lstm_cell(step_SD, [state, cell], w_in, w_state, b_in, b_state)
+            states.append(state)
+        return torch.cat(states)
+
+    def _run(self, steps_TSD: Tensor) -> Tensor:
+        # Autocast would take cuDNN to float16, whose gradients need a loss scale.
+        with torch.autocast(steps_TSD.device.type, enabled=False):
+            states_TSW: Tensor = self.rnn(steps_TSD.float())[0]
+        return states_TSW
+
+
+class TextEncoder(nn.Module):
+    """Dropout, then recurrent layers. The final vector joins every layer's last state."""
+
+    def __init__(
+        self,
+        cell: Cell,
+        width_in: int,
+        width: int,
+        *,
+        dropout_in: float,
+        dropout_between: float = 0,
+        dropout_out: float = 0,
+        layers: int = 1,
+        both_ways: bool = False,
+        squash: bool = False,
+    ) -> None:
+        super().__init__()
+        ways = 2 if both_ways else 1
+        self.layers = nn.ModuleList(
+            Recurrent(cell, width if layer else width_in, width // ways)
+            for layer in range(layers)
+            for _ in range(ways)
+        )
+        self.ways, self.squash = ways, squash
+        self.dropout_in = Dropout(dropout_in)
+        self.dropout_between = Dropout(dropout_between)
+        self.dropout_out = Dropout(dropout_out)
+
+    def forward(self, words: Words) -> Encoding:
+        packing, rows_RW, final_BKW = self.packed(words)
+        return Encoding(packing.pad(rows_RW), final_BKW, words.lengths)
+
+    def packed(self, words: Words) -> tuple[Packing, Tensor, Tensor]:
+        """The layout, the last layer's states in that layout, and the final vectors."""
+        packing = Packing(words.lengths, words.vectors.shape[2])
+        rows_RW = self.dropout_in(packing.pack(words.vectors))
+        if self.squash:
+            rows_RW = rows_RW.tanh()
+        layers = [layer for layer in self.layers if isinstance(layer, Recurrent)]
+        finals = []
+        for first in range(0, len(layers), self.ways):
+            inputs_RW = self.dropout_between(rows_RW) if first else rows_RW
+            rows_RW = layers[first].packed(inputs_RW, packing)
+            finals.append(packing.last(rows_RW))
+            if self.ways == 2:
+                backward_RW = layers[first + 1].packed(packing.reverse(inputs_RW), packing)
+                finals.append(packing.last(backward_RW))
+                rows_RW = torch.cat([rows_RW, packing.reverse(backward_RW)], -1)
+        return packing, self.dropout_out(rows_RW), self.dropout_out(torch.cat(finals, -1))
