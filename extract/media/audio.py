@@ -1,0 +1,145 @@
+"""Reads a file's sound as mono windows on the picture's clock."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import chain, groupby
+from pathlib import Path
+from tempfile import SpooledTemporaryFile
+from typing import IO
+
+import av
+import numpy as np
+import soxr
+from av import AudioFrame
+
+from reelcache.extract.media.container import (
+    check_duration,
+    clock_origin,
+    damaged,
+    decode_strictly,
+    demux,
+    main_stream,
+    naming,
+    open_media,
+)
+from reelcache.extract.media.requests import Sound, SoundRequest
+from reelcache.extract.media.sampling import Spread
+from reelcache.extract.media.survey import NoStreamError, survey
+from reelcache.features.errors import AbsentError, MediaError
+from reelcache.features.rows import Array
+
+_BLOCK = 2**16  # samples converted at a time
+_IN_MEMORY = 2**25  # bytes of samples; longer sound waits in a temporary file
+_GAP_SECONDS = 0.1  # a longer pause in the timestamps is silence; a shorter one is jitter
+_RAGGED_END = 2  # packets at either end that may be partial, or tags
+
+
+def read_sound(
+    path: str | Path, rate: int, window: float | None = None, most: int | None = None
+) -> Sound:
+    """See `SoundRequest`. Raises `AbsentError` for a file without sound."""
+    with naming(Path(path)):
+        try:
+            return read_sounds(Path(path), [SoundRequest(rate, window, most)])[0]
+        except NoStreamError as error:
+            raise AbsentError(f"{path} {error}.") from None
+
+
+def read_sounds(path: Path, requests: Sequence[SoundRequest]) -> list[Sound]:
+    """Answer every request from one decode."""
+    survey(path, "audio")[0].close()
+    with ExitStack() as stack:
+        track = _Track(stack.enter_context(open_media(path)))
+        spools = {
+            rate: stack.enter_context(SpooledTemporaryFile(_IN_MEMORY))
+            for rate in {request.rate for request in requests}
+        }
+        for native, blocks in groupby(track.blocks(), key=lambda block: block[0]):
+            resamplers = {rate: soxr.ResampleStream(native, rate, 1) for rate in spools}
+            for _, samples in blocks:
+                for rate, spool in spools.items():
+                    spool.write(resamplers[rate].resample_chunk(samples).tobytes())
+            for rate, spool in spools.items():
+                spool.write(resamplers[rate].resample_chunk(_silence(0), last=True).tobytes())
+        return [_cut(spools[request.rate], request, track.start) for request in requests]
+
+
+class _Track:
+    def __init__(self, container: av.container.InputContainer) -> None:
+        self._container = container
+        self._stream = main_stream(container, "audio")
+        decode_strictly(self._stream)
+        self.start = 0.0  # of the first sample, in seconds
+
+    def blocks(self) -> Iterator[tuple[int, Array]]:
+        """Mono float32 samples, with their rate. Broadcasts change channels and rate midway."""
+        for (rate, _, _), frames in groupby(
+            self._frames(), key=lambda pair: (pair[1].rate, pair[1].layout, pair[1].format.name)
+        ):
+            # Weights that sum to one: the mean of stereo, and every channel of 5.1 but the LFE.
+            mixer = av.AudioResampler("flt", "mono", options={"rematrix_maxval": "1"}, threads=1)
+            queue = av.AudioFifo()
+            for pause, frame in frames:
+                if pause or queue.samples >= _BLOCK:
+                    yield from ((rate, samples) for samples in _mix(mixer, queue))
+                for start in range(0, pause, _BLOCK):
+                    yield rate, _silence(min(_BLOCK, pause - start))
+                frame.pts = None
+                queue.write(frame)
+            yield from ((rate, samples) for samples in _mix(mixer, queue))
+
+    def _frames(self) -> Iterator[tuple[int, AudioFrame]]:
+        """Each frame, after the number of silent samples that its timestamp calls for."""
+        origin, tick = clock_origin(self._container), float(self._stream.time_base)
+        reached: float | None = None
+        bad_packets = 0
+        for packet in chain(demux(self._container, self._stream), [None]):
+            try:
+                frames = self._stream.codec_context.decode(packet)
+            except av.FFmpegError:
+                bad_packets += 1
+                if bad_packets > _RAGGED_END:
+                    raise damaged(reached or 0, "has damaged sound") from None
+                continue
+            for frame in frames:
+                if frame.is_corrupt or (bad_packets and reached is not None and packet):
+                    raise damaged(reached or 0, "has damaged sound")
+                bad_packets = 0
+                stamp = (reached or 0) if frame.pts is None else frame.pts * tick - origin
+                if reached is None:
+                    reached = self.start = max(stamp, 0)
+                pause = (
+                    round((stamp - reached) * frame.rate) if stamp > reached + _GAP_SECONDS else 0
+                )
+                reached += (pause + frame.samples) / frame.rate
+                check_duration(reached)
+                yield pause, frame
+
+
+def _mix(mixer: av.AudioResampler, queue: av.AudioFifo) -> Iterator[Array]:
+    if queue.samples:
+        for frame in mixer.resample(queue.read()):
+            samples = frame.to_ndarray()[0]
+            if not np.isfinite(samples).all():
+                raise MediaError("has sound samples that are not finite numbers")
+            yield samples
+
+
+def _silence(samples: int) -> Array:
+    return np.zeros(samples, np.float32)
+
+
+def _cut(spool: IO[bytes], request: SoundRequest, start_seconds: float) -> Sound:
+    total = spool.seek(0, 2) // 4
+    if total == 0:
+        raise NoStreamError("has an audio stream without samples")
+    length = total if request.window is None else max(round(request.window * request.rate), 1)
+    starts_W = np.arange(0, total, length)
+    if request.most is not None and len(starts_W) > request.most:
+        starts_W = starts_W[Spread(request.most)(len(starts_W))[:, 0]]
+    bounds_W2 = np.stack([starts_W, np.minimum(starts_W + length, total)], axis=1)
+    windows = []
+    for start, stop in bounds_W2.tolist():
+        spool.seek(4 * start)
+        windows.append(np.frombuffer(spool.read(4 * (stop - start)), np.float32).copy())
+    return Sound(tuple(windows), start_seconds + bounds_W2 / request.rate, request.rate)

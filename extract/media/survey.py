@@ -1,0 +1,175 @@
+"""Lists a stream's packets without decoding, and refuses files that are cut off or damaged."""
+
+import math
+import threading
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import av
+import numpy as np
+from av.container import InputContainer
+
+from reelcache.extract.media.container import (
+    MAX_PACKETS,
+    check_duration,
+    check_pixels,
+    clock_origin,
+    damaged,
+    demux,
+    format_name,
+    main_stream,
+    open_media,
+)
+from reelcache.extract.media.nal import BrokenUnitError, UnitInspector
+from reelcache.features.errors import MediaError
+from reelcache.features.rows import Array
+
+_LOG_LOCK = threading.Lock()
+
+
+class NoStreamError(MediaError):
+    """The file has no stream of the kind that was asked for."""
+
+
+@dataclass(frozen=True)
+class Packets:
+    """One stream's P packets in decoding order. Timestamps are in ticks, NaN if missing."""
+
+    pts: Array
+    dts: Array
+    offsets: Array  # in the file; -1 if unknown
+    key: Array
+    hidden: Array  # decoded but not shown, by an edit list
+    corrupt: Array
+    reference: Array  # false if it is certain that no other frame needs it
+    tick: float  # seconds
+    origin: float  # seconds; see `clock_origin`
+    parameters_change: bool  # keyframes may then need parameters from earlier packets
+
+    def __len__(self) -> int:
+        return len(self.pts)
+
+    def seconds(self, packet: int) -> float:
+        ticks = np.fmax(self.pts[packet], self.dts[packet])
+        return float(np.nan_to_num(ticks * self.tick - self.origin))
+
+
+def survey(path: Path, kind: Literal["video", "audio"]) -> tuple[InputContainer, Packets]:
+    """The open file, read to its end, and the packets of its main stream of that kind."""
+    with _logged_errors() as errors:
+        container = open_media(path)
+    try:
+        stream = main_stream(container, kind)
+        if stream is None:
+            raise NoStreamError(f"has no {kind} stream")
+        check_duration((container.duration or 0) / av.time_base)
+        if kind == "video":
+            check_pixels(stream.codec_context.height, stream.codec_context.width)
+        if format_name(container) == "matroska":
+            with _logged_errors() as later_errors:
+                packets, end = _scan(container, stream)
+            skipped = any(name == container.format.name for _, name, _ in errors + later_errors)
+        else:
+            packets, end = _scan(container, stream)
+            skipped = False
+        _check_complete(container, stream, packets, end, skipped)
+        _check_continuous(packets, skipped)
+    except BaseException:
+        container.close()
+        raise
+    return container, packets
+
+
+@contextmanager
+def _logged_errors() -> Iterator[list[tuple[int, str, str]]]:
+    """The Matroska reader skips what it cannot parse, and says so only in FFmpeg's log."""
+    with _LOG_LOCK, av.logging.Capture() as errors:
+        level, skip_repeated = av.logging.get_level(), av.logging.get_skip_repeated()
+        av.logging.set_level(av.logging.ERROR)
+        av.logging.set_skip_repeated(False)
+        try:
+            yield errors
+        finally:
+            av.logging.set_level(level)
+            av.logging.set_skip_repeated(skip_repeated)
+
+
+def _scan(container: InputContainer, stream: Any) -> tuple[Packets, float]:
+    """The stream's packets, and the second at which the last of all streams ends."""
+    codec = stream.codec_context
+    units = UnitInspector(codec.name, codec.extradata or b"")
+    inspects = codec.name in ("h264", "hevc")
+    ticks = [float(other.time_base or 0) for other in container.streams]
+    wanted, origin = stream.index, clock_origin(container)
+    table, end, new_header = array("d"), 0.0, False
+    for packet in demux(container):
+        index, pts, dts = packet.stream_index, packet.pts, packet.dts
+        seconds = ((dts or 0) if pts is None else pts) * ticks[index]
+        end = max(end, seconds + (packet.duration or 0) * ticks[index])
+        if index != wanted:
+            continue
+        corrupt, key = packet.is_corrupt, packet.is_keyframe
+        try:
+            reference = corrupt or not inspects or units.is_reference(bytes(packet))
+        except BrokenUnitError:
+            raise damaged(seconds - origin) from None
+        new_header |= key and packet.has_sidedata("new_extradata")
+        stamps = (math.nan if pts is None else pts, math.nan if dts is None else dts)
+        table.extend((*stamps, packet.pos or -1, key, packet.is_discard, corrupt, reference))
+        if len(table) > 7 * MAX_PACKETS:
+            raise MediaError(f"has more than {MAX_PACKETS:,} frames, the limit, so split it")
+    pts_P, dts_P, offsets_P, *flags = np.array(table).reshape(-1, 7).T
+    key_P, hidden_P, corrupt_P, reference_P = (flag_P.astype(bool) for flag_P in flags)
+    packets = Packets(
+        pts_P, dts_P, offsets_P, key_P, hidden_P, corrupt_P, reference_P | units.layered,
+        ticks[wanted], origin, new_header or units.parameters_change,
+    )  # fmt: skip
+    return packets, end
+
+
+def _check_complete(
+    container: InputContainer, stream: Any, packets: Packets, end: float, skipped: bool
+) -> None:
+    """Compare with what the header promises, where it promises anything."""
+    promised = (container.duration or 0) / av.time_base
+    match format_name(container):
+        case "mov":
+            entries = stream.index_entries
+            last = entries[len(entries) - 1] if len(entries) else None
+            cut = last is not None and last.pos + last.size > (container.size or 0)
+        case "avi" if stream.type == "video":  # it counts the frames that repeat without a packet
+            promised = stream.frames * packets.tick
+            frame_ticks = np.diff(packets.dts).max(initial=1)
+            cut = packets.dts.max(initial=0) + frame_ticks < stream.frames < 2**30
+        case "matroska":
+            cut = skipped and end < promised - 0.1
+        case "flv" | "asf" | "flac":
+            cut = end < promised - 1
+        case _:
+            cut = False
+    if cut:
+        raise MediaError(
+            f"is cut off or has lost data: it holds {max(end - packets.origin, 0):.1f} s of the "
+            f"{promised:.1f} s that its header promises; copy it again"
+        )
+    if not len(packets):
+        raise MediaError(f"has an empty {stream.type} stream")
+
+
+def _check_continuous(packets: Packets, skipped: bool) -> None:
+    if skipped and len(packets) > 2:
+        starts_P = np.concatenate([[0], np.sort(packets.pts)])
+        steps_P = np.diff(starts_P)
+        holes = np.flatnonzero(steps_P > 1.5 * np.median(steps_P))
+        holes = holes[(holes > 0) | (steps_P[0] * packets.tick > 0.25)]
+        if len(holes):
+            raise damaged(starts_P[holes[0]] * packets.tick - packets.origin, "has lost data")
+    # A recording may stop inside its last packet. Joining two flags a packet too, where the
+    # clock starts again.
+    for packet in np.flatnonzero(packets.corrupt[:-1]):
+        if not (np.diff(packets.dts[packet : packet + 4]) < 0).any():
+            raise damaged(packets.seconds(packet), "has lost data")

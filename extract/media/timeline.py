@@ -1,0 +1,120 @@
+"""Which packet shows which frame, and when: from timestamps if they are reliable, else by decoding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from av import VideoFrame
+
+from reelcache.extract.media.container import format_name
+from reelcache.extract.media.cursor import Cursor
+from reelcache.features.errors import MediaError
+from reelcache.features.rows import Array
+
+# These store when each frame is shown, and these codecs show exactly one frame for each packet.
+_TIMED_FORMATS = {"mov", "matroska", "mpegts", "flv"}
+_REGULAR_CODECS = {"h264", "hevc", "vp9", "av1", "mjpeg", "prores", "dnxhd", "ffv1", "rawvideo"}
+_PROGRESSIVE = (0, 1)  # FFmpeg's field orders: unknown, progressive
+_ORDER_PROBE = 24  # packets
+_KEPT_PIXELS = 128 * 10**6  # a short video that had to be decoded to be counted is decoded once
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """T frames in the order shown."""
+
+    times: Array  # (T,) seconds
+    packets: Array  # (T,) the packet that shows each frame
+    start: int  # the packets that are decoded, first and past the last
+    stop: int
+    sample: VideoFrame  # the first frame
+    keyframes: Array | None = None  # (T,) the packet to start from, if it is safe to jump
+    kept: Sequence[VideoFrame] = ()  # every frame, or none
+
+
+def read_timeline(cursor: Cursor) -> Timeline:
+    return _from_timestamps(cursor) or _by_decoding(cursor)
+
+
+def _from_timestamps(cursor: Cursor) -> Timeline | None:
+    packets, codec = cursor.packets, cursor.stream.codec_context
+    regular = (
+        format_name(cursor.container) in _TIMED_FORMATS
+        and codec.codec.canonical_name in _REGULAR_CODECS
+        and codec.field_order in _PROGRESSIVE  # else a packet may be half a frame
+        and packets.key[0]
+        and not packets.corrupt.any()
+        and not packets.hidden.all()
+        and packets.pts.min() == packets.pts[0]  # else the first frames may lack what they need
+        and not (np.diff(packets.dts) < 0).any()
+        and len(np.unique(packets.pts)) == len(packets)
+    )
+    if not regular:
+        return None
+    stop = len(packets)
+    keys_K = np.flatnonzero(packets.key)
+    # A transport stream states no length, and a recording may stop inside a frame.
+    if format_name(cursor.container) == "mpegts" and not _decodes(cursor, keys_K[-1], stop):
+        stop -= 1
+    order_P = np.argsort(packets.pts[:stop])
+    packets_T = order_P[~packets.hidden[order_P]]
+    if not len(packets_T):
+        return None
+    # Remuxing a raw stream can stamp reordered frames in decoding order. Only decoding tells.
+    doubtful = codec.has_b_frames and (np.diff(order_P) > 0).all()
+    probe_stop = min(packets_T[0] + (_ORDER_PROBE if doubtful else 1), stop)
+    probe = list(cursor.decode(0, probe_stop))
+    if [number for number, _ in probe] != packets_T[packets_T < probe_stop].tolist():
+        return None
+    # In an open group of pictures, frames shown before a keyframe need the previous one.
+    latest_T = np.searchsorted(packets.pts[keys_K], packets.pts[packets_T], side="right") - 1
+    keyframes_T = keys_K[latest_T]
+    jumps = not packets.parameters_change and (keyframes_T <= packets_T).all()
+    times_T = packets.pts[packets_T] * packets.tick - packets.origin
+    return Timeline(times_T, packets_T, 0, stop, probe[0][1], keyframes_T if jumps else None)
+
+
+def _decodes(cursor: Cursor, first: int, stop: int) -> bool:
+    try:
+        return stop - 1 in [number for number, _ in cursor.decode(first, stop)]
+    except MediaError:
+        return False
+
+
+def _by_decoding(cursor: Cursor) -> Timeline:
+    packets, name = cursor.packets, format_name(cursor.container)
+    start = int(packets.key.argmax())  # a recording may begin between keyframes
+    stop = 1 if name.endswith("_pipe") else len(packets)  # photos may carry further pictures
+    try:
+        return _count(cursor, start, stop)
+    except MediaError:
+        if name not in ("mpegts", "mpeg") or cursor.position < stop:
+            raise
+        return _count(cursor, start, stop - 1)  # it stops inside its last frame
+
+
+def _count(cursor: Cursor, start: int, stop: int) -> Timeline:
+    numbers, kept, pixels = [], [], 0
+    cursor.reopen()
+    for number, frame in cursor.decode(start, stop):
+        numbers.append(number)
+        kept.append(frame)
+        pixels += frame.width * frame.height
+        if pixels > _KEPT_PIXELS:
+            del kept[1:]
+    if not numbers:
+        raise MediaError("has no frame that can be decoded")
+    packets_T = np.array(numbers)
+    everything = kept if len(kept) == len(numbers) else ()
+    return Timeline(_times(cursor, packets_T), packets_T, start, stop, kept[0], kept=everything)
+
+
+def _times(cursor: Cursor, packets_T: Array) -> Array:
+    packets = cursor.packets
+    # AVI stores no times of showing. FFmpeg's guesses at them are late where frames are reordered.
+    ticks_P = packets.dts if format_name(cursor.container) == "avi" else packets.pts
+    times_T: Array = np.sort(ticks_P[packets_T]) * packets.tick - packets.origin
+    if np.isnan(times_T).any() or (np.diff(packets.dts) < 0).any():  # no clock, or it restarts
+        rate = float(cursor.stream.guessed_rate or 25)
+        return np.arange(len(packets_T)) / rate
+    return times_T

@@ -1,0 +1,50 @@
+"""A decoder process: `python -m reelcache.extract.media.worker SOCKET PARENT`."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+
+from reelcache.extract.media import channel, container
+from reelcache.extract.media.decoding import decode
+from reelcache.features.rows import Failure
+
+_PULSE_SECONDS = 0.25
+
+
+def serve(connection: socket.socket, parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    sending = threading.Lock()
+    threading.Thread(target=_pulse, args=(connection, sending, parent), daemon=True).start()
+    with suppress(EOFError, ConnectionError):
+        while True:
+            path, requests = channel.receive(connection)
+            try:
+                results = decode(path, requests)
+            except Exception as error:  # whatever one file provokes costs that file alone
+                cause = getattr(error, "strerror", None) or error
+                failure = Failure(f"decoding raised {type(error).__name__}: {cause}")
+                results = dict.fromkeys(requests, failure)
+            with sending:
+                channel.send(connection, results)
+            del results
+
+
+def _pulse(connection: socket.socket, sending: threading.Lock, parent: int) -> None:
+    """Tell the pool that a long file is still advancing, and never outlive it."""
+    reported = 0
+    with suppress(ConnectionError):
+        while os.getppid() == parent:
+            time.sleep(_PULSE_SECONDS)
+            if container.packets_read != reported and sending.acquire(blocking=False):
+                reported = container.packets_read
+                channel.send(connection, None)
+                sending.release()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))
