@@ -63,12 +63,13 @@ class Reader:
         """Decode from each needed keyframe to its last wanted frame, skipping what none needs."""
         assert self._keyframes is not None
         self._walk, self._upcoming = None, indices[-1] + 1
-        wanted, packets_T = set(indices), self.timeline.packets
+        packets_T = self.timeline.packets
         for keyframe, run in groupby(indices, key=self._keyframes.item):
-            stop = int(packets_T[list(run)].max()) + 1
+            wanted = set(run)
+            stop = int(packets_T[list(wanted)].max()) + 1
             group_G = np.arange(*np.searchsorted(self._keyframes, [keyframe, stop]))
             group_G = group_G[packets_T[group_G] < stop]
-            needed_G = self.cursor.packets.reference[packets_T[group_G]] | np.isin(group_G, indices)
+            needed_G = self.cursor.packets.reference[packets_T[group_G]] | np.isin(group_G, list(wanted))
             frames = self.cursor.decode(keyframe, stop, set(packets_T[group_G[~needed_G]].tolist()))
             verified = self._verified(frames, group_G[needed_G].tolist(), keyframe)
             yield from self._delayed(found for found in verified if found[0] in wanted)
