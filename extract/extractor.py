@@ -1,0 +1,87 @@
+"""The interface of an extractor. Importing one never imports torch; `load` may."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, cast
+
+from reelcache.extract.items import MediaItem, Reads, Result
+from reelcache.extract.media.requests import Frames, Request, Sound
+from reelcache.extract.weights import Library, Weights
+from reelcache.features.annotations import Box, Text
+from reelcache.features.rows import Row
+from reelcache.features.settings import Settings
+
+if TYPE_CHECKING:
+    from reelcache.extract.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One item, as an extractor sees it."""
+
+    item: MediaItem | Text
+    decoded: Frames | Sound | None = None  # the answer to `Extractor.request`
+    inputs: tuple[Row, ...] = ()  # the rows of the stages in `Extractor.inputs`
+
+    @property
+    def frames(self) -> Frames:
+        return cast(Frames, self.decoded)
+
+    @property
+    def sound(self) -> Sound:
+        return cast(Sound, self.decoded)
+
+    @property
+    def text(self) -> Text:
+        return cast(Text, self.item)
+
+    @property
+    def box(self) -> Box | None:
+        """The annotated object. Only an extractor that reads "image" is recomputed if it moves."""
+        return cast(MediaItem, self.item).box
+
+
+class Extractor(Settings):
+    """A subclass's fields are its settings. A `Path` among them is hashed by its contents."""
+
+    reads: ClassVar[Reads] = "video"
+    version: ClassVar[int] = 1  # raise it when the same settings give other rows
+    # Settings added since the first release, each with the value that gives the old behaviour.
+    # At that value they stay out of the fingerprint, so existing stores remain valid.
+    added_later: ClassVar[Mapping[str, Any]] = {}
+    # Arrays of a row that other stages of the same run may read, but that are never stored.
+    unstored: ClassVar[tuple[str, ...]] = ()
+
+    inputs: tuple[str, ...] = ()  # the stages that it reads
+
+    def locate(self, library: Library) -> Weights:
+        """Find the files that `load` needs, without importing torch."""
+        return Weights()
+
+    def check_inputs(self, inputs: Sequence["Extractor"]) -> None:
+        """Raise `UsageError` if it cannot work on the rows of these extractors."""
+
+    def describe(self, weights: Weights) -> dict[str, Any]:
+        """Facts for those who read the rows, such as class names."""
+        return {}
+
+    def load(self, weights: Weights, runtime: "Runtime") -> Any:
+        """Build whatever `request` and `extract` need. Called once in each process."""
+        return None
+
+    def request(self, model: Any) -> Request | None:
+        """The frames or sound to decode."""
+        return None
+
+    @abstractmethod
+    def extract(self, model: Any, samples: Sequence[Sample]) -> Iterable[Result]:
+        """One result for each sample, in order, none depending on the other samples."""
+
+
+class Pretrained(Extractor):
+    """An extractor around a network, which is identified by its files and never by their paths."""
+
+    model: str
+    weights: str | None = None  # a local checkpoint or folder, or "random"
+    seed: int = 0  # of random weights

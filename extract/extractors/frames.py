@@ -1,0 +1,76 @@
+"""What the extractors that read frames share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from pydantic import Field, PositiveFloat
+
+from reelcache.extract.extractor import Pretrained, Sample
+from reelcache.extract.media.requests import Decoder, Filter, FrameRequest, Frames
+from reelcache.extract.media.sampling import Clips
+from reelcache.features.rows import Array, Row
+
+if TYPE_CHECKING:
+    from reelcache.extract.runtime import Runner
+
+Count: TypeAlias = Annotated[int, Field(ge=1, le=1024)]
+Pixels: TypeAlias = Annotated[int, Field(ge=32, le=4096)]
+Mean: TypeAlias = tuple[float, float, float]  # of red, green and blue, on a scale of 0 to 1
+Std: TypeAlias = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+
+
+class SquareNetwork(NamedTuple):
+    run: "Runner"
+    size: int  # of its input's sides
+
+
+@dataclass(frozen=True)
+class HcrnClips(Clips):
+    """HCRN pads a clip that overruns both ends at its front, and loses the video's last frame."""
+
+    def __call__(self, frame_count: int) -> Array:
+        indices_CF = super().__call__(frame_count)
+        centres_C = Clips(self.clips, 1)(frame_count)[:, 0]
+        half = self.frames // 2
+        overruns_C = (centres_C <= half) & (centres_C + half > frame_count)
+        indices_CF[overruns_C] = np.arange(-self.frames, 0).clip(1 - frame_count) + frame_count - 1
+        return indices_CF
+
+
+class ReadsFrames(Pretrained):
+    decoder: Decoder = "pyav"
+
+
+class ReadsClips(ReadsFrames):
+    """Reads clips of whole frames squashed to a square, and keeps a map of each for `objects`."""
+
+    unstored: ClassVar = ("maps",)  # (C, D, H, W)
+
+    clips: Count = 8
+    frames: Count = 16
+    size: Pixels | None = None  # by default, what the network was trained on
+    filter: Filter = "fast"
+    short_videos: Literal["clamp", "hcrn"] = "clamp"
+
+    def request(self, model: SquareNetwork) -> FrameRequest:
+        sampling = HcrnClips if self.short_videos == "hcrn" else Clips
+        size = (model.size, model.size)
+        return FrameRequest(sampling(self.clips, self.frames), size, self.filter, self.decoder)
+
+
+class EncodesClips(ReadsClips):
+    """Runs a network that takes whole clips."""
+
+    def extract(self, model: SquareNetwork, samples: Sequence[Sample]) -> list[Row]:
+        clips = [sample.frames.pixels[sample.frames.positions] for sample in samples]
+        return [
+            {**outputs, "times": clip_times(sample.frames)}
+            for sample, outputs in zip(samples, model.run(clips), strict=True)
+        ]
+
+
+def clip_times(frames: Frames) -> Array:
+    """The times of each clip's first and last frame."""
+    return frames.times[:, [0, -1]]

@@ -1,0 +1,1 @@
+"""The torch side of the extractors, imported only when a model is loaded."""

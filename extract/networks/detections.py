@@ -1,0 +1,28 @@
+"""Gives every frame the same number of detections, so that a batch is three plain tensors."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# Scores are compared between precisions. Cutting them at the stage's own threshold would turn
+# a rounding error into a missing detection there.
+LOW_SCORE = 0.05
+
+
+def stack_detections(
+    frames: Sequence[Mapping[str, Tensor]], count: int, size: Sequence[int] = (1, 1)
+) -> dict[str, Tensor]:
+    """The best `count` of each frame, then zeros. Boxes become fractions of `size` (H, W)."""
+    columns: dict[str, list[Tensor]] = {"scores": [], "boxes": [], "labels": []}
+    for found in frames:
+        best = found["scores"].argsort(descending=True, stable=True)[:count]
+        for name, column in columns.items():
+            padding = (0, 0) * (found[name].ndim - 1) + (0, count - len(best))
+            column.append(functional.pad(found[name][best], padding))
+    stacked = {name: torch.stack(column) for name, column in columns.items()}
+    boxes_BK4, (height, width) = stacked["boxes"].float(), size
+    boxes_BK4[..., 0::2] /= width
+    boxes_BK4[..., 1::2] /= height
+    return stacked | {"boxes": boxes_BK4}

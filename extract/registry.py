@@ -1,0 +1,116 @@
+"""Finds the extractor that a stage names: a built-in one, or a class in the user's own file."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from reelcache.extract.extractor import Extractor
+from reelcache.features.errors import UsageError, unknown
+from reelcache.features.hashing import digest_bytes
+
+# A recipe names a kind, and the first pattern that fits its `model` picks the extractor: so
+# changing `model` is all that it takes to change a network. Values are `module:Class` under
+# `extractors`. Class names are hashed, so renaming one invalidates every store.
+BUILT_IN: Mapping[str, Mapping[str, str]] = {
+    "appearance": {"*": "appearance:Appearance"},
+    "motion": {
+        "resnext3d*": "resnext3d:ResNeXt3D",
+        "tdn*": "tdn:TDN",
+        "timm/*": "differences:FrameDifferences",
+        "torchvision/*": "torchvision_motion:TorchvisionMotion",
+        "*": "transformers_motion:TransformersMotion",
+    },
+    "differences": {"*": "differences:FrameDifferences"},
+    "detections": {
+        "torchvision/*": "torchvision_detector:TorchvisionDetector",
+        "detectron2/*": "detectron2_detector:Detectron2Detector",
+        "*.yaml": "detectron2_detector:Detectron2Detector",
+        "*": "transformers_detector:TransformersDetector",
+    },
+    "objects": {"*": "objects:Objects"},
+    "image": {"*": "image:BoxedImage"},
+    "audio": {"log-mel": "log_mel:LogMel", "*": "audio:AudioEncoder"},
+    "text": {"glove*": "glove:GloVe", "*": "text:TextEncoder"},
+    "clip_text": {"*": "clip_text:ClipText"},
+    "parses": {"*": "parses:Parses"},
+}
+# Small hub models, offered when other weights cannot be had.
+_ALTERNATIVES = {
+    "appearance": "timm/resnet18.a1_in1k",
+    "motion": "timm/resnet18.a1_in1k",
+    "differences": "timm/resnet18.a1_in1k",
+    "detections": "facebook/detr-resnet-50",
+    "image": "facebook/dinov2-small",
+    "audio": "openai/whisper-tiny",
+    "text": "sentence-transformers/all-MiniLM-L6-v2",
+}
+
+
+class Entry(NamedTuple):
+    extractor: type[Extractor]
+    reference: str  # what a recipe says to get it, from any working directory
+    alternative: str = ""
+    source_digest: str = ""  # of a user's own file
+
+    @property
+    def name(self) -> str:
+        return self.extractor.__name__
+
+
+def find_extractor(stage: str, spec: Mapping[str, Any], own_code: bool = True) -> Entry:
+    reference, model = str(spec.get("extractor", stage)), str(spec.get("model", ""))
+    if ":" in reference:
+        if not own_code:
+            raise UsageError(
+                f"{stage} was extracted by {reference}, which is not part of reelcache. Code "
+                "that a store or a run names is never run unasked."
+            )
+        return _own_extractor(stage, reference)
+    if reference not in BUILT_IN:
+        problem = unknown("extractor", reference, BUILT_IN)
+        raise UsageError(f"{stage}: {problem} One's own is named as FILE.py:Class.")
+    target = next(t for pattern, t in BUILT_IN[reference].items() if fnmatchcase(model, pattern))
+    module, _, name = target.partition(":")
+    extractor = getattr(importlib.import_module(f"reelcache.extract.extractors.{module}"), name)
+    alternative = _ALTERNATIVES.get(reference, "")
+    return Entry(extractor, reference, "" if alternative == model else alternative)
+
+
+def _own_extractor(stage: str, reference: str) -> Entry:
+    where, _, name = reference.rpartition(":")
+    try:
+        if where.endswith(".py"):
+            where = str(Path(where).expanduser().absolute())
+            source = Path(where).read_bytes()
+            module = _run_file(where, source)
+        else:
+            module = importlib.import_module(where)
+            source = inspect.getsource(module).encode()
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}"
+        raise UsageError(f"{stage}.extractor: cannot import {where} ({problem}).") from error
+    extractor = getattr(module, name, None)
+    if not (isinstance(extractor, type) and issubclass(extractor, Extractor)):
+        raise UsageError(f"{stage}.extractor: {where} has no reelcache.Extractor named {name!r}.")
+    if inspect.isabstract(extractor):
+        raise UsageError(f"{stage}.extractor: {name} needs an `extract` method.")
+    return Entry(extractor, f"{where}:{name}", source_digest=digest_bytes(source))
+
+
+def _run_file(path: str, source: bytes) -> ModuleType:
+    """Runs the very bytes that are hashed: an import might use stale bytecode instead."""
+    name = f"reelcache_extractor_{digest_bytes(path.encode() + source)}"
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = path
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
