@@ -34,7 +34,7 @@ class Settings(BaseModel):
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """Read `key=value` words. Values stay text, for `Settings` to convert, except lists and null."""
+    """Read `key=value` words. Except for lists and null, `Settings` converts the values."""
     values: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = (word.strip() for word in assignment.partition("="))

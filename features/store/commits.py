@@ -1,8 +1,6 @@
 """Extending a dataset's name with new items and stages."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from reelcache.features.annotations import Annotations, Kind
 from reelcache.features.errors import UsageError, some
@@ -64,23 +62,28 @@ def check_extends(
         )
     for stage, record in update.stages.items():
         old = current.stages.get(stage, record)
-        if old.fingerprint != record.fingerprint:
+        if old.fingerprint != record.fingerprint and current.count(old.keys_table(stage)):
             raise UsageError(
                 f"Dataset {history.name!r} already has {stage} with other settings: "
-                f"{some(differences(old.identity, record.identity), 3)}. {way_out} features."
+                f"{some(changed_settings(old, record), 3)}. {way_out} features."
             )
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> list[str]:
-    """How two identities differ, as `setting: old → new`."""
-    found = []
-    for key in sorted(old.keys() | new.keys()):
-        before, after = old.get(key, "unset"), new.get(key, "unset")
-        if isinstance(before, Mapping) and isinstance(after, Mapping):
-            found += differences(before, after, f"{prefix}{key}.")
-        elif canonical_json(before) != canonical_json(after):
-            found.append(f"{prefix.removeprefix('settings.')}{key}: {before} → {after}")
-    return found
+def changed_settings(old: StageRecord, new: StageRecord) -> list[str]:
+    """Why two stages have different fingerprints, in the words of the user's settings."""
+    if bool(old.recipe) != bool(new.recipe):
+        return ["one is imported and the other extracted"]
+    before, after = old.recipe or old.identity, new.recipe or new.identity
+    changes = [
+        f"{key}: {before.get(key)} → {after.get(key)}"
+        for key in sorted(before.keys() | after.keys())
+        if canonical_json(before.get(key)) != canonical_json(after.get(key))
+    ]
+    changes += [
+        f"it reads {n}, which changed" for n, f in new.inputs.items() if old.inputs.get(n) != f
+    ]
+    hashed = [key for key in new.identity if old.identity.get(key) != new.identity[key]]
+    return changes or [f"the {' and '.join(hashed)} changed"]
 
 
 def commit(storage: Storage, name: str, update: Update) -> None:

@@ -14,7 +14,7 @@ from reelcache.features.store.stage_rows import StageRows
 
 
 class Dataset:
-    """Features by stage and id, as they were when the dataset was opened. Safe to pickle or fork."""
+    """Features by stage and id, as they were at opening. Safe to pickle or fork."""
 
     def __init__(self, history: History, pin: Mapping[str, Any] | None = None) -> None:
         self.name, self._storage = history.name, history.storage

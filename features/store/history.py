@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Mapping
 
-from reelcache.features.errors import StoreError, UsageError, some
-from reelcache.features.store.layout import dataset_folder, is_digest
+from reelcache.features.errors import UsageError, some
+from reelcache.features.store.layout import DamageError, dataset_folder, is_digest
 from reelcache.features.store.merging import merge
 from reelcache.features.store.snapshots import Contents, Snapshot
 from reelcache.features.store.storage import Storage
@@ -17,13 +17,13 @@ class History:
     def __init__(self, storage: Storage, name: str) -> None:
         self.storage, self.name, self.folder = storage, name, dataset_folder(name)
         self.snapshots: dict[str, Snapshot] = {}
-        self.damaged: dict[str, StoreError] = {}
+        self.damaged: dict[str, DamageError] = {}
         self._sizes = storage.sizes(self.folder)
         for file, size in sorted(self._sizes.items()):
             if is_digest(file):
                 try:
                     self.snapshots[file] = Snapshot(storage, f"{self.folder}/{file}", size)
-                except StoreError as error:
+                except DamageError as error:
                     self.damaged[file] = error
 
     def __bool__(self) -> bool:
@@ -49,7 +49,7 @@ class History:
         for name in list(names):
             try:
                 self.snapshots[name].check()
-            except StoreError as error:
+            except DamageError as error:
                 del self.snapshots[name]
                 self.damaged[name] = error
 
@@ -69,11 +69,16 @@ class History:
         base, _ = self.resolve(_heads({n: s for n, s in self.snapshots.items() if n in common}))
         return merge([snapshot.contents() for snapshot in snapshots], base)
 
+    def require_sound_heads(self) -> None:
+        """A damaged snapshot that may be a head must not let its parent's stale rows through."""
+        for name in self.damaged.keys() - self.ancestors:
+            raise self.damaged[name]
+
     def current(self, pinned: Collection[str] | None = None) -> tuple[list[str], Contents]:
         """The heads, or the pinned snapshots, and their union. Raises rather than guess."""
-        # A damaged snapshot that may be a head must not let its parent's stale rows through.
-        suspects = self.damaged.keys() - self.ancestors if pinned is None else pinned
-        for name in suspects:
+        if pinned is None:
+            self.require_sound_heads()
+        for name in pinned or ():
             if name in self.damaged:
                 raise self.damaged[name]
             if name not in self.snapshots:

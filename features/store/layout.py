@@ -38,7 +38,7 @@ def check_name(kind: str, name: str) -> None:
 
 
 def dataset_folder(name: str) -> str:
-    """Escapes capitals too, which some disks do not tell apart; '=' because S3 clients treat '%'."""
+    """Capitals are escaped too, as some disks ignore case. S3 clients would re-escape a '%'."""
     escaped = re.sub(
         b"[^a-z0-9_-]", lambda byte: b"=%02x" % ord(byte[0]), name.encode(errors="surrogateescape")
     )
@@ -77,7 +77,11 @@ def checked_blocks(blocks: Blocks, expected: FileDigest, path: str) -> Iterator[
         raise damaged(f"{path} does not match its digest")
 
 
-def damaged(problem: str) -> StoreError:
-    return StoreError(
+class DamageError(StoreError):
+    """Stored bytes are wrong or missing, as opposed to a store that cannot be reached."""
+
+
+def damaged(problem: str) -> DamageError:
+    return DamageError(
         f"The store is damaged: {problem}. Run `reelcache verify --repair`, then `extract` again."
     )

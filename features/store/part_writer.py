@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
@@ -44,6 +45,9 @@ class PartWriter:
         self._absent: dict[str, str] = {}
         self._bytes = 0
         self._started_at = 0.0
+        # Writing overlaps with the models, and Ctrl-C cannot land in the middle of it.
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
 
     def add(self, key: str, result: Row | Absent) -> None:
         if not (self._rows or self._absent):
@@ -61,13 +65,24 @@ class PartWriter:
             or len(self._rows) + len(self._absent) >= PART_ROWS
             or time.monotonic() - self._started_at >= PART_SECONDS
         ):
-            self.flush()
+            self._start_part()
 
     def flush(self) -> None:
+        self._start_part()
+        self._await_part()
+
+    def _await_part(self) -> None:
+        if self._writing:
+            self._writing.result()
+
+    def _start_part(self) -> None:
+        self._await_part()
         if self._rows or self._absent:
             written = datetime.now(UTC).isoformat(timespec="seconds")
             provenance = {**self._provenance(), "written": written}
-            write_part(self._storage, self._folder, self._rows, self._absent, provenance)
+            self._writing = self._thread.submit(
+                write_part, self._storage, self._folder, self._rows, self._absent, provenance
+            )
             self._rows, self._absent, self._bytes = {}, {}, 0
 
     def _check(self, row: Row) -> None:

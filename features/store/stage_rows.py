@@ -45,6 +45,12 @@ class StageRows:
         """Whether the key is cached, as a row or as absent."""
         return key in self.numbers or key in self.absent
 
+    def serves(self, part: Part, key: str) -> bool:
+        """Whether this part's copy of the key is the one that is read."""
+        if key not in self.numbers:
+            return key in part.absent
+        return self.parts[bisect_right(self._first_numbers, self.numbers[key]) - 1] is part
+
     def lengths(self, array: str) -> Array:
         """Every row's size on its first axis, by row number."""
         if array not in self._lengths:

@@ -1,0 +1,95 @@
+"""`gc`: the only code that deletes from a store."""
+
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from reelcache.features.errors import UsageError, some, unknown
+from reelcache.features.store.history import History
+from reelcache.features.store.layout import DATASETS, METADATA, dataset_folder, stage_folder
+from reelcache.features.store.parts import list_parts
+from reelcache.features.store.storage import TEMPORARY_PREFIX
+from reelcache.features.store.store import Store
+
+ABANDONED_SECONDS = 24 * 3600
+_SHORTEST_PREFIX = 6
+
+
+def gc(
+    store: str | Path,
+    *,
+    datasets: Sequence[str] = (),
+    fingerprints: Sequence[str] = (),
+    yes: bool = False,
+) -> dict[str, Any]:
+    """List the named datasets and fingerprints, and old leftovers. With `yes`, remove them."""
+    opened = Store.open(store)
+    for name in set(datasets) - set(opened.datasets):
+        raise unknown("dataset", name, opened.datasets)
+    named = [folder for prefix in fingerprints for folder in _find(opened, prefix)]
+    if named:
+        _check_unused(opened, set(named), set(opened.datasets) - set(datasets))
+    paths = dict.fromkeys(map(dataset_folder, datasets), "named dataset")
+    paths |= dict.fromkeys(named, "named fingerprint")
+    paths |= dict.fromkeys(_abandoned(opened, named), "unfinished, and untouched for a day")
+    entries = [
+        {"path": path, "reason": reason, "bytes": sum(opened.storage.sizes(path).values())}
+        for path, reason in paths.items()
+    ]
+    if yes:
+        for name in datasets:
+            # Heads last: if this is interrupted, no older version must take their place.
+            snapshots = History(opened.storage, name).snapshots.values()
+            for snapshot in sorted(snapshots, key=lambda snapshot: len(snapshot.ancestors)):
+                opened.storage.remove(snapshot.path)
+        for path in paths:
+            opened.storage.remove(path)
+    return {"entries": entries, "removed": yes}
+
+
+def _find(store: Store, prefix: str) -> list[str]:
+    """The folders that a fingerprint names. It may be shortened, and may follow `stage/`."""
+    stage, _, digits = prefix.rpartition("/")
+    known = list(store.fingerprints())
+    found = [
+        (name, full) for name, full in known if full.startswith(digits) and stage in ("", name)
+    ]
+    if not found:
+        raise unknown("fingerprint", prefix, (stage_folder(name, f[:12]) for name, f in known))
+    if len(digits) < _SHORTEST_PREFIX or len({full for _, full in found}) > 1:
+        raise UsageError(f"Give more digits of fingerprint {prefix!r}, as `reelcache ls` shows it.")
+    return [stage_folder(*pair) for pair in found]
+
+
+def _check_unused(store: Store, folders: set[str], remaining: set[str]) -> None:
+    for name in sorted(remaining):
+        history = History(store.storage, name)
+        history.require_sound_heads()
+        heads = [history.snapshots[head].contents() for head in history.heads]
+        used = {stage_folder(s, r.fingerprint) for head in heads for s, r in head.stages.items()}
+        if used & folders:
+            raise UsageError(
+                f"Dataset {name!r} uses {some(sorted(used & folders))}. Name the dataset too, or "
+                "point it at other features with `extract --replace`."
+            )
+
+
+def _abandoned(store: Store, skipped: Sequence[str]) -> Iterator[str]:
+    storage = store.storage
+    leftovers = [
+        f"{DATASETS}/{path}"
+        for path in storage.sizes(DATASETS)
+        if path.rpartition("/")[2].startswith(TEMPORARY_PREFIX)
+    ]
+    for folder in {stage_folder(*pair) for pair in store.fingerprints()} - set(skipped):
+        parts = list_parts(storage, folder)
+        for path in (f"{folder}/{name}" for name in storage.children(folder) if name != METADATA):
+            if METADATA not in parts.get(path, {}):
+                leftovers.append(path)
+    for path in sorted(leftovers):
+        try:
+            if time.time() - storage.last_touched(path) > ABANDONED_SECONDS:
+                yield path
+        except FileNotFoundError:  # a live writer has moved on
+            continue

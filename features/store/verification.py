@@ -1,0 +1,162 @@
+"""Reading a whole store to find what is damaged or missing, and marking it for recomputation."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from reelcache.features.hashing import digest_blocks, digest_json
+from reelcache.features.progress import progress
+from reelcache.features.store.history import History
+from reelcache.features.store.layout import METADATA, DamageError, group_metadata, stage_folder
+from reelcache.features.store.parts import (
+    Part,
+    list_parts,
+    mark_bad,
+    marked_keys,
+    marker_files,
+    read_part,
+)
+from reelcache.features.store.storage import Storage
+from reelcache.features.store.store import Store
+
+
+def verify(store: str | Path, *, repair: bool = False) -> dict[str, Any]:
+    """Check every byte of a store.
+
+    `damage` lists files, and `items` the dataset rows that are lost through them or are missing.
+    With `repair`, lost rows stop counting as cached, so that `extract` computes them again.
+    """
+    check = _Check(Store.open(store), repair)
+    # Snapshots come first: one written later may list rows of parts that we never saw.
+    histories = [History(check.storage, name) for name in check.store.datasets]
+    check.parts()
+    for history in histories:
+        check.dataset(history)
+    return {
+        "ok": not check.items and (repair or not check.damage),
+        "damage": check.damage,
+        "items": check.items,
+        "unfinished": check.unfinished,
+        "repaired": repair,
+    }
+
+
+def lost_keys(storage: Storage, part: Part, path: str) -> set[str]:
+    """The keys that are lost with a damaged file: those in bad chunks, or else all of them."""
+    layout = part.arrays[path.partition("/")[0]]
+    bad_chunks: set[int] = set()
+    if path == layout.shard_path:
+        chunk = np.empty(layout.chunk_bytes, np.uint8)
+        with part.open(storage, layout.name) as shard:
+            bad_chunks = {i for i in range(layout.chunk_count) if not shard.is_sound(i, chunk)}
+    if not bad_chunks:  # metadata or the shard's index, without which zarr reads no row
+        return set(part.keys)
+    return {
+        key for i, key in enumerate(part.keys) if not bad_chunks.isdisjoint(layout.chunks_of(i))
+    }
+
+
+@dataclass
+class _Check:
+    store: Store
+    repair: bool
+    damage: list[dict[str, str]] = field(default_factory=list)
+    items: list[dict[str, str]] = field(default_factory=list)
+    unfinished: list[str] = field(default_factory=list)
+    _sound: dict[str, set[str]] = field(default_factory=dict)  # stage folder -> keys
+
+    @property
+    def storage(self) -> Storage:
+        return self.store.storage
+
+    def parts(self) -> None:
+        fingerprints = list(self.store.fingerprints())
+        for stage in dict(fingerprints):
+            self._group(stage, None)
+        listed = {}
+        for stage, fingerprint in fingerprints:
+            folder = stage_folder(stage, fingerprint)
+            listed[folder] = list_parts(self.storage, folder)
+            if listed[folder]:
+                self._group(folder, fingerprint)
+        with progress("Verifying", sum(map(len, listed.values())), "parts", True) as advance:
+            for folder, parts in listed.items():
+                served: set[str] = set()
+                lost: set[str] = set()
+                for name, sizes in parts.items():
+                    good, bad = self._part(name, sizes)
+                    lost |= bad - served  # readers take the lowest name, damaged or not
+                    served |= good
+                    advance()
+                self._sound[folder] = served if self.repair else served - lost
+
+    def dataset(self, history: History) -> None:
+        history.check_tables(history.snapshots)
+        for names, problem in ((history.damaged, "is damaged"), (history.missing, "is missing")):
+            for name in list(names):
+                self._found(f"{history.folder}/{name}", f"this snapshot {problem}")
+                if self.repair:
+                    history.set_aside(name)
+        contents, _ = history.resolve(history.heads)
+        for stage, record in contents.stages.items():
+            folder = stage_folder(stage, record.fingerprint)
+            if self.repair:
+                self.store.add_stage(stage, record)
+            sound = self._sound.get(folder, set())
+            for id, key in contents.table(record.keys_table(stage)).items():
+                if key not in sound:
+                    self.items.append({"dataset": history.name, "stage": stage, "id": id})
+
+    def _group(self, folder: str, fingerprint: str | None) -> None:
+        path = f"{folder}/{METADATA}"
+        try:
+            metadata = self.storage.read(path)
+            identity = json.loads(metadata)["attributes"] if fingerprint else {}
+            sound = metadata == group_metadata(identity) and fingerprint in (
+                None,
+                digest_json(identity),
+            )
+        except (FileNotFoundError, ValueError, TypeError, KeyError):
+            sound = False
+        if not sound:
+            self._found(path, "the stage's description is damaged or missing")
+
+    def _part(self, folder: str, sizes: dict[str, int]) -> tuple[set[str], set[str]]:
+        """The keys that the part serves rightly, and those that it would offer but has lost."""
+        if METADATA not in sizes:
+            self.unfinished.append(folder)
+            return set(), set()
+        part, markers = read_part(self.storage, folder), marker_files(sizes)
+        unusable = part.incomplete_files(sizes) if part else [METADATA]
+        if not part or unusable:
+            # Readers already pass such a part over. The marker only says that this is known.
+            if not markers:
+                for path in unusable:
+                    self._found(f"{folder}/{path}", "the file is damaged, cut short or missing")
+                if self.repair:
+                    mark_bad(self.storage, folder, set())
+            return set(), set()
+
+        marked, lost = marked_keys(self.storage, folder, sizes), set[str]()
+        for path, expected in part.files.items():
+            try:
+                sound = digest_blocks(self.storage.blocks(f"{folder}/{path}")) == expected.digest
+                keys = set() if sound else lost_keys(self.storage, part, path)
+            except (OSError, DamageError):
+                keys = set(part.keys)
+            if keys - marked:
+                self._found(f"{folder}/{path}", "the file does not match its digest")
+            lost |= keys
+        if self.repair and lost != marked:  # more is lost, or the files have been restored
+            for marker in markers:
+                self.storage.remove(f"{folder}/{marker}")
+            if lost:
+                mark_bad(self.storage, folder, lost)
+            marked = lost
+        return {*part.keys, *part.absent} - lost - marked, lost - marked
+
+    def _found(self, path: str, problem: str) -> None:
+        self.damage.append({"path": path, "problem": problem})
