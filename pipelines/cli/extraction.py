@@ -1,3 +1,213 @@
+"""Commands that run extractors: demo, extract, fetch-weights and ask."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
+from rich.filesize import decimal
+
+from reelcache.pipelines.cli.output import (
+    Assignments,
+    Gpus,
+    Json,
+    Names,
+    Scheduler,
+    StoreOption,
+    print_failures,
+    print_json,
+    print_table,
+    say,
+    split_names,
+)
 
 app = typer.Typer()
+
+Recipe = Annotated[
+    str, typer.Option(metavar="NAME|FILE", help="light, mcr, pacs, hcrn, or a YAML file.")
+]
+Stages = Annotated[
+    Names, typer.Option(metavar="A,B", help="Only these stages, and those that they read.")
+]
+_COUNTS = ["computed", "cached", "absent", "failed"]
+
+
+@app.command()
+def demo(
+    folder: Annotated[Path, typer.Argument(help="Where to put it.")] = Path("reelcache-demo"),
+    json: Json = False,
+) -> None:
+    """Generate small videos, extract them, and train both methods beside their baselines."""
+    from reelcache.pipelines.demo import demo
+
+    result = demo(folder)
+    if json:
+        return print_json(result)
+    rows = [
+        (run["task"], run["model"], f"{run['accuracy']:.1f}", f"{run['chance']:.0f}", run["count"])
+        for run in result["runs"]
+    ]
+    print_table(["task", "model", "accuracy %", "chance %", "questions"], rows)
+    say(f"\nExtracted {result['computed']:,} rows; {result['cached']:,} were cached.")
+    say(result["note"])
+    say(f"Open {result['page']} to see the features, and each run's report.html.")
+    return None
+
+
+@app.command()
+def extract(
+    source: Annotated[
+        Path,
+        typer.Argument(help="A NExT-QA, Causal-VidQA or PACS folder, a media folder, or a CSV."),
+    ],
+    store: StoreOption,
+    recipe: Recipe = "light",
+    name: Annotated[
+        str | None, typer.Option(help="The dataset's name. By default, the source's.")
+    ] = None,
+    videos: Annotated[Path | None, typer.Option(help="The folder of videos.")] = None,
+    labels: Annotated[Path | None, typer.Option(help="Labels for PACS's test questions.")] = None,
+    stages: Stages = None,
+    assignments: Assignments = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what would be computed and why. Stores nothing.")
+    ] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Point the dataset at these settings instead.")
+    ] = False,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Unlist the items that the source does not have.")
+    ] = False,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Do one of N shares, for job arrays.")
+    ] = None,
+    gpus: Gpus = None,
+    scheduler: Scheduler = None,
+    decoders: Annotated[
+        int | None, typer.Option(min=1, help="Decoder processes for each worker.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Run a recipe over videos and questions, computing only what the store lacks."""
+    from reelcache.features.settings import parse_assignments
+    from reelcache.pipelines.extraction import extract_features
+
+    result = extract_features(
+        source,
+        store,
+        recipe=recipe,
+        name=name,
+        videos=videos,
+        labels=labels,
+        stages=split_names(stages) or None,
+        settings=parse_assignments(assignments or ()),
+        dry_run=dry_run,
+        replace=replace,
+        prune=prune,
+        shard=shard,
+        gpus=gpus,
+        scheduler=scheduler,
+        decoders=decoders,
+    )
+    if json:
+        print_json(result)
+    elif dry_run:
+        _print_forecast(result)
+    else:
+        _print_extraction(result)
+    raise typer.Exit(1 if result["failures"] and not dry_run else 0)
+
+
+def _counts(stage: dict[str, Any]) -> list[str]:
+    return [f"{stage[count]:,}" for count in _COUNTS]
+
+
+def _print_forecast(result: dict[str, Any]) -> None:
+    rows = [
+        (name, *_counts(stage), decimal(stage["bytes"]), stage["why"])
+        for name, stage in result["stages"].items()
+    ]
+    print_table(["stage", "to compute", "cached", "absent", "no file", "about", "why"], rows)
+    print_failures(result["failures"])
+
+
+def _print_extraction(result: dict[str, Any]) -> None:
+    print_table(["stage", *_COUNTS], [(n, *_counts(s)) for n, s in result["stages"].items()])
+    print_failures(result["failures"])
+    if result["random_weights"]:
+        say(f"RANDOM WEIGHTS, for benchmarks only: {', '.join(result['random_weights'])}.")
+    if result["pace"]:
+        seconds = result["seconds"]
+        say(
+            f"The {result['pace']} set the pace: {seconds['models']:.1f} s in the models, "
+            f"{seconds['decoding']:.1f} s waiting for decoding."
+        )
+    say(f"Dataset: {result['dataset']}")
+
+
+@app.command()
+def fetch_weights(
+    recipe: Recipe = "light",
+    stages: Stages = None,
+    assignments: Assignments = None,
+    json: Json = False,
+) -> None:
+    """Download a recipe's weights into the cache, for machines without a network."""
+    from reelcache.features.settings import parse_assignments
+    from reelcache.pipelines.extraction import fetch_weights
+
+    settings = parse_assignments(assignments or ())
+    result = fetch_weights(recipe, stages=split_names(stages) or None, settings=settings)
+    if json:
+        print_json(result)
+    else:
+        say(f"Ready without a network: {', '.join(result['stages'])}.")
+
+
+@app.command()
+def ask(
+    run: Annotated[Path, typer.Argument(help="A folder that `train` wrote.")],
+    video: Path,
+    video2: Annotated[Path | None, typer.Argument(help="The second object of a pair.")] = None,
+    question: Annotated[str, typer.Option(help="What to ask.")] = "",
+    choice: Annotated[Names, typer.Option(help="A candidate answer. Give two or more.")] = None,
+    box: Annotated[
+        str | None, typer.Option(metavar="X0,Y0,X1,Y1", help="The object, in pixels or fractions.")
+    ] = None,
+    box2: Annotated[str | None, typer.Option(help="The same for the second video.")] = None,
+    page: Annotated[Path | None, typer.Option(help="Also draw the answer, as HTML.")] = None,
+    assignments: Assignments = None,
+    code: Annotated[
+        list[Path] | None,
+        typer.Option(help="A Python file that the run names, and that you trust."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Answer a question on new videos, through the preprocessing that the run was trained on."""
+    from reelcache.features.settings import parse_assignments
+    from reelcache.pipelines.asking import ask
+
+    result = ask(
+        run,
+        video,
+        video2,
+        question=question,
+        choices=choice or (),
+        box=box,
+        box2=box2,
+        page=page,
+        settings=parse_assignments(assignments or ()),
+        code=code or (),
+    )
+    if json:
+        return print_json(result)
+    rows = [
+        ("→" if index == result["prediction"] else "", candidate, f"{score:.3f}")
+        for index, (candidate, score) in enumerate(
+            zip(result["candidates"], result["scores"], strict=True)
+        )
+    ]
+    print_table(["", "candidate", "score"], rows)
+    for warning in result["warnings"]:
+        say(warning)
+    say(f"Answer: {result['answer']}")
+    return None
