@@ -121,14 +121,23 @@ class Model(ABC):
         """How often to draw each training row. None draws each once an epoch."""
         return None
 
+    def warnings(self, stages: Stages) -> list[str]:
+        """What every result must say, such as that a stand-in was used."""
+        return []
+
     def summarise(self, network: Network, scored: Scored, data: Annotations) -> dict[str, Any]:
         """Figures to report beside a split's accuracy."""
         return {}
 
     def analyse(
-        self, network: Network, scored: Mapping[str, Scored], data: Annotations
+        self,
+        network: Network,
+        report: Scored,
+        select: Scored | None,
+        training: Sequence[Question],
+        data: Annotations,
     ) -> dict[str, Any]:
-        """JSON for the report, from the "report" rows and, if there are any, the "select" rows."""
+        """JSON for the run's report. The questions whose ids are under "cases" get explained."""
         return {}
 
     def write_predictions(self, scored: Scored, folder: Path, split: str) -> list[Path]:

@@ -51,6 +51,9 @@ class Record(BaseModel):
     dataset: str
     pin: dict[str, Any]
     data_digest: str  # of the questions, and of the rows that they read
+    trained_on: str
+    selected_on: str
+    missing: dict[str, dict[str, str]]  # stage, id and reason, for the questions that were skipped
     stages: dict[str, StageRecord]
     arrays: list[str]  # "stage.array", for each array of those stages
     scoring_stages: list[str]  # those needed to answer; the others only train and explain

@@ -1,3 +1,114 @@
+"""The commands train and evaluate."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
 
+from reelcache.pipelines.cli.output import (
+    Assignments,
+    DatasetOption,
+    Json,
+    StoreOption,
+    print_json,
+    print_table,
+    say,
+)
+
 app = typer.Typer()
+
+
+@app.command()
+def train(
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="A backbone, alone or behind a method: hga, mcr+hga, igv+b2a, late-fusion, "
+            "cfpacr+late-fusion. Your own backbone is FILE.py:CLASS."
+        ),
+    ],
+    store: StoreOption,
+    dataset: DatasetOption,
+    out: Annotated[Path, typer.Option(help="The run's folder. The same command resumes it.")],
+    assignments: Assignments = None,
+    seeds: Annotated[int, typer.Option(help="How many seeds to train, each in a folder.")] = 1,
+    json: Json = False,
+) -> None:
+    """Train a model on stored features, and score it."""
+    from reelcache.features.settings import parse_assignments
+    from reelcache.pipelines.training import train_model
+
+    settings = parse_assignments(assignments or [])
+    result = train_model(model, store, dataset, out, settings=settings, seeds=seeds)
+    if json:
+        print_json(result)
+    else:
+        print_result(result)
+        say(f"Checkpoints, predictions and the report are in {out}.")
+
+
+@app.command()
+def evaluate(
+    run: Annotated[Path, typer.Argument(help="A folder that `train` made.")],
+    split: Annotated[
+        str | None, typer.Option(help="By default the split that the run reports, usually val.")
+    ] = None,
+    store: Annotated[str | None, typer.Option(help="Where the store lies, if it moved.")] = None,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    code: Annotated[
+        list[Path] | None, typer.Option(help="A trusted file with the run's own backbone.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A folder for the predictions.")] = None,
+    json: Json = False,
+) -> None:
+    """Score a run's best checkpoint on a split."""
+    from reelcache.pipelines.training import evaluate
+
+    result = evaluate(run, split=split, store=store, device=device, code=code, out=out)
+    (print_json if json else print_result)(result)
+
+
+def print_result(result: Mapping[str, Any]) -> None:
+    if result["accuracy"] is None:
+        say(f"{result['split']} has no labels to score by. --out DIR writes its predictions.")
+    else:
+        spread = f" ± {result['deviation']:.2f}" if "deviation" in result else ""
+        say(
+            f"{result['model']}: {result['accuracy']:.2f}{spread}% on {result['count']:,} "
+            f"{result['split']} questions{_interval(result)}"
+        )
+        if len(result["groups"]) > 1:
+            groups = result["groups"].items()
+            print_table(["group", "accuracy"], [(name, f"{value:.2f}") for name, value in groups])
+        for run in result.get("runs", [result]):
+            _print_run(
+                run, f"Seed {run['seed']}: {run['accuracy']:.2f}%. " if run is not result else ""
+            )
+    if "trained_on" in result:
+        say(f"Trained on {result['trained_on']}.")
+    say(f"Selected on {result['selected_on']}.")
+    for warning in result["warnings"]:
+        say(f"WARNING: {warning}")
+
+
+def _print_run(run: Mapping[str, Any], opening: str) -> None:
+    sentences = [f"Epoch {run['epoch']}."] if "epoch" in run else []
+    if "macro_accuracy" in run:
+        sentences.append(
+            f"Macro accuracy {run['macro_accuracy']:.2f}%, "
+            f"any listed material {run['any_material_accuracy']:.2f}%."
+        )
+    if "tau" in run:
+        sentences.append(
+            f"τ = {run['tau']:g}; τ = 0 gives {run['without_cf']['accuracy']:.2f}%, a gain of "
+            f"{run['gain']['points']:+.2f} points{_interval(run['gain'])}."
+        )
+    say(opening + " ".join(sentences))
+
+
+def _interval(figures: Mapping[str, Any]) -> str:
+    if "interval" not in figures:
+        return ""
+    low, high = figures["interval"]
+    return f" (95% interval {low:.2f} to {high:.2f})"

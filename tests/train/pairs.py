@@ -1,0 +1,72 @@
+"""A small generated dataset in PACS's shape. Each object's features show its material."""
+
+import zlib
+
+import numpy as np
+
+from reelcache.features.annotations import Annotations, Media, Question
+from reelcache.features.store import DatasetWriter, Store
+from reelcache.pipelines.training import train_model
+
+MATERIALS = ("glass", "metal", "wood")
+QUICK = {"epochs": 2, "width": 16, "lr": 0.01, "device": "cpu"}
+
+
+def pair_annotations(kind="pacs", sizes=(40, 12, 6)):
+    """Objects in rings, so that all of a split's pairs are connected. Test QA rows lack labels."""
+    media, questions = {}, {}
+    for split, size in zip(("train", "val", "test"), sizes, strict=True):
+        ids = [f"object{len(media) + number:04d}" for number in range(size)]
+        media |= {id: Media(id, labels=(MATERIALS[n % 3],)) for n, id in enumerate(ids)}
+        for pair in zip(ids, ids[1:] + ids[:1], strict=True):
+            materials = [media[id].labels[0] for id in pair]
+            for answer, material in enumerate(materials if len(set(materials)) > 1 else ()):
+                for type in ("qa", "material") if kind == "pacs" else ("",):
+                    id = f"{'_'.join(pair)}/{type}{answer}"
+                    text = f"Which item is probably made of {material}?"
+                    label = None if (split, type) == ("test", "qa") else answer
+                    questions[id] = Question(id, split, text, pair, (), label, type)
+    return Annotations(kind, media, questions)
+
+
+def _showing(material, name, shape):
+    noise = np.random.default_rng(zlib.crc32(name.encode())).normal(0, 0.1, shape)
+    return (noise + np.eye(shape[-1])[MATERIALS.index(material)]).astype(np.float16)
+
+
+def object_row(stage, media):
+    material, name = media.labels[0], f"{stage} {media.id}"
+    row = {"features": _showing(material, name, (3, 5) if stage == "motion" else (6,))}
+    if stage == "audio":
+        row["windows"] = _showing(material, name, (1 + int(media.id[-1]) % 3, 6))
+    return row
+
+
+def text_row(question):
+    material = question.text.split()[-1].rstrip("?")
+    return {"features": _showing(material, question.text, (len(material), 4))}
+
+
+def write_pairs(
+    location, annotations=None, stages=("image", "motion", "audio", "text"), gaps=None, info=None
+):
+    """`gaps` maps (stage, id) to Absent, to the reason of a failure, or to another row."""
+    annotations = annotations or pair_annotations()
+    with DatasetWriter(Store.create(location), "pairs", annotations, replace=True) as writer:
+        for stage in stages:
+            reads = "text" if stage.endswith("text") else "media"
+            writer.add_stage(stage, {"generated": stage}, reads, (info or {}).get(stage))
+            items = annotations.questions if reads == "text" else annotations.media
+            for id, item in items.items():
+                row = text_row(item) if reads == "text" else object_row(stage, item)
+                row = (gaps or {}).get((stage, id), row)
+                if isinstance(row, str):
+                    writer.fail(stage, id, row)
+                else:
+                    writer.add(stage, id, row)
+    return location
+
+
+def train(store, out, model="late-fusion", seeds=1, **settings):
+    settings = {**QUICK, **settings}
+    return train_model(model, store, "pairs", out, settings=settings, seeds=seeds, report=False)

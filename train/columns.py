@@ -1,0 +1,159 @@
+"""The rows of one `Input` for a list of questions, read from a store or from given rows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from reelcache.features.annotations import Question, Text
+from reelcache.features.errors import UsageError
+from reelcache.features.rows import Absent, Array, Failure, Row
+from reelcache.train.interface import Input, Stages
+
+_BLOCK_BYTES = 16 * 2**20  # of stored rows read at once
+
+
+class Stored(Protocol):
+    """What is needed of the store's `Feature`."""
+
+    def concatenated(self, ids: Sequence[str], /) -> Array: ...
+    def lengths(self, ids: Sequence[str], /) -> Array: ...
+    def gaps(self, ids: Sequence[str], /) -> Mapping[str, Absent | Failure]: ...
+
+
+class Features(Protocol):
+    def __getitem__(self, name: str, /) -> Stored: ...
+
+
+class GivenArray:
+    """One array of rows that are in no store. Without a name it is the stage's first."""
+
+    def __init__(self, rows: Mapping[str, Row | Absent | Failure], array: str) -> None:
+        self._gaps = {id: row for id, row in rows.items() if isinstance(row, Absent | Failure)}
+        self._arrays = {
+            id: row[array or next(iter(row))]
+            for id, row in rows.items()
+            if not isinstance(row, Absent | Failure)
+        }
+
+    def concatenated(self, ids: Sequence[str]) -> Array:
+        return np.concatenate([self._arrays[id] for id in ids])
+
+    def lengths(self, ids: Sequence[str]) -> Array:
+        return np.array([len(self._arrays[id]) for id in ids], np.int64)
+
+    def gaps(self, ids: Sequence[str]) -> dict[str, Absent | Failure]:
+        unknown = Absent("it was not given")
+        return {id: self._gaps.get(id, unknown) for id in ids if id not in self._arrays}
+
+
+def stage_of(array: str) -> str:
+    return array.partition(".")[0]
+
+
+def ids_read(question: Question, reads: str) -> Sequence[str]:
+    """The ids under which a stage that reads media, or text, keeps this question's rows."""
+    return question.media if reads == "media" else [text.id for text in question.texts]
+
+
+class Column:
+    """Each video or text once. `positions` finds a question's rows, laid out as in a batch."""
+
+    def __init__(
+        self,
+        spec: Input,
+        questions: Sequence[Question],
+        features: Features,
+        stages: Stages,
+        shape: tuple[int, ...] | None = None,
+    ) -> None:
+        self.spec = spec
+        self._arrays = [features[name] for name in spec.arrays]
+        self._items, owners, self.positions = _index(questions, spec.per)
+        own_ids = [item.id if isinstance(item, Text) else item for item in self._items]
+        self._ids = [
+            own_ids if stages[stage_of(name)].reads == spec.per else owners for name in spec.arrays
+        ]
+        # How many entries of `shape` each row takes.
+        self.lengths = self._lengths(0, own_ids) if spec.ragged else np.ones(len(own_ids), np.int64)
+        # The longest row, since an absent one does not tell its width.
+        longest = self.lengths.argmax(keepdims=True)
+        stored_bytes = sum(rows[0].nbytes for rows in self._stored(longest))
+        self._block_rows = max(1, _BLOCK_BYTES // max(1, stored_bytes))
+        probe = self._rows(longest)[0]
+        self.shape = shape or (probe.shape[1:] if spec.ragged else probe.shape)
+        self.dtype = probe.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.lengths.sum() * np.prod(self.shape)) * self.dtype.itemsize
+
+    def blocks(self, positions: Array) -> Iterator[Array]:
+        """The rows in pieces of bounded size: stacked or, if ragged, end to end."""
+        positions = positions[self.lengths[positions] > 0]
+        for start in range(0, len(positions), self._block_rows):
+            block = positions[start : start + self._block_rows]
+            ids = [self._ids[0][position] for position in block]
+            if self.spec.convert is None:
+                lengths = self._arrays[0].lengths(ids)
+                flat = self._arrays[0].concatenated(ids)
+            else:
+                rows = self._rows(block)
+                lengths = np.array([len(row) for row in rows])
+                flat = np.concatenate(rows)
+            expected = self.lengths[block] if self.spec.ragged else self.shape[0]
+            if (lengths != expected).any():
+                odd = ids[(lengths != expected).argmax()]
+                raise UsageError(
+                    f"This model needs every row of {self.spec.arrays[0]} to have the shape "
+                    f"{self.shape}, and that of {odd} differs."
+                )
+            yield flat.reshape(-1, *self.shape)
+
+    def _rows(self, positions: Array) -> list[Array]:
+        arrays = self._stored(positions)
+        if self.spec.convert is None:
+            return arrays[0]
+        items = [self._items[position] for position in positions]
+        return [self.spec.convert(*row) for row in zip(items, *arrays, strict=True)]
+
+    def _stored(self, positions: Array) -> list[list[Array]]:
+        return [self._stored_rows(index, positions) for index in range(len(self._arrays))]
+
+    def _stored_rows(self, index: int, positions: Array) -> list[Array]:
+        ids = [self._ids[index][position] for position in positions]
+        lengths = self._lengths(index, ids)
+        present = [id for id, length in zip(ids, lengths, strict=True) if length]
+        flat = self._arrays[index].concatenated(present) if present else np.empty(0, np.float16)
+        ends = lengths.cumsum().tolist()
+        return [flat[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+    def _lengths(self, index: int, ids: Sequence[str]) -> Array:
+        stored = self._arrays[index]
+        absent = stored.gaps(ids) if self.spec.may_be_absent else {}
+        lengths = np.zeros(len(ids), np.int64)
+        if present := [id for id in ids if id not in absent]:
+            lengths[[id not in absent for id in ids]] = stored.lengths(present)
+        return lengths
+
+
+def _index(questions: Sequence[Question], per: str) -> tuple[list[Any], list[str], Array]:
+    """The distinct items, the video of each, and each question's positions among them."""
+    if per == "media":
+        numbers: dict[str, int] = {}
+        positions = np.array(
+            [[numbers.setdefault(id, len(numbers)) for id in q.media] for q in questions]
+        )
+        pairs = positions.shape[1] > 1
+        return list(numbers), list(numbers), positions if pairs else positions[:, 0]
+    texts = [question.texts for question in questions]
+    counts = np.array([len(group) for group in texts])
+    slots = np.arange(counts.max())
+    positions = (counts.cumsum() - counts)[:, None] + np.where(slots < counts[:, None], slots, 0)
+    items = [text for group in texts for text in group]
+    owners = [q.media[0] for q, group in zip(questions, texts, strict=True) for _ in group]
+    return items, owners, positions if questions[0].choices else positions[:, 0]
+
+
+def media_numbers(questions: Sequence[Question]) -> Array:
+    return _index(questions, "media")[2]

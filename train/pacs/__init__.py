@@ -1,0 +1,1 @@
+"""PACS's tasks and baselines, and CF-PACR around them."""

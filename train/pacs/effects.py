@@ -1,0 +1,89 @@
+"""CF-PACR's equations. Scores are raw logits, one for each of K candidates."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from reelcache.features.rows import Array
+from reelcache.train.pacs.settings import EffectSettings, Fusion
+from reelcache.train.scored import Scored
+
+TAUS = tuple(step / 10 for step in range(11))
+PAPER_TAU = 0.6
+
+
+def fuse(visual: Tensor, audiovisual: Tensor, fusion: Fusion) -> Tensor:
+    """h of Eq. 2. With the constant d for `audiovisual`, this is the counterfactual score."""
+    if fusion == "sum":
+        return visual + audiovisual
+    if fusion == "logsum":
+        return F.logsigmoid(visual + audiovisual)
+    log_product = F.logsigmoid(visual) + F.logsigmoid(audiovisual)
+    return log_product - F.softplus(log_product)
+
+
+def cfpacr_losses(
+    visual_BK: Tensor, audiovisual_BK: Tensor, d: Tensor, answer_B: Tensor, fusion: Fusion
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The factual and counterfactual cross-entropies (Eq. 9) and the KL term (Eq. 10)."""
+    log_p_BK = fuse(visual_BK, audiovisual_BK, fusion).log_softmax(-1)
+    # The KL term only scales d. Let into the branches, it would pull the factual scores to it.
+    log_q_BK = fuse(visual_BK.detach(), d, fusion).log_softmax(-1)
+    return (
+        F.nll_loss(log_p_BK, answer_B),
+        F.cross_entropy(fuse(visual_BK, d, fusion), answer_B),
+        F.kl_div(log_q_BK, log_p_BK.detach(), reduction="batchmean", log_target=True),
+    )
+
+
+def fit_d(
+    visual_NK: Tensor, audiovisual_NK: Tensor, answer_N: Tensor, settings: EffectSettings
+) -> Tensor:
+    """The d that minimises the loss for frozen branches."""
+    classes = visual_NK.shape[1]
+    d = visual_NK.new_zeros(classes if classes > 2 else 1, requires_grad=True)
+    optimizer = torch.optim.LBFGS([d], max_iter=200, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        _, counterfactual, kl = cfpacr_losses(
+            visual_NK, audiovisual_NK, d, answer_N, settings.fusion
+        )
+        total = settings.beta * counterfactual + settings.gamma * kl
+        total.backward()
+        return total
+
+    optimizer.step(loss)
+    return d.detach()
+
+
+def effect_outputs(
+    visual_BK: Tensor, audiovisual_BK: Tensor, d: Tensor, tau: Tensor | float, fusion: Fusion
+) -> dict[str, Tensor]:
+    """Every score of Fig. 5; "scores" is the total indirect effect (Eq. 8)."""
+    factual_BK = fuse(visual_BK, audiovisual_BK, fusion)
+    counterfactual_BK = fuse(visual_BK, d, fusion)
+    return {
+        "scores": factual_BK - tau * counterfactual_BK,
+        "visual": visual_BK,
+        "audiovisual": audiovisual_BK,
+        "factual": factual_BK,
+        "counterfactual": counterfactual_BK,
+    }
+
+
+def with_tau(scored: Scored, tau: float) -> Scored:
+    """The same rows under another τ, which needs no second pass through the network."""
+    scores_NK: Array = scored.outputs["factual"] - tau * scored.outputs["counterfactual"]
+    return Scored(scored.kind, scored.questions, {**scored.outputs, "scores": scores_NK})
+
+
+def tau_curve(scored: Scored) -> list[float]:
+    """The accuracy at each of `TAUS`."""
+    return [100 * float(with_tau(scored, tau).correct.mean()) for tau in TAUS]
+
+
+def best_tau(selection: Scored) -> float:
+    """Ties go to the smaller τ."""
+    return TAUS[int(np.argmax(tau_curve(selection)))]

@@ -1,0 +1,145 @@
+"""The models for questions on two objects, as the training loop sees them."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from reelcache.features.annotations import Annotations, Kind, Question
+from reelcache.features.errors import UsageError
+from reelcache.features.rows import Array
+from reelcache.train.interface import Family, Input, Model, Network, Shapes, Stages
+from reelcache.train.pacs import analysis, tasks
+from reelcache.train.pacs.clip import AudioClip, Clip
+from reelcache.train.pacs.late_fusion import LateFusion
+from reelcache.train.pacs.networks import Alone, Branch, Cfpacr
+from reelcache.train.pacs.scorers import Scorer, Setup
+from reelcache.train.pacs.settings import CfpacrSettings, PacsSettings
+from reelcache.train.pacs.token_transformer import TokenTransformer
+from reelcache.train.scored import Scored
+
+
+class PacsModel(Model):
+    """One scorer alone, or CF-PACR's two: the visual one, then the audiovisual."""
+
+    settings: PacsSettings
+
+    def __init__(self, scorers: Sequence[type[Scorer]], settings: PacsSettings) -> None:
+        self.settings = settings
+        self._scorers = scorers
+        self._classes = len(tasks.MATERIALS) if settings.task == "material" else None
+
+    def questions(self, annotations: Annotations) -> list[Question]:
+        return tasks.task_questions(annotations, self.settings.task)
+
+    def pose(self, question: Question) -> Question:
+        if self._classes:  # only the paper's head looks at the second object
+            media = (question.media[0], question.media[-1])
+            return question._replace(media=media, choices=tasks.MATERIALS)
+        if len(question.media) != 2 or question.choices:
+            raise UsageError("This run chooses between two objects: give two videos, no --choice.")
+        return question
+
+    def inputs(self, stages: Stages) -> dict[str, Input]:
+        return self._wiring(stages)[0]
+
+    def build(self, shapes: Shapes, stages: Stages) -> Network:
+        branches = [
+            Branch(scorer(setup, {own: shapes[shared] for own, shared in names.items()}), names)
+            for (scorer, setup), names in zip(
+                self._setups(stages), self._wiring(stages)[1], strict=True
+            )
+        ]
+        if isinstance(self.settings, CfpacrSettings):
+            return Cfpacr(branches[0], branches[1], self._classes, self.settings)
+        return Alone(branches[0])
+
+    def sampling_weights(self, questions: Sequence[Question], data: Annotations) -> Array | None:
+        power = self.settings.rebalance
+        return tasks.rebalancing_weights(questions, data, power) if power else None
+
+    def warnings(self, stages: Stages) -> list[str]:
+        said = (line for scorer, setup in self._setups(stages) for line in scorer.warnings(setup))
+        return list(dict.fromkeys(said))
+
+    def summarise(self, network: Network, scored: Scored, data: Annotations) -> dict[str, Any]:
+        figures = analysis.material_figures(scored, data) if self._classes else {}
+        if isinstance(network, Cfpacr) and scored.is_labelled:
+            figures |= analysis.effect_figures(scored, network.chosen_tau)
+        return figures
+
+    def analyse(
+        self,
+        network: Network,
+        report: Scored,
+        select: Scored | None,
+        training: Sequence[Question],
+        data: Annotations,
+    ) -> dict[str, Any]:
+        if not isinstance(network, Cfpacr):
+            return {}
+        return analysis.analyse_effects(report, select, network.chosen_tau, training, data)
+
+    def write_predictions(self, scored: Scored, folder: Path, split: str) -> list[Path]:
+        return tasks.write_task_predictions(scored, folder, split)
+
+    def _setups(self, stages: Stages) -> list[tuple[type[Scorer], Setup]]:
+        setups = []
+        for place, scorer in enumerate(self._scorers, 1):
+            withheld = {"question"} if self._classes else set()
+            if place < len(self._scorers) or not scorer.hears:
+                withheld.add("audio")
+            modalities = tuple(name for name in self.settings.inputs if name not in withheld)
+            if not modalities:
+                raise UsageError(
+                    f"inputs={','.join(self.settings.inputs)} leaves {scorer.__name__} nothing to "
+                    f"read, since it gets no {' and no '.join(sorted(withheld))} here."
+                )
+            setups.append((scorer, Setup(self.settings, stages, modalities, self._classes)))
+        return setups
+
+    def _wiring(self, stages: Stages) -> tuple[dict[str, Input], list[dict[str, str]]]:
+        """The inputs, each once though both branches read it, and each branch's names for them."""
+        inputs: dict[str, Input] = {}
+        wiring = []
+        for scorer, setup in self._setups(stages):
+            names = {}
+            for own, spec in scorer.inputs(setup).items():
+                names[own] = own if inputs.get(own, spec) == spec else f"audiovisual {own}"
+                inputs[names[own]] = spec
+            wiring.append(names)
+        return inputs, wiring
+
+
+def _create(
+    method: str | None, scorers: Sequence[type[Scorer]], values: Mapping[str, Any], kind: Kind
+) -> PacsModel:
+    if len(scorers) > (2 if method else 1):
+        raise UsageError("MODEL is BACKBONE, cfpacr+BACKBONE or cfpacr+VISUAL+AUDIOVISUAL.")
+    if method is None:
+        settings = PacsSettings.parse({**scorers[0].defaults, **values}, "training")
+    else:
+        settings = CfpacrSettings.parse(values, "cfpacr")
+        scorers = [scorers[0], scorers[-1]]
+        if not scorers[1].hears or "audio" not in settings.inputs:
+            raise UsageError(
+                "CF-PACR needs a backbone that hears, such as cfpacr+audioclip, and audio among "
+                "its inputs. Its visual branch is that backbone without the audio."
+            )
+    if settings.head == "paper" and LateFusion not in scorers:
+        raise UsageError("head=paper is a setting of late-fusion.")
+    if issubclass(scorers[0], AudioClip) and not {"question", "image"} <= set(settings.inputs):
+        raise UsageError("clip and audioclip compare a question with an image; inputs needs both.")
+    return PacsModel(scorers, settings)
+
+
+FAMILY = Family(
+    methods=("cfpacr",),
+    backbones={
+        "late-fusion": LateFusion,
+        "clip": Clip,
+        "audioclip": AudioClip,
+        "token-transformer": TokenTransformer,
+    },
+    backbone_type=Scorer,
+    create=_create,
+)

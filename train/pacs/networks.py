@@ -1,0 +1,112 @@
+"""A scorer alone, and CF-PACR around a visual and an audiovisual one."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from reelcache.features.annotations import Question
+from reelcache.features.errors import UsageError
+from reelcache.train.interface import Batch, Network, Rows
+from reelcache.train.pacs import effects
+from reelcache.train.pacs.scorers import Scorer, Standardise
+from reelcache.train.pacs.settings import CfpacrSettings
+from reelcache.train.scored import Scored
+
+
+class Branch(nn.Module):
+    """A scorer that sees its own inputs alone, under its own names for them."""
+
+    def __init__(self, scorer: Scorer, names: dict[str, str]) -> None:
+        super().__init__()
+        self.scorer = scorer
+        self._names = {"media": "media", **names}
+        self._names |= {f"{own}.lengths": f"{shared}.lengths" for own, shared in names.items()}
+
+    def view(self, batch: Batch) -> Batch:
+        return {own: batch[shared] for own, shared in self._names.items() if shared in batch}
+
+    def forward(self, batch: Batch) -> Tensor:
+        scores_BK: Tensor = self.scorer(self.view(batch))
+        if scores_BK.shape != batch["valid"].shape:
+            raise UsageError(
+                f"{type(self.scorer).__name__} returned scores of shape {tuple(scores_BK.shape)}, "
+                f"not one for each question and candidate: {tuple(batch['valid'].shape)}."
+            )
+        return scores_BK.float()
+
+
+class _OnBranches(Network):
+    def prepare(self, batches: Iterable[Batch]) -> None:
+        norms = [
+            (branch, module)
+            for branch in self.children()
+            if isinstance(branch, Branch)
+            for module in branch.modules()
+            if isinstance(module, Standardise)
+        ]
+        for batch in batches if norms else ():
+            for branch, norm in norms:
+                norm.observe(branch.view(batch))
+
+
+class Alone(_OnBranches):
+    def __init__(self, branch: Branch) -> None:
+        super().__init__()
+        self.branch = branch
+        self.capturable = branch.scorer.capturable
+
+    def forward(self, batch: Batch) -> Tensor:
+        scores_BK: Tensor = self.branch(batch)
+        return scores_BK
+
+    def losses(self, batch: Batch, phase: None) -> dict[str, Tensor]:
+        return {"answer": self.branch.scorer.loss(self(batch), batch["answer"])}
+
+
+class Cfpacr(_OnBranches):
+    tau: Tensor
+
+    def __init__(
+        self, visual: Branch, audiovisual: Branch, classes: int | None, settings: CfpacrSettings
+    ) -> None:
+        super().__init__()
+        self.visual, self.audiovisual, self.settings = visual, audiovisual, settings
+        self.capturable = visual.scorer.capturable and audiovisual.scorer.capturable
+        # One number for a pair: a value for each place would make answers depend on the order.
+        self.d = nn.Parameter(torch.zeros(classes or 1))
+        tau = effects.PAPER_TAU if settings.tau is None else settings.tau
+        self.register_buffer("tau", torch.tensor(tau))
+
+    @property
+    def chosen_tau(self) -> float:
+        return round(self.tau.item(), 6)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.outputs(batch)["scores"]
+
+    def outputs(self, batch: Batch) -> dict[str, Tensor]:
+        return effects.effect_outputs(
+            self.visual(batch), self.audiovisual(batch), self.d, self.tau, self.settings.fusion
+        )
+
+    def losses(self, batch: Batch, phase: None) -> dict[str, Tensor]:
+        settings = self.settings
+        factual, counterfactual, kl = effects.cfpacr_losses(
+            self.visual(batch), self.audiovisual(batch), self.d, batch["answer"], settings.fusion
+        )
+        return {
+            "factual": settings.alpha * factual,
+            "counterfactual": settings.beta * counterfactual,
+            "kl": settings.gamma * kl,
+        }
+
+    def calibrate(self, selection: Scored) -> Scored:
+        if self.settings.tau is None:
+            self.tau.fill_(effects.best_tau(selection))
+        return effects.with_tau(selection, self.chosen_tau)
+
+    def explain(self, batch: Batch, question: Question, rows: Rows) -> dict[str, Any]:
+        outputs = {name: values_BK[0].tolist() for name, values_BK in self.outputs(batch).items()}
+        return {"tau": self.chosen_tau, "debiased": outputs.pop("scores"), **outputs}

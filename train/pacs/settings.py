@@ -1,0 +1,51 @@
+"""Settings of the PACS models. The defaults are those that the CF-PACR paper states."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+
+from reelcache.features.settings import Settings
+from reelcache.train.settings import TrainSettings
+
+Modality: TypeAlias = Literal["question", "image", "video", "audio"]
+Fusion: TypeAlias = Literal["sum", "logsum", "hm"]
+Task: TypeAlias = Literal["qa", "material", "binary-material"]
+
+MODALITIES: tuple[Modality, ...] = ("question", "image", "video", "audio")
+
+
+class PacsSettings(TrainSettings):
+    batch_size: int = Field(16, ge=2)
+    optimizer: Literal["adam", "adamw"] = "adamw"
+    lr: PositiveFloat = 1e-3
+    weight_decay: float = Field(1e-4, ge=0)
+
+    task: Task = "qa"
+    inputs: tuple[Modality, ...] = Field(MODALITIES, min_length=1)
+    head: Literal["product", "paper"] = "product"  # of late fusion
+    width: PositiveInt = 256
+    dropout: float = Field(0.2, ge=0, lt=1)
+    rebalance: float = Field(0, ge=0)  # k of the weight n^(-k); 0.5 gives Late Fusion ‡
+
+    @field_validator("inputs", mode="before")
+    @classmethod
+    def _split_words(cls, value: Any) -> Any:
+        return [word.strip() for word in value.split(",")] if isinstance(value, str) else value
+
+    @field_validator("inputs")
+    @classmethod
+    def _in_usual_order(cls, value: tuple[Modality, ...]) -> tuple[Modality, ...]:
+        return tuple(modality for modality in MODALITIES if modality in value)
+
+
+class EffectSettings(Settings):
+    """What CF-PACR adds, whether its branches are trained or frozen."""
+
+    fusion: Fusion = "logsum"
+    beta: float = Field(1, ge=0)
+    gamma: float = Field(1, ge=0)
+    tau: Annotated[float, Field(ge=0)] | None = None  # by default chosen, never on reported rows
+
+
+class CfpacrSettings(PacsSettings, EffectSettings):
+    alpha: float = Field(1, ge=0)

@@ -1,0 +1,140 @@
+"""From a MODEL such as `mcr+hga` or `cfpacr+my_file.py:MyScorer` to a `Model`."""
+
+import importlib
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from reelcache.features.annotations import Annotations, Kind
+from reelcache.features.digests import cache_folder
+from reelcache.features.errors import UsageError, unknown
+from reelcache.features.hashing import digest_bytes
+from reelcache.train.interface import Family, Model
+
+_FAMILIES = {"choices": "reelcache.train.videoqa.models", "pairs": "reelcache.train.pacs.models"}
+_TASKS = {"choices": "multiple-choice questions on one video", "pairs": "questions on two objects"}
+_PARTS = re.compile(r"\+?([\w-]+(?=\+|$)|.+?\.py:\w+|[^+]+)")  # a path may hold a plus
+
+
+def create_model(
+    name: str, values: Mapping[str, Any], kind: Kind, files: Sequence[Path] | None = None
+) -> Model:
+    """This runs the files that `name` points at, or `files` in their place."""
+    task = Annotations(kind, {}).task
+    if task == "media":
+        raise UsageError("This dataset has no questions to train on. Extract a CSV of questions.")
+    family = _family(task)
+    parts = _PARTS.findall(name)
+    method = parts.pop(0) if len(parts) > 1 and parts[0] in family.methods else None
+    built_in = [part for part in parts if ".py:" not in part]
+    if not parts or any(part not in family.backbones for part in built_in):
+        raise _no_such_model(name, task)
+    if files is not None and len(files) != len(parts) - len(built_in):
+        raise UsageError(f"The run's record of its code does not match its model, {name}.")
+    paths = iter(code_files(name) if files is None else files)
+    backbones = [
+        family.backbones.get(part) or _load_class(next(paths), part.rpartition(":")[2], family)
+        for part in parts
+    ]
+    return family.create(method, backbones, values, kind)
+
+
+def code_files(name: str) -> list[Path]:
+    """The user's own files that a MODEL names."""
+    parts = _PARTS.findall(name)
+    return [Path(part.rpartition(":")[0]).expanduser() for part in parts if ".py:" in part]
+
+
+def with_files_in(folder: Path, name: str) -> str:
+    """MODEL with its relative paths taken from `folder`."""
+    parts = _PARTS.findall(name)
+    return "+".join(str(folder / Path(p).expanduser()) if ".py:" in p else p for p in parts)
+
+
+def code_digest(file: Path) -> str:
+    return digest_bytes(_source(file))
+
+
+def trusted_files(code: Sequence[tuple[str, str]], named: Sequence[str | Path]) -> list[Path]:
+    """The files to run for a run that was trained with `code`, given as paths and digests.
+
+    A run may come from anyone. So only bytes that this user names now, or has run before, are run.
+    """
+    offered = {code_digest(Path(file)): Path(file) for file in named}
+    files = []
+    for path, digest in code:
+        file = Path(path)
+        if digest in offered:
+            files.append(offered[digest])
+        elif _trust_mark(digest).exists() and file.is_file() and code_digest(file) == digest:
+            files.append(file)
+        else:
+            raise UsageError(
+                f"This run was trained with the code in {path}, and a run never starts code by "
+                "itself. If you trust that file, name an unchanged copy of it with --code FILE."
+            )
+    return files
+
+
+def _family(task: str) -> Family:
+    family: Family = importlib.import_module(_FAMILIES[task]).FAMILY
+    return family
+
+
+def _model_names(task: str) -> list[str]:
+    family = _family(task)
+    wrapped = [f"{method}+{name}" for method in family.methods for name in family.backbones]
+    return [*family.backbones, *wrapped]
+
+
+def _no_such_model(name: str, task: str) -> UsageError:
+    for other in _FAMILIES.keys() - {task}:
+        if name in _model_names(other):
+            return UsageError(
+                f"{name} answers {_TASKS[other]}, but this dataset holds {_TASKS[task]}. "
+                f"Use one of: {', '.join(_model_names(task))}."
+            )
+    hint = unknown("model", name, _model_names(task))
+    return UsageError(f"{hint} Your own backbone is written FILE.py:CLASS.")
+
+
+def _source(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
+
+
+def _trust_mark(digest: str) -> Path:
+    return cache_folder() / "trusted-code" / digest
+
+
+def _load_class(file: Path, class_name: str, family: Family) -> type[Any]:
+    source = _source(file)
+    digest = digest_bytes(source)
+    module_name = f"reelcache_backbone_{digest}"
+    if module_name not in sys.modules:
+        module = sys.modules[module_name] = ModuleType(module_name)
+        module.__file__ = str(file)
+        try:
+            exec(compile(source, file, "exec"), vars(module))  # the very bytes that were hashed
+        except Exception as error:
+            del sys.modules[module_name]
+            raise UsageError(f"{file} failed to load: {type(error).__name__}: {error}") from error
+        with suppress(OSError):  # without the mark, `evaluate` asks for --code
+            _trust_mark(digest).parent.mkdir(parents=True, exist_ok=True)
+            _trust_mark(digest).touch()
+    base = family.backbone_type
+    classes = {
+        name: value
+        for name, value in vars(sys.modules[module_name]).items()
+        if isinstance(value, type) and issubclass(value, base) and value is not base
+    }
+    if class_name not in classes:
+        kind = f"subclass of {base.__module__}.{base.__name__} in {file} named"
+        raise unknown(kind, class_name, classes)
+    return classes[class_name]
