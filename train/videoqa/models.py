@@ -38,9 +38,20 @@ class VideoQA(Model):
         if self.method == "mcr":
             labels = stages["objects"].info.get("labels", ()) if "objects" in shapes else ()
             return MCR(self.backbone, shapes, self.settings, labels)
-        # A backbone that reads no video leaves IGV nothing to ground.
         grounded = self.method == "igv" and self.backbone.reads_video
         return (IGV if grounded else Answerer)(self.backbone, shapes, self.settings)
+
+    def warnings(self, stages: Stages) -> list[str]:
+        name, found = self.backbone.__name__, []
+        if self.backbone.reads_links and "parses" not in stages:
+            found.append(
+                f"This dataset has no dependency parses, so {name} links every word with every "
+                "other. For the published model, extract with --stages parses."
+            )
+        if self.method and not self.backbone.reads_video:
+            left = "MCR trains only its textual module" if self.method == "mcr" else "IGV is idle"
+            found.append(f"{name} reads no video, so {left}.")
+        return found
 
     def summarise(self, network: Network, scored: Scored, data: Annotations) -> dict[str, Any]:
         if "unknown_tags" not in scored.outputs:

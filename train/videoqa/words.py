@@ -80,7 +80,7 @@ def dependency_links(heads_BKL2: Tensor) -> Tensor:
 def question_alone(candidates: Words, batch: Batch) -> Words:
     """The mean, over the candidates, of the tokens up to the question's end.
 
-    Imported features may not say where that is: it is then put before the shortest text's last token.
+    Where imported features do not say, that end is the shortest text's last token.
     """
     ends_BK = batch["spans"][:, :, 0, 1] if "spans" in batch else candidates.lengths - 1
     shares_BK = batch["valid"] / batch["valid"].sum(1, keepdim=True)
