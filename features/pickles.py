@@ -1,7 +1,7 @@
-"""Reads the plain data in published pickles without running any of the code that they name."""
+"""The plain data in Causal-VidQA's pickles. No code that a pickle names is ever run."""
 
 import pickle
-from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +35,8 @@ class _Dtype:
 
 
 class _Array:
-    def __init__(self, *_: object) -> None:
-        self.values: Array = np.empty(0)
+    def __init__(self, values: Array | None = None) -> None:
+        self.values = np.empty(0) if values is None else values
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         shape, dtype, fortran, data = state[-4:]
@@ -46,27 +46,28 @@ class _Array:
         return np.array(self.values, dtype, copy=copy)
 
 
-def _from_buffer(data: bytes, dtype: _Dtype, shape: tuple[int, ...], order: Any) -> Array:
+def _from_buffer(data: bytes, dtype: _Dtype, shape: tuple[int, ...], order: Any = "C") -> Array:
     values: Array = np.frombuffer(data, dtype.dtype).reshape(shape, order=order)
     return values
 
 
-def _whole_array(*arguments: Any) -> _Array:
-    array = _Array()
-    array.values = _from_buffer(*arguments)
-    return array
+def _empty_dict() -> dict[Any, Any]:
+    return {}
+
+
+def _scalar(dtype: _Dtype, data: bytes) -> Any:
+    return np.frombuffer(data, dtype.dtype).item()
 
 
 _STAND_INS: dict[tuple[str, str], Any] = {
     ("numpy", "dtype"): _Dtype,
-    ("numpy", "ndarray"): None,
-    ("numpy.core.multiarray", "_reconstruct"): _Array,
-    ("numpy.core.multiarray", "scalar"): lambda dtype, data: np.frombuffer(
-        data, dtype.dtype
-    ).item(),
-    ("numpy.core.numeric", "_frombuffer"): _whole_array,
+    ("numpy", "ndarray"): lambda shape, code, data: _Array(_from_buffer(data, _Dtype(code), shape)),
+    ("numpy.core.multiarray", "_reconstruct"): lambda *_: _Array(),
+    ("numpy.core.multiarray", "scalar"): _scalar,
+    ("numpy.core.numeric", "_frombuffer"): lambda *arguments: _Array(_from_buffer(*arguments)),
+    ("builtins", "dict"): _empty_dict,
     ("_codecs", "encode"): lambda text, _: str.encode(text, "latin-1"),  # bytes, in protocol 2
-    ("collections", "OrderedDict"): OrderedDict,
+    ("collections", "OrderedDict"): _empty_dict,
 }
 
 
@@ -85,3 +86,30 @@ def read_id_list(path: Path) -> list[str]:
     if not isinstance(ids, list | tuple) or not all(isinstance(id, str) for id in ids):
         raise UsageError(f"{path} must hold a list of video ids, as text.")
     return list(ids)
+
+
+class _Call:
+    """Pickles as the given call."""
+
+    def __init__(self, *recipe: Any) -> None:
+        self._recipe = recipe
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._recipe
+
+
+def portable_array(array: Array) -> object:
+    """NumPy 2's own pickles name a module that older versions lack."""
+    return _Call(np.ndarray, (array.shape, array.dtype.name, array.tobytes()))
+
+
+def write_pickle(path: Path, value: object) -> None:
+    with path.open("wb") as file:
+        pickler = pickle.Pickler(file, protocol=3)  # the papers' code runs on Python 3.6
+        pickler.fast = True  # keeps no memo of what it has written
+        pickler.dump(value)
+
+
+def write_pickled_dict(path: Path, items: Iterator[tuple[str, object]]) -> None:
+    """Write a dict without ever holding all of it."""
+    write_pickle(path, _Call(dict, (), None, None, items))

@@ -8,7 +8,7 @@ from reelcache.features.annotations import Annotations, Media, Question, Source
 from reelcache.features.documents import read_json, whole_number
 from reelcache.features.sources.answers import read_answers, repeated_answer_notes
 from reelcache.features.sources.files import is_media
-from reelcache.features.sources.splitting import SPLIT_NAMES, assign_splits
+from reelcache.features.sources.splitting import assign_splits, split_in_name
 from reelcache.features.sources.table import Record, Table
 
 _TYPES = ("CW", "CH", "TN", "TP", "TC", "DC", "DL", "DO")
@@ -38,7 +38,7 @@ def read(tables: Sequence[Table], root: Path) -> Source:
         for record in table.records:
             _check(table, record)
         videos = [(_id(table, record, "video"),) for record in table.records]
-        splits, split_notes = assign_splits(table, videos, _split_in_name(table.path))
+        splits, split_notes = assign_splits(table, videos, split_in_name(table.path))
         answers = read_answers(table, counts_from=0)
         notes += split_notes + repeated_answer_notes(table, answers)
         origin = table.path.name
@@ -86,9 +86,3 @@ def _id(table: Table, record: Record, column: str) -> str:
         return re.sub(r"\D", "", written)
     number = whole_number(written)
     return written if number is None else str(number)
-
-
-def _split_in_name(path: Path) -> str | None:
-    words = re.findall("[a-z]+", path.stem.lower())
-    named = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
-    return named.pop() if len(named) == 1 else None

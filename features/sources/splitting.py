@@ -1,8 +1,10 @@
 """Splits rows so that no video is on both sides, and names splits."""
 
 import heapq
+import re
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
 from reelcache.features.hashing import DIGEST_LENGTH, digest_bytes
 from reelcache.features.sources.files import loose, without_extension
@@ -14,6 +16,13 @@ SPLIT_NAMES = {
     **dict.fromkeys(["test", "testing"], "test"),
 }
 _VAL_SHARE = 0.2
+
+
+def split_in_name(path: Path) -> str | None:
+    """The split that a name such as nextqa_val.csv or bert_ft_val.h5 gives away."""
+    words = re.findall("[a-z]+", path.stem.lower())
+    named = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
+    return named.pop() if len(named) == 1 else None
 
 
 def assign_splits(

@@ -1,17 +1,29 @@
 """Commands that trade with other people's code: score, import, export and tune-text."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from reelcache.pipelines.cli.output import Json, print_json, print_table, say
+from reelcache.pipelines.cli.output import (
+    Assignments,
+    DatasetOption,
+    Json,
+    StoreArgument,
+    StoreOption,
+    print_failures,
+    print_json,
+    print_table,
+    say,
+)
 
 app = typer.Typer()
 
 Source = Annotated[
     Path, typer.Argument(help="A NExT-QA, Causal-VidQA or PACS folder, or a CSV of questions.")
 ]
+Labels = Annotated[Path | None, typer.Option("--labels", help="A file of PACS's test labels.")]
+Out = Annotated[Path, typer.Option("--out", help="A new or empty folder.")]
 
 
 @app.command()
@@ -21,7 +33,7 @@ def score(
     split: Annotated[
         str | None, typer.Option(help="By default val, or the one split that the file answers.")
     ] = None,
-    labels: Annotated[Path | None, typer.Option(help="A file of PACS's test labels.")] = None,
+    labels: Labels = None,
     json: Json = False,
 ) -> None:
     """Score a prediction file against the dataset's labels."""
@@ -30,10 +42,14 @@ def score(
     result = score(source, predictions, split=split, labels=labels)
     if json:
         print_json(result)
-        return
+    else:
+        _print_score(result, result["split"])
+
+
+def _print_score(result: dict[str, Any], split: str) -> None:
     low, high = result["interval"]
     say(
-        f"Accuracy {result['accuracy']:.2f}% on {result['count']:,} {result['split']} questions "
+        f"Accuracy {result['accuracy']:.2f}% on {result['count']:,} {split} questions "
         f"(95% interval {low:.2f} to {high:.2f})"
     )
     if result["groups"]:
@@ -44,3 +60,82 @@ def score(
                 for group, accuracy in result["groups"].items()
             ],
         )
+
+
+@app.command("import")
+def import_(
+    source: Source,
+    files: Annotated[list[Path], typer.Argument(help="Feature files, or folders of them.")],
+    store: StoreOption,
+    name: Annotated[str, typer.Option(help="The dataset's name in the store.")],
+    tokenizer: Annotated[
+        str, typer.Option(help="The tokenizer behind NExT-QA's text features, or none.")
+    ] = "google-bert/bert-base-uncased",
+    labels: Labels = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Point the name's stages at these features.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Bring published feature files into a store, to train without the videos."""
+    from reelcache.pipelines.exchange import import_features
+
+    result = import_features(
+        source, files, store, name, tokenizer=tokenizer, labels=labels, replace=replace
+    )
+    if json:
+        print_json(result)
+    else:
+        stages = result["stages"]
+        print_table(
+            ["stage", *next(iter(stages.values()))],
+            [(stage, *(f"{n:,}" for n in counts.values())) for stage, counts in stages.items()],
+        )
+        print_failures(result["failures"])
+    if result["failures"]:
+        raise typer.Exit(1)
+
+
+@app.command()
+def export(
+    store: StoreArgument,
+    dataset: DatasetOption,
+    layout: Annotated[str, typer.Option(help="nextqa, hcrn, causal-vidqa or zarr.")],
+    out: Out,
+    json: Json = False,
+) -> None:
+    """Write a dataset as the papers' own code reads it, or as plain zarr arrays."""
+    from reelcache.pipelines.exchange import export_features
+
+    result = export_features(store, dataset, layout, out)
+    if json:
+        print_json(result)
+    else:
+        for file in result["files"]:
+            say(file)
+
+
+@app.command("tune-text")
+def tune_text(
+    source: Source,
+    out: Out,
+    model: Annotated[
+        str, typer.Option(help="A Hugging Face name or a local folder.")
+    ] = "google-bert/bert-base-uncased",
+    split: Annotated[str, typer.Option(help="The questions to learn from.")] = "train",
+    assignments: Assignments = None,
+    json: Json = False,
+) -> None:
+    """Fine-tune a text encoder on a dataset's questions, for use as the text stage's weights."""
+    from reelcache.features.settings import parse_assignments
+    from reelcache.pipelines.tuning import tune_text
+
+    settings = parse_assignments(assignments or [])
+    result = tune_text(source, out, model=model, split=split, settings=settings)
+    if json:
+        print_json(result)
+        return
+    say(f"Tuned on {result['tuned_on']['count']:,} {split} questions.")
+    if result["val"]:
+        _print_score(result["val"], "val")
+    say(f"Extract with it: --set text.weights={out}")

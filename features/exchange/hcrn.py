@@ -1,0 +1,31 @@
+"""HCRN's layout: a file of appearance and one of motion, each with its own order of ids."""
+
+from urllib.parse import quote
+
+import h5py
+
+from reelcache.features.annotations import Annotations
+from reelcache.features.exchange import hdf5
+from reelcache.features.exchange.incoming import Incoming
+from reelcache.features.exchange.outgoing import Export, integer_ids, write_feature, write_ids
+from reelcache.features.exchange.videos import one_stage, read_videos
+
+_ARRAYS = {"appearance": ("resnet_features", 3), "motion": ("resnext_features", 2)}
+
+
+def read(file: h5py.File, annotations: Annotations) -> Incoming:
+    name = "resnet_features" if "resnet_features" in file else "resnext_features"
+    array = hdf5.numbers(file, name, 3, 4)
+    return read_videos("hcrn", array, one_stage(array), annotations)
+
+
+def write(export: Export) -> None:
+    data = export.data
+    stages = [stage for stage in _ARRAYS if stage in data] or list(_ARRAYS)
+    features = {stage: export.video_feature(stage, _ARRAYS[stage][1])[0] for stage in stages}
+    ids, numbers = export.stored(data.annotations.media, *stages), integer_ids(export)
+    for stage, feature in features.items():
+        path = export.folder / f"{quote(data.name, safe='')}_{stage}_feat.h5"
+        with hdf5.create_file(path, export.facts(stage)) as file:
+            write_ids(file, ids, numbers)
+            write_feature(file, _ARRAYS[stage][0], feature, ids)

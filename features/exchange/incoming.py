@@ -1,0 +1,95 @@
+"""What every reader of feature files yields, and the checks that they share."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from reelcache.features.annotations import Annotations
+from reelcache.features.errors import UsageError, some
+from reelcache.features.exchange.halves import INFINITY_BITS, to_half
+from reelcache.features.rows import Absent, Array, Failure, Row
+from reelcache.features.sources.files import without_extension
+
+
+class StagePlan(NamedTuple):
+    reads: Literal["media", "text"]
+    identity: dict[str, Any]  # equal for files whose rows can share a stage
+    info: Mapping[str, Any]
+    ids: list[str]
+
+
+class Arrival(NamedTuple):
+    stage: str
+    id: str
+    result: Row | Absent | Failure
+
+
+@dataclass
+class Incoming:
+    """One file, checked and joined to the annotations. Its rows are read as they are pulled."""
+
+    path: Path
+    stages: dict[str, StagePlan]
+    arrivals: Iterator[Arrival]
+    ignored: list[str] = field(default_factory=list)  # its ids that the annotations lack
+    notes: list[str] = field(default_factory=list)  # complete once the rows have been read
+
+
+def imported(layout: str, **shapes: Iterable[int | None]) -> dict[str, Any]:
+    """The identity of an imported stage. None stands for an axis that differs between rows."""
+    return {"imported": layout, "shapes": {name: list(shape) for name, shape in shapes.items()}}
+
+
+def feature_row(values: Array, **others: Array) -> Row | Failure:
+    """The published extractors wrote zeros for a video that they could not decode."""
+    features = to_half(values)
+    largest = (features.view(np.uint16) & 0x7FFF).max(initial=0)
+    if largest == 0:
+        return Failure("its row in the imported file is all zeros")
+    if largest >= INFINITY_BITS:
+        return Failure("its row in the imported file holds NaN, infinity or a value over 65,504")
+    return {"features": features, **others}
+
+
+class MediaIds:
+    """Finds the media that a file means. Files say 123 where a media folder says clips/123.mp4."""
+
+    def __init__(self, annotations: Annotations) -> None:
+        self._media = annotations.media
+        self._by_stem = defaultdict(list)
+        for id in self._media:
+            self._by_stem[_plain(stem(id))].append(id)
+
+    def find(self, path: Path, name: str) -> str | None:
+        if name in self._media:
+            return name
+        matches = self._by_stem.get(_plain(name), [])
+        if len(matches) > 1:
+            raise UsageError(f"{path}: id {name} could be any of {some(matches)}.")
+        return matches[0] if matches else None
+
+    def join(self, path: Path, *namings: list[str]) -> tuple[list[tuple[int, str]], list[str]]:
+        """Row numbers with their ids, and the names that mean nothing. The best naming is used."""
+        attempts = [[self.find(path, name) for name in names] for names in namings]
+        best = min(range(len(attempts)), key=lambda index: attempts[index].count(None))
+        names, ids = namings[best], attempts[best]
+        joined = [(row, id) for row, id in enumerate(ids) if id is not None]
+        if not joined:
+            raise UsageError(
+                f"None of the ids in {path} ({some(names, 3) or 'it has none'}) is a video of the "
+                f"source ({some(self._media, 3)}). Give the annotations that the file belongs to."
+            )
+        return joined, [name for name, id in zip(names, ids, strict=True) if id is None]
+
+
+def stem(id: str) -> str:
+    return without_extension(id.rpartition("/")[2])
+
+
+def _plain(name: str) -> str:
+    """An integer id has lost its leading zeros."""
+    return name.lstrip("0") if name.isdecimal() else name

@@ -1,0 +1,105 @@
+"""What every writer of feature files shares: which rows there are, and reading them in blocks."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from reelcache.features.errors import UsageError
+from reelcache.features.exchange.halves import to_single
+from reelcache.features.exchange.incoming import stem
+from reelcache.features.progress import progress
+from reelcache.features.rows import Array
+from reelcache.features.store import Dataset, Feature
+
+_BLOCK_BYTES = 2**22
+_CARRIED_INFO = ("random_weights", "tuned_on", "pooling")
+
+
+@dataclass
+class Export:
+    """A dataset on its way into a folder."""
+
+    data: Dataset
+    folder: Path
+    skipped: dict[str, list[str]] = field(default_factory=dict)  # stage -> ids without a row
+    notes: list[str] = field(default_factory=list)
+
+    def stored(self, ids: Iterable[str], *stages: str) -> list[str]:
+        """The ids with a row in every stage. A damaged row is kept, so that reading it raises."""
+        ids, lacking = list(ids), set[str]()
+        for stage in stages:
+            keys, absent = self.data.keys(stage), self.data.rows(stage).absent
+            if gaps := [id for id in ids if id not in keys or keys[id] in absent]:
+                self.skipped.setdefault(stage, []).extend(gaps)
+                lacking.update(gaps)
+        return [id for id in ids if id not in lacking]
+
+    def video_feature(self, stage: str, rank: int) -> tuple[Feature, tuple[int, ...]]:
+        """A stage that the layout needs, with the shape that all its rows share."""
+        if stage not in self.data or not self.data[stage].ids:
+            raise UsageError(
+                f"This layout needs {stage}, which dataset {self.data.name!r} lacks. Add it with "
+                f"`reelcache extract --stages {stage}`, or use --layout zarr."
+            )
+        feature = self.data[stage]
+        shape = tuple(size for size in feature.shape if size is not None)
+        if len(shape) != rank or len(feature.shape) != rank:
+            raise UsageError(
+                f"{stage} has rows of shape {feature.shape}, and this layout needs {rank} fixed "
+                "axes. Use --layout zarr."
+            )
+        return feature, shape
+
+    def facts(self, *stages: str) -> dict[str, Any]:
+        """What an import must still know, such as that the weights were random."""
+        infos = {stage: self.data.stages[stage].info for stage in stages}
+        return {
+            stage: {key: info[key] for key in _CARRIED_INFO if key in info}
+            for stage, info in infos.items()
+        }
+
+
+def blocks(label: str, count: int, item_bytes: int) -> Iterator[slice]:
+    """Stretches of `count` items that fit a few megabytes, under a progress bar."""
+    step = max(1, _BLOCK_BYTES // max(item_bytes, 1))
+    with progress(label, count, "rows") as advance:
+        for start in range(0, count, step):
+            yield slice(start, min(start + step, count))
+            advance(min(step, count - start))
+
+
+def mean_bytes(feature: Feature) -> int:
+    return feature.nbytes // max(len(feature), 1)
+
+
+def write_feature(file: h5py.File, name: str, feature: Feature, ids: Sequence[str]) -> None:
+    array = file.create_dataset(name, (len(ids), *feature.shape), np.float32)
+    for rows in blocks(feature.stage, len(ids), mean_bytes(feature)):
+        array[rows] = to_single(feature.batch(ids[rows]))
+
+
+def integer_ids(export: Export) -> dict[str, int]:
+    """NExT-QA's and HCRN's loaders take only integers, so other ids are numbered."""
+    ids = list(export.data.annotations.media)
+    stems = [stem(id) for id in ids]
+    if all(name.isascii() and name.isdecimal() and len(name) < 19 for name in stems):
+        numbers = [int(name) for name in stems]
+        if len(set(numbers)) == len(ids):
+            return dict(zip(ids, numbers, strict=True))
+    export.notes.append("This layout's ids are integers, so `names` holds each video's own id.")
+    return {id: number for number, id in enumerate(ids)}
+
+
+def write_ids(file: h5py.File, ids: Sequence[str], numbers: dict[str, int]) -> None:
+    file["ids"] = np.array([numbers[id] for id in ids], np.int64)
+    if any(str(numbers[id]) != id for id in ids):
+        file.create_dataset("names", (len(ids),), h5py.string_dtype(), data=list(ids))
+
+
+def split_rows(feature: Feature, ids: Sequence[str]) -> list[Array]:
+    """Each id's row, from one read."""
+    return np.split(feature.concatenated(ids), feature.lengths(ids).cumsum()[:-1])

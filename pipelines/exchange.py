@@ -1,0 +1,153 @@
+"""`reelcache import` and `reelcache export`: the field's feature files into and out of a store."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace as with_fields
+from pathlib import Path
+from typing import Any
+
+from reelcache.features.annotations import Annotations
+from reelcache.features.errors import UsageError, some
+from reelcache.features.exchange.incoming import Incoming, StagePlan
+from reelcache.features.exchange.layouts import open_files, write_layout
+from reelcache.features.exchange.outgoing import Export
+from reelcache.features.folders import new_folder
+from reelcache.features.progress import notify, progress
+from reelcache.features.rows import Absent, Failure
+from reelcache.features.sources import read_questions
+from reelcache.features.store import DatasetWriter, Store
+
+
+def import_features(
+    source: str | Path,
+    files: str | Path | Iterable[str | Path],
+    store: str | Path,
+    name: str,
+    *,
+    tokenizer: str | Path = "google-bert/bert-base-uncased",
+    labels: str | Path | None = None,
+    replace: bool = False,
+) -> dict[str, Any]:
+    """Store the features of `files`, with the annotations of `source`, as dataset `name`."""
+    paths = [Path(files)] if isinstance(files, str | Path) else [Path(file) for file in files]
+    found = read_questions(source, labels)
+    with ExitStack() as stack:
+        incoming = open_files(paths, found.annotations, str(tokenizer), stack)
+        plans = _merged_plans(incoming)
+        annotations = _covered(found.annotations, plans)
+        with DatasetWriter(Store.create(store), name, annotations, replace) as writer:
+            result = _write(writer, annotations, plans, incoming)
+    notes = [*found.notes, *(note for file in incoming for note in file.notes)]
+    notes += [
+        f"{file.path.name}: {len(file.ignored):,} ids are not in the source, and are left out: "
+        f"{some(file.ignored, 3)}."
+        for file in incoming
+        if file.ignored
+    ]
+    for note in notes:
+        notify(note)
+    return {"dataset": name, **result, "notes": notes}
+
+
+def _merged_plans(incoming: Sequence[Incoming]) -> dict[str, StagePlan]:
+    """Several files may fill one stage, as NExT-QA's splits do, if they hold the same kind."""
+    plans: dict[str, StagePlan] = {}
+    firsts: dict[str, Path] = {}
+    for file in incoming:
+        for stage, plan in file.stages.items():
+            merged = plans.get(stage, plan._replace(ids=[]))
+            first = firsts.setdefault(stage, file.path)
+            if (merged.identity, merged.info) != (plan.identity, plan.info):
+                raise UsageError(
+                    f"{first} and {file.path} hold different kinds of {stage} features "
+                    f"({merged.identity} and {plan.identity}). Import them under two names."
+                )
+            plans[stage] = merged._replace(ids=merged.ids + plan.ids)
+    return plans
+
+
+def _covered(annotations: Annotations, plans: dict[str, StagePlan]) -> Annotations:
+    """Without the annotation files that no feature is for: a split not imported is absent."""
+    ids = {
+        reads: {id for plan in plans.values() if plan.reads == reads for id in plan.ids}
+        for reads in ("media", "text")
+    }
+    origins = {
+        question.origin
+        for question in annotations.questions.values()
+        if question.media[0] in ids["media"] or question.texts[0].id in ids["text"]
+    }
+    questions = {id: q for id, q in annotations.questions.items() if q.origin in origins}
+    if len(questions) == len(annotations.questions):
+        return annotations
+    media = {id: annotations.media[id] for question in questions.values() for id in question.media}
+    return with_fields(annotations, media=media, questions=questions)
+
+
+def _write(
+    writer: DatasetWriter,
+    annotations: Annotations,
+    plans: dict[str, StagePlan],
+    incoming: Sequence[Incoming],
+) -> dict[str, Any]:
+    wanted = {"media": set(annotations.media), "text": {text.id for text in annotations.texts()}}
+    for stage, plan in plans.items():
+        # Features from random weights or a tuned encoder must not pass for others of their shape.
+        identity = plan.identity | ({"info": dict(plan.info)} if plan.info else {})
+        writer.add_stage(stage, identity, plan.reads, {**plan.info, "imported": True})
+    outcomes: dict[str, dict[str, str]] = {stage: {} for stage in plans}
+    failures = []
+    for file in incoming:
+        total = sum(len(plan.ids) for plan in file.stages.values())
+        with progress(file.path.name, total, "rows") as advance:
+            for stage, id, result in file.arrivals:
+                if id not in wanted[plans[stage].reads]:
+                    continue
+                if isinstance(result, Failure):
+                    writer.fail(stage, id, result.reason)
+                    failures.append({"id": id, "reason": f"{stage}: {result.reason}"})
+                    outcomes[stage].setdefault(id, "failed")
+                    advance()
+                    continue
+                is_new = writer.add(stage, id, result)
+                if is_new and outcomes[stage].get(id, "failed") != "failed":
+                    raise UsageError(
+                        f"{file.path} and an earlier file give {id} different {stage} features. "
+                        "Import them under two names."
+                    )
+                kind = "imported" if is_new else "cached"
+                outcomes[stage][id] = "absent" if isinstance(result, Absent) else kind
+                advance()
+    stages = {}
+    for stage, by_id in outcomes.items():
+        counts = defaultdict(int, imported=0, cached=0, absent=0, failed=0)
+        for outcome in by_id.values():
+            counts[outcome] += 1
+        stages[stage] = {**counts, "missing": len(wanted[plans[stage].reads]) - len(by_id)}
+    return {"stages": stages, "failures": failures}
+
+
+def export_features(
+    store: str | Path, dataset: str, layout: str, out: str | Path
+) -> dict[str, Any]:
+    """Write a dataset in a published layout. An item without a row is left out, not zeroed."""
+    data = Store.open(store).dataset(dataset)
+    with new_folder(Path(out)) as folder:
+        export = Export(data, folder)
+        write_layout(layout, export)
+    notes = export.notes + [
+        f"{len(ids):,} items have no {stage}, and are left out: {some(ids, 3)}."
+        for stage, ids in export.skipped.items()
+    ]
+    if random := [name for name, stage in data.stages.items() if stage.info.get("random_weights")]:
+        notes.append(f"From random weights, and good only for benchmarks: {some(random)}.")
+    for note in notes:
+        notify(note)
+    files = [Path(out)] if layout == "zarr" else sorted(Path(out).rglob("*.*"))
+    return {
+        "layout": layout,
+        "files": [str(file) for file in files],
+        "skipped": {stage: len(ids) for stage, ids in export.skipped.items()},
+        "notes": notes,
+    }

@@ -1,0 +1,178 @@
+"""Exports are read here with h5py, pickle and zarr alone, as their users would."""
+
+import csv
+import json
+import pickle
+
+import h5py
+import numpy as np
+import pytest
+import zarr
+
+import reelcache
+from reelcache.features.annotations import Annotations, Media
+from reelcache.features.errors import Error, UsageError
+from reelcache.features.exchange import zarr_arrays
+from reelcache.features.rows import Absent
+from reelcache.features.sources import read_questions
+from reelcache.features.store import DatasetWriter, Store
+from reelcache.pipelines.exchange import export_features, import_features
+from tests.features.published import touch, write_nextqa
+from tests.pipelines.feature_files import VIDEOS, causal_vidqa_files, noise
+
+
+def halves(*shape):
+    return noise(*shape).astype(np.float16)
+
+
+def fill(store, annotations, failed=()):
+    """Text 0 is too long for NExT-QA's layout. Only the first video has sound."""
+    with DatasetWriter(Store.create(store), "d", annotations) as writer:
+        for stage in ("appearance", "motion", "audio"):
+            writer.add_stage(stage, {"stage": stage}, info={"random_weights": stage == "motion"})
+        for n, id in enumerate(annotations.media):
+            if id in failed:
+                writer.fail("motion", id, "broken")
+            else:
+                writer.add("motion", id, {"features": halves(8, 3) + n, "times": np.zeros((8, 2))})
+            writer.add("appearance", id, {"features": halves(8, 16, 5) + n})
+            writer.add("audio", id, Absent("silent") if n else {"features": halves(7)})
+        if annotations.questions:
+            writer.add_stage("text", {"stage": "text"}, "text")
+        for n, text in enumerate(annotations.texts()):
+            length = 6 + n % 4 if n else 45
+            spans = np.int32([[1, length - 4], [length - 3, length - 1]])
+            writer.add("text", text.id, {"features": halves(length, 4) + n, "spans": spans})
+    return reelcache.open(store).dataset("d")
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_nextqa(tmp_path / "source", val=VIDEOS, test=["77"])
+
+
+@pytest.fixture
+def data(tmp_path, source):
+    return fill(tmp_path / "store", read_questions(source).annotations)
+
+
+def export(tmp_path, layout):
+    return export_features(tmp_path / "store", "d", layout, tmp_path / "out")
+
+
+def test_nextqa_layout(cli, data, source, tmp_path):
+    out = tmp_path / "out"
+    arguments = ["--dataset", "d", "--layout", "nextqa", "--out", out, "--json"]
+    result = json.loads(cli("export", tmp_path / "store", *arguments).stdout)
+    assert len(result["files"]) == 6
+    assert "From random weights" in result["notes"][-1]
+    with h5py.File(out / "vid_feat" / "app_mot_val.h5") as file:
+        assert (file["ids"].dtype, file["feat"].dtype) == (np.int64, np.float32)
+        assert [str(id) for id in file["ids"]] == VIDEOS
+        assert np.array_equal(file["feat"][..., :5], data["appearance"].batch(VIDEOS)[:, :, 8])
+        assert np.array_equal(file["feat"][..., 5:], data["motion"].batch(VIDEOS))
+    with h5py.File(out / "qas_bert" / "bert_ft_val.h5") as file:
+        feat = file["feat"][:]
+    assert (feat.shape, feat.dtype) == ((6, 5, 37, 4), np.float32)
+    with (source / "val.csv").open() as file:
+        row = list(csv.DictReader(file))[3]
+    stored = data["text"][f"{row['video']}_{row['qid']}/2"]
+    assert np.array_equal(feat[3, 2, : len(stored)], stored)
+    assert not feat[3, 2, len(stored) :].any()
+    long = data["text"][f"{VIDEOS[0]}_0/0"]  # its question is trimmed, and its choice kept
+    assert np.array_equal(feat[0, 0], np.concatenate([long[:33], long[41:]]))
+    assert read_questions(out).annotations == read_questions(source).annotations
+
+
+@pytest.mark.parametrize("layout", ["nextqa", "hcrn", "causal-vidqa", "zarr"])
+def test_an_export_imports_again_with_its_own_ids(tmp_path, layout):
+    touch(tmp_path / "clips", "a.mp4", "a.mov", "sub/é.mp4")
+    data = fill(tmp_path / "store", read_questions(tmp_path / "clips").annotations, ["a.mov"])
+    assert export(tmp_path, layout)["skipped"]["motion"] == 1
+    result = import_features(tmp_path / "clips", tmp_path / "out", tmp_path / "again", "d")
+    again = reelcache.open(tmp_path / "again").dataset("d")
+    assert again["motion"].ids == ["a.mp4", "sub/é.mp4"]
+    assert result["stages"]["motion"]["missing"] == 1
+    assert np.array_equal(again["motion"]["sub/é.mp4"], data["motion"]["sub/é.mp4"])
+    assert again.stages["motion"].info["random_weights"] is True
+
+
+def test_hcrn_layout(data, tmp_path):
+    export(tmp_path, "hcrn")
+    for stage, name in [("appearance", "resnet_features"), ("motion", "resnext_features")]:
+        with h5py.File(tmp_path / "out" / f"d_{stage}_feat.h5") as file:
+            assert set(file) == {"ids", name}
+            assert (file["ids"].dtype, file[name].dtype) == (np.int64, np.float32)
+            assert np.array_equal(file[name], data[stage].batch(map(str, file["ids"])))
+
+
+def test_causal_vidqa_files_come_back_as_they_went_in(tmp_path):
+    files = causal_vidqa_files(tmp_path / "causal")
+    import_features(files.root, files.root, tmp_path / "store", "d")
+    export(tmp_path, "causal-vidqa")
+    visual, textual = tmp_path / "out" / "visual_feature", tmp_path / "out" / "text_feature"
+    assert pickle.loads((visual / "idx2vid.pkl").read_bytes()) == files.videos
+    for stage in ("appearance", "motion"):
+        with h5py.File(visual / f"{stage}_feat.h5") as file:
+            assert np.array_equal(file["resnet_features"], getattr(files, stage)[::-1])
+    video = files.videos[0]
+    with h5py.File(visual / "ROI_text.h5") as file:
+        assert list(file) == [video]
+        assert np.array_equal(file[video]["person_1"], noise(4))
+
+    lengths, (tokens, originals), graphs = (
+        pickle.loads((textual / f"{name}.pkl").read_bytes())[video]
+        for name in ("text_seq_length", "token_org", "bert_adj_dict")
+    )
+    assert lengths == files.text_seq_length[video].tolist() == [len(row) for row in tokens]
+    assert "".join(tokens[0][3:8]) == "[person_1]" and "[person_1]" in originals[0]
+    assert [graph.tolist() for graph in graphs] == [g.tolist() for g in files.bert_adj_dict[video]]
+    with h5py.File(textual / "text_seq.h5") as file:
+        original = files.text[video]
+        assert np.array_equal(file[video][35, : lengths[35]], original[35, : lengths[35]])
+        assert np.allclose(file[video][1, : lengths[1]], original[11:16, : lengths[1]].mean(0))
+    again = import_features(files.root, tmp_path / "out", tmp_path / "store", "d")
+    assert {counts["imported"] for counts in again["stages"].values()} == {0}
+
+
+def test_zarr_layout_has_one_array_for_each_feature(data, source, tmp_path, monkeypatch):
+    monkeypatch.setattr(zarr_arrays, "_CHUNK_BYTES", 400)  # so that rows straddle chunks
+    export(tmp_path, "zarr")
+    root = zarr.open(tmp_path / "out", mode="r")
+    assert root["ids"][:].tolist() == data.ids
+    assert np.array_equal(root["appearance"], data["appearance"].batch(data.ids))
+    assert root["motion.times"].metadata.dimension_names[0] == "ids"
+    assert root[root["audio"].attrs["ids"]][:].tolist() == VIDEOS[:1]
+    ids = root["text+ids"][:].tolist()
+    assert np.array_equal(root["text"], data["text"].concatenated(ids))
+    assert np.array_equal(root["text+lengths"], data["text"].lengths(ids))
+
+    import_features(source, tmp_path / "out", tmp_path / "again", "d")
+    again = reelcache.open(tmp_path / "again").dataset("d")
+    assert all(again.keys(stage) == data.keys(stage) for stage in data.stages)
+    next((tmp_path / "out" / "motion.times" / "c").rglob("0/0/0")).unlink()
+    with pytest.raises(UsageError, match=r"motion\.times is missing or incomplete"):
+        import_features(source, tmp_path / "out", tmp_path / "again", "e")
+
+
+def test_nothing_is_overwritten_and_a_failed_export_leaves_nothing(data, tmp_path):
+    with pytest.raises(UsageError, match="Did you mean 'nextqa'"):
+        export(tmp_path, "next-qa")
+    files = (tmp_path / "store" / "text").rglob("features/*")
+    [shard] = (file for file in files if file.name != "zarr.json")
+    shard.write_bytes(b"\x55" + shard.read_bytes()[1:])
+    with pytest.raises(Error, match="damaged"):
+        export(tmp_path, "nextqa")
+    assert not (tmp_path / "out").exists()
+    touch(tmp_path, "out/precious")
+    with pytest.raises(UsageError, match="not empty"):
+        export(tmp_path, "hcrn")
+
+
+def test_a_missing_stage_names_the_command_that_adds_it(tmp_path):
+    with DatasetWriter(
+        Store.create(tmp_path / "store"), "d", Annotations("media", {"a": Media("a")})
+    ):
+        pass
+    with pytest.raises(UsageError, match="extract --stages appearance"):
+        export(tmp_path, "nextqa")
