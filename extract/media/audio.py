@@ -18,12 +18,12 @@ from reelcache.extract.media.container import (
     damaged,
     decode_strictly,
     demux,
+    format_name,
     main_stream,
     naming,
     open_media,
 )
 from reelcache.extract.media.requests import Sound, SoundRequest
-from reelcache.extract.media.sampling import Spread
 from reelcache.extract.media.survey import NoStreamError, survey
 from reelcache.features.errors import AbsentError, MediaError
 from reelcache.features.rows import Array
@@ -92,6 +92,7 @@ class _Track:
         """Each frame, after the number of silent samples that its timestamp calls for."""
         origin, tick = clock_origin(self._container), float(self._stream.time_base)
         reached: float | None = None
+        gapless = format_name(self._container) == "flac"  # its timestamps count samples
         bad_packets = 0
         for packet in chain(demux(self._container, self._stream), [None]):
             try:
@@ -108,6 +109,8 @@ class _Track:
                 stamp = (reached or 0) if frame.pts is None else frame.pts * tick - origin
                 if reached is None:
                     reached = self.start = max(stamp, 0)
+                if gapless and stamp > reached + 1e-3:
+                    raise damaged(reached, "has lost data")
                 pause = (
                     round((stamp - reached) * frame.rate) if stamp > reached + _GAP_SECONDS else 0
                 )
@@ -136,7 +139,7 @@ def _cut(spool: IO[bytes], request: SoundRequest, start_seconds: float) -> Sound
     length = total if request.window is None else max(round(request.window * request.rate), 1)
     starts_W = np.arange(0, total, length)
     if request.most is not None and len(starts_W) > request.most:
-        starts_W = starts_W[Spread(request.most)(len(starts_W))[:, 0]]
+        starts_W = starts_W[np.arange(request.most) * len(starts_W) // request.most]
     bounds_W2 = np.stack([starts_W, np.minimum(starts_W + length, total)], axis=1)
     windows = []
     for start, stop in bounds_W2.tolist():

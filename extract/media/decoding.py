@@ -23,11 +23,9 @@ from reelcache.extract.media.requests import (
 from reelcache.extract.media.survey import NoStreamError
 from reelcache.features.errors import MediaError
 from reelcache.features.rows import Absent, Failure
+from reelcache.features.sources.files import AUDIO_EXTENSIONS
 
 _READERS: dict[str, Callable[[Path], Reader]] = {"pyav": Reader, "decord": DecordReader}
-_SOUND_SUFFIXES = frozenset(
-    [".aac", ".ac3", ".aif", ".aiff", ".amr", ".au", ".caf", ".flac", ".m4a", ".mka", ".mp2", ".mp3", ".oga", ".ogg", ".opus", ".wav", ".weba", ".wma", ".wv"]
-)
 
 
 def decode(path: str | Path, requests: Iterable[Request]) -> Decoded:
@@ -39,7 +37,7 @@ def decode(path: str | Path, requests: Iterable[Request]) -> Decoded:
     for name, open_reader in _READERS.items():
         group = [request for request in frames if request.decoder == name]
         read = partial(_read_frames, open_reader, path, group)
-        results |= _answer(group, read, may_lack=path.suffix.lower() in _SOUND_SUFFIXES)
+        results |= _answer(group, read, may_lack=path.suffix.lower() in AUDIO_EXTENSIONS)
     return results
 
 

@@ -2,17 +2,22 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
-from importlib.util import find_spec
 from typing import Self
 
 import numpy as np
 from av import VideoFrame
 from av.video.reformatter import VideoReformatter
+from PIL import Image
 
 from reelcache.extract.media.container import check_pixels
 from reelcache.extract.media.requests import Filter, ShortSide, Size
 from reelcache.features.errors import MediaError
 from reelcache.features.rows import Array
+
+try:
+    import cykooz_resizer as simd
+except ImportError:  # it has no wheel for Linux on ARM
+    simd = None
 
 MAX_RESULT_GIB = 8
 
@@ -64,7 +69,6 @@ class Canvas:
     def __init__(self, geometry: Geometry, count: int, size: Size, filter: Filter) -> None:
         self._geometry = geometry
         self._size = size(geometry.size) if isinstance(size, ShortSide) else size or geometry.size
-        self._exact = filter == "pillow" or find_spec("cykooz_resizer") is None
         crop = isinstance(size, ShortSide) and size.crop
         kept = (min(self._size),) * 2 if crop else self._size
         starts = [round((whole - part) / 2) for whole, part in zip(self._size, kept, strict=True)]
@@ -77,34 +81,37 @@ class Canvas:
                 f"the limit is {MAX_RESULT_GIB} GiB a call, so ask for fewer or smaller frames"
             )
         self.pixels = np.empty((count, *kept, 3), np.uint8)
+        stored_size = self._size[::-1] if geometry.transposed else self._size
+        self._fast = _SimdResizer(*stored_size) if simd and filter == "fast" else None
 
     def paint(self, position: int | Array, stored_HWC: Array) -> None:
-        if self._exact:
+        if self._fast:  # turning is cheaper after shrinking
+            upright_HWC = self._geometry.upright(self._fast(stored_HWC))
+        else:
             upright_HWC = _resize_with_pillow(self._geometry.upright(stored_HWC), *self._size)
-        else:  # turning is cheaper after shrinking
-            height, width = self._size[::-1] if self._geometry.transposed else self._size
-            upright_HWC = self._geometry.upright(_resize_with_simd(stored_HWC, height, width))
         self.pixels[position] = upright_HWC[self._crop]
 
 
 def _resize_with_pillow(pixels_HWC: Array, height: int, width: int) -> Array:
-    from PIL import Image
-
     return np.asarray(Image.fromarray(pixels_HWC).resize((width, height), Image.Resampling.BICUBIC))
 
 
-def _resize_with_simd(pixels_HWC: Array, height: int, width: int) -> Array:
+class _SimdResizer:
     """Pillow's kernel (Catmull-Rom, widened to antialias), apart from rounding.
 
     FFmpeg's own scaler is no faster, and moves ResNet features to a cosine of 0.994.
     """
-    import cykooz_resizer as simd
 
-    if pixels_HWC.shape[:2] == (height, width):
-        return pixels_HWC
-    rgb = simd.PixelType.U8x3
-    source = simd.ImageData(pixels_HWC.shape[1], len(pixels_HWC), rgb, pixels_HWC.tobytes())
-    target = simd.ImageData(width, height, rgb)
-    options = simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.catmull_rom))
-    simd.Resizer().resize(source, target, options)
-    return np.frombuffer(target.get_buffer(), np.uint8).reshape(height, width, 3)
+    def __init__(self, height: int, width: int) -> None:
+        self._shape = (height, width, 3)
+        self._resizer = simd.Resizer()
+        self._target = simd.ImageData(width, height, simd.PixelType.U8x3)
+        self._options = simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.catmull_rom))
+
+    def __call__(self, pixels_HWC: Array) -> Array:
+        if pixels_HWC.shape == self._shape:
+            return pixels_HWC
+        height, width, _ = pixels_HWC.shape
+        source = simd.ImageData(width, height, simd.PixelType.U8x3, pixels_HWC.tobytes())
+        self._resizer.resize(source, self._target, self._options)
+        return np.frombuffer(self._target.get_buffer(), np.uint8).reshape(self._shape)

@@ -1,7 +1,7 @@
 """Finds frames by index, decoding as little as gives the very same pixels."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
@@ -16,10 +16,10 @@ from reelcache.extract.media.timeline import read_timeline
 from reelcache.features.errors import MediaError
 from reelcache.features.rows import Array
 
-_MAX_REORDER = 16  # frames: how much later than a frame one that it refers to can be shown
-
 
 class Reader:
+    """It either jumps from keyframe to keyframe, or walks through every frame in order."""
+
     def __init__(self, path: Path, threads: int = 1) -> None:
         self.cursor = Cursor(path, threads)
         try:
@@ -49,30 +49,38 @@ class Reader:
             return
         pending = deque(indices)
         if pending and self._keyframes is not None:
-            # A caller who reads on and on would have each jump repeat the one before.
+            # For a caller who reads on and on, each jump would repeat the one before.
             reads_on = indices[0] == self._upcoming and indices[-1] < indices[0] + len(indices)
+            frames = self._walk_to(indices) if reads_on else self._jump_to(indices, self._keyframes)
             with suppress(MediaError):
-                for found in self._walk_to(indices) if reads_on else self._jump_to(indices):
+                for found in frames:
                     pending.popleft()
                     yield found
-            if pending:  # either the keyframes are false or the file is damaged: this will tell
-                self._keyframes = self._walk = None
-        yield from self._walk_to(list(pending))
+            if pending:  # the keyframes are false or the file is damaged; a walk tells which
+                trusted, self._keyframes, self._walk = self._keyframes, None, None
+                try:
+                    yield from self._walk_to(list(pending))
+                except MediaError:
+                    self._keyframes = trusted
+                    raise
+        else:
+            yield from self._walk_to(indices)
 
-    def _jump_to(self, indices: list[int]) -> Numbered:
+    def _jump_to(self, indices: list[int], keyframes_T: Array) -> Numbered:
         """Decode from each needed keyframe to its last wanted frame, skipping what none needs."""
-        assert self._keyframes is not None
         self._walk, self._upcoming = None, indices[-1] + 1
         packets_T = self.timeline.packets
-        for keyframe, run in groupby(indices, key=self._keyframes.item):
-            wanted = set(run)
-            stop = int(packets_T[list(wanted)].max()) + 1
-            group_G = np.arange(*np.searchsorted(self._keyframes, [keyframe, stop]))
+        for keyframe, run in groupby(indices, key=keyframes_T.item):
+            wanted = list(run)
+            stop = int(packets_T[wanted].max()) + 1
+            group_G = np.arange(*np.searchsorted(keyframes_T, [keyframe, stop]))
             group_G = group_G[packets_T[group_G] < stop]
-            needed_G = self.cursor.packets.reference[packets_T[group_G]] | np.isin(group_G, list(wanted))
+            needed_G = self.cursor.packets.reference[packets_T[group_G]] | np.isin(group_G, wanted)
             frames = self.cursor.decode(keyframe, stop, set(packets_T[group_G[~needed_G]].tolist()))
-            verified = self._verified(frames, group_G[needed_G].tolist(), keyframe)
-            yield from self._delayed(found for found in verified if found[0] in wanted)
+            remaining = deque(wanted)
+            for index, frame in self._verified(frames, group_G[needed_G], keyframe):
+                if remaining and index == remaining[0]:
+                    yield remaining.popleft(), frame
 
     def _walk_to(self, indices: list[int]) -> Numbered:
         """Decode every frame in order, going on from the last call where possible."""
@@ -93,26 +101,24 @@ class Reader:
             first = int(self._keyframes[index])
             self._upcoming = int(np.searchsorted(self._keyframes, first))
         frames = self.cursor.decode(first, self.timeline.stop)
-        return self._delayed(self._verified(frames, range(self._upcoming, len(self.times)), first))
+        return self._verified(frames, np.arange(self._upcoming, len(self.times)), first)
 
-    def _verified(self, frames: Numbered, indices: Iterable[int], first: int) -> Numbered:
-        """Give the frames their indices, making sure that none is missing or out of place."""
+    def _verified(self, frames: Numbered, indices_N: Array, first: int) -> Numbered:
+        """Give the frames from packet `first` on their indices, if none is missing or misplaced."""
         pts_P, jumped = self.cursor.packets.pts, first != self.timeline.start
         if jumped:  # frames shown before the keyframe belong to the group before it
             frames = (found for found in frames if pts_P[found[0]] >= pts_P[first])
-        for index in indices:
+        # Damage is flagged on its own frame, but taints those decoded later and shown earlier. So
+        # a frame is held until no packet before its own is still to come.
+        packets_N = self.timeline.packets[indices_N]
+        to_come_N = np.minimum.accumulate(np.append(packets_N[1:], np.inf)[::-1])[::-1]
+        held: deque[tuple[int, int, VideoFrame]] = deque()
+        for index, packet, to_come in zip(indices_N, packets_N, to_come_N, strict=True):
             number, frame = next(frames, (None, None))
-            if frame is None or number != self.timeline.packets[index]:
+            if frame is None or number != packet:
                 raise damaged(self.times[index])
             if jumped and number == first and not frame.key_frame:
                 raise damaged(self.times[index])
-            yield index, frame
-
-    def _delayed(self, frames: Numbered) -> Numbered:
-        """Damage in a frame taints earlier ones that refer to it, so those wait for its verdict."""
-        held: deque[tuple[int, VideoFrame]] = deque()
-        for found in frames:
-            held.append(found)
-            if len(held) > _MAX_REORDER * self.cursor.stream.codec_context.has_b_frames:
-                yield held.popleft()
-        yield from held
+            held.append((packet, int(index), frame))
+            while held and held[0][0] <= to_come:
+                yield held.popleft()[1:]

@@ -56,7 +56,7 @@ class SoundRequest:
 
     rate: int
     window: float | None = None  # seconds; None is one window of everything
-    most: int | None = None  # of more windows than this, keep this many, evenly spread
+    most: int | None = None  # of more windows than this, keep this many, spread from the first
 
 
 @dataclass(frozen=True)

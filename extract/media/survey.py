@@ -12,6 +12,7 @@ from typing import Any, Literal
 import av
 import numpy as np
 from av.container import InputContainer
+from av.stream import Discard
 
 from reelcache.extract.media.container import (
     MAX_PACKETS,
@@ -69,7 +70,7 @@ def survey(path: Path, kind: Literal["video", "audio"]) -> tuple[InputContainer,
         check_duration((container.duration or 0) / av.time_base)
         if kind == "video":
             check_pixels(stream.codec_context.height, stream.codec_context.width)
-        if format_name(container) == "matroska":
+        if format_name(container) in ("matroska", "flv", "ogg", "asf"):
             with _logged_errors() as later_errors:
                 packets, end = _scan(container, stream)
             skipped = any(name == container.format.name for _, name, _ in errors + later_errors)
@@ -86,7 +87,7 @@ def survey(path: Path, kind: Literal["video", "audio"]) -> tuple[InputContainer,
 
 @contextmanager
 def _logged_errors() -> Iterator[list[tuple[int, str, str]]]:
-    """The Matroska reader skips what it cannot parse, and says so only in FFmpeg's log."""
+    """Some containers' readers skip what they cannot parse, and say so only in FFmpeg's log."""
     with _LOG_LOCK, av.logging.Capture() as errors:
         level, skip_repeated = av.logging.get_level(), av.logging.get_skip_repeated()
         av.logging.set_level(av.logging.ERROR)
@@ -105,6 +106,9 @@ def _scan(container: InputContainer, stream: Any) -> tuple[Packets, float]:
     inspects = codec.name in ("h264", "hevc")
     ticks = [float(other.time_base or 0) for other in container.streams]
     wanted, origin = stream.index, clock_origin(container)
+    if format_name(container) == "mov":  # its index tells whether it is whole
+        for other in container.streams:
+            other.discard = Discard.default if other is stream else Discard.all
     table, end, new_header = array("d"), 0.0, False
     for packet in demux(container):
         index, pts, dts = packet.stream_index, packet.pts, packet.dts

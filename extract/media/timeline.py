@@ -1,4 +1,4 @@
-"""Which packet shows which frame, and when: from timestamps if they are reliable, else by decoding."""
+"""Which packet shows which frame, and when: from reliable timestamps, or else by decoding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

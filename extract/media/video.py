@@ -1,8 +1,10 @@
 """Random access to the frames of a video file."""
 
 import operator
+import os
 import threading
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Self, SupportsIndex, get_args
 
@@ -28,11 +30,15 @@ class Video:
 
     def __init__(self, path: str | Path, threads: int = 0) -> None:
         self.path = Path(path)
+        self._open = partial(Reader, self.path.absolute(), threads)
         with naming(self.path):
-            self._reader: Reader | None = Reader(self.path.absolute(), threads)
+            reader = self._open()
+        # By process. A forked child shares its parent's file position and lacks its threads.
+        self._readers = {os.getpid(): reader}
         self._lock = threading.Lock()
-        self.times = self._reader.times  # of each frame, in seconds from the file's start
-        self.size = self._reader.geometry.size  # height, width
+        self._closed = False
+        self.times = reader.times  # of each frame, in seconds from the file's start
+        self.size = reader.geometry.size  # height, width
 
     def __len__(self) -> int:
         return len(self.times)
@@ -48,18 +54,19 @@ class Video:
         distinct_U, starts_U = np.unique(wanted_N[order_N], return_index=True)
         positions = iter(np.split(order_N, starts_U[1:]))
         with self._lock, naming(self.path):
-            if self._reader is None:
+            if self._closed:
                 raise UsageError(f"{self.path} is closed; read frames inside the `with` block.")
-            canvas = Canvas(self._reader.geometry, len(wanted_N), _checked(size), filter)
-            for _, stored_HWC in self._reader.read(distinct_U):
+            reader = self._readers[os.getpid()] = self._readers.get(os.getpid()) or self._open()
+            canvas = Canvas(reader.geometry, len(wanted_N), _checked(size), filter)
+            for _, stored_HWC in reader.read(distinct_U):
                 canvas.paint(next(positions), stored_HWC)
         return canvas.pixels
 
     def close(self) -> None:
         with self._lock:
-            if self._reader:
-                self._reader.close()
-            self._reader = None
+            self._closed = True
+            if reader := self._readers.pop(os.getpid(), None):
+                reader.close()
 
     def __enter__(self) -> Self:
         return self

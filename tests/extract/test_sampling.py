@@ -1,0 +1,54 @@
+import math
+from fractions import Fraction
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from reelcache.extract.media.requests import ShortSide
+from reelcache.extract.media.sampling import Clips, Segments, Spread
+
+counts = st.integers(1, 40) | st.integers(1, 10**7)
+few = st.integers(1, 32)
+
+
+def test_hcrn_centres():
+    assert Clips(only=8)(300).ravel().tolist() == [33, 66, 100, 133, 166, 200, 233, 266]
+    assert Clips()(300)[0].tolist() == list(range(25, 41))
+    assert Clips(1)(5).tolist() == [[0] * 7 + [1, 2, 3] + [4] * 6]
+
+
+@given(counts, few, few, st.sampled_from([Clips, Segments]))
+def test_runs_are_consecutive_ordered_and_inside(count, clips, frames, kind):
+    indices = kind(clips, frames)(count)
+    assert indices.shape == (clips, frames)
+    assert 0 <= indices.min() <= indices.max() < count
+    assert (np.diff(indices, axis=0) >= 0).all()
+    at_an_end = np.isin(indices[:, 1:], [0, count - 1])
+    assert ((np.diff(indices, axis=1) == 1) | at_an_end).all()
+
+
+@given(counts, few, st.integers(0, 15))
+def test_one_frame_of_each_clip_is_that_clips_frame(count, clips, only):
+    assert np.array_equal(Clips(clips, only=only)(count)[:, 0], Clips(clips)(count)[:, only])
+
+
+@given(st.integers(5, 10**6))
+def test_tdn_segments(count):
+    starts = [math.floor((i + Fraction(1, 2)) * (count - 4) / 8) for i in range(8)]
+    assert Segments()(count).tolist() == [list(range(start, start + 5)) for start in starts]
+
+
+@given(counts, few)
+def test_spread_takes_the_middle_of_each_stretch(count, stretches):
+    middles = (np.arange(stretches) + 0.5) * count / stretches
+    assert np.abs(Spread(stretches)(count)[:, 0] + 0.5 - middles).max() <= 0.5 + 1e-6
+    assert Spread(1)(count).tolist() == [[count // 2]]
+
+
+@given(st.tuples(st.integers(100, 8000), st.integers(100, 8000)))
+def test_short_side_keeps_the_aspect_within_its_bounds(size):
+    height, width = ShortSide(800, longest=1333)(size)
+    assert min(height, width) <= 800 and max(height, width) <= 1333
+    assert min(height, width) == 800 or max(height, width) == 1333
+    assert abs(height * size[1] - width * size[0]) <= max(size)
