@@ -55,6 +55,8 @@ def _from_timestamps(cursor: Cursor) -> Timeline | None:
     keys_K = np.flatnonzero(packets.key)
     # A transport stream states no length, and a recording may stop inside a frame.
     if format_name(cursor.container) == "mpegts" and not _decodes(cursor, keys_K[-1], stop):
+        if keys_K[-1] < stop - 1 and not _decodes(cursor, keys_K[-1], stop - 1):
+            return None
         stop -= 1
     order_P = np.argsort(packets.pts[:stop])
     packets_T = order_P[~packets.hidden[order_P]]
