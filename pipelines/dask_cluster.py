@@ -108,7 +108,7 @@ def local_cluster(devices: Sequence[str]) -> Iterator[DaskCluster]:
             memory_limit=0,  # dask would pause or kill a worker for its models' size
             silence_logs=logging.ERROR,
         ) as cluster,
-        Client(cluster, set_as_default=False) as client,
+        Client(cluster) as client,
     ):
         client.run(_leave_signals_to_the_driver)
         yield DaskCluster(client, partial(_device_by_name, tuple(devices)))
@@ -118,7 +118,7 @@ def local_cluster(devices: Sequence[str]) -> Iterator[DaskCluster]:
 def joined_cluster(address: str, gpus: str | None) -> Iterator[DaskCluster]:
     """Someone else's workers. Each uses the first GPU that it sees, or else its CPU."""
     try:
-        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        client = Client(address, timeout=_CONNECT_SECONDS)
     except (OSError, ValueError):
         raise UsageError(
             f"No dask scheduler answers at {address}. Give the address that `dask scheduler` "

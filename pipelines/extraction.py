@@ -1,15 +1,16 @@
 """`extract`: from a source and a recipe to a dataset in a store."""
 
-import os
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from reelcache.extract.stages import Stage, resolve_stages
+from reelcache.extract.media.pool import usable_cores
+from reelcache.extract.stages import resolve_stages
 from reelcache.features.errors import UsageError, unknown
 from reelcache.features.progress import notify
 from reelcache.features.sources import read_source
-from reelcache.features.store import StageRecord, Store
+from reelcache.features.store import Store
 from reelcache.features.store.commits import Update, check_extends, commit, latest
 from reelcache.features.store.layout import check_name
 from reelcache.features.store.snapshots import DIGESTS
@@ -17,7 +18,7 @@ from reelcache.features.store.stage_rows import StageRows
 from reelcache.pipelines.cluster import open_cluster, parse_gpus
 from reelcache.pipelines.execution import Tally, execute
 from reelcache.pipelines.forecast import forecast
-from reelcache.pipelines.plan import Plan, Shard, make_plan, recorded_revisions
+from reelcache.pipelines.plan import Plan, Shard, make_plan, recorded_revisions, stage_records
 from reelcache.pipelines.recipes import load_recipe
 
 
@@ -59,7 +60,7 @@ def extract_features(
     for stage in specs:
         check_name("a stage", stage)
     resolved = resolve_stages(specs, recorded_revisions(current.stages.values()))
-    records = {stage: _record(stage, resolved) for stage in resolved}
+    records = stage_records(resolved)
     update = Update(found.annotations, records, videos=str(found.videos.absolute()))
     update.replace, update.prune = replace, prune
     if not dry_run:
@@ -70,23 +71,23 @@ def extract_features(
     if dry_run:
         return {"dataset": name, "dry_run": True, **forecast(plan, records, current)}
 
-    target = Store.create(store)
-    for stage, record in records.items():
-        target.add_stage(stage, record)
     tally = Tally()
-    try:
-        if any(plan.jobs.values()):
-            with open_cluster(gpus, scheduler) as cluster:
-                if not (decoders or scheduler) and cluster.size > 1:
-                    decoders = max(1, (os.cpu_count() or 1) // cluster.size)
+    with open_cluster(gpus, scheduler) if any(plan.jobs.values()) else nullcontext() as cluster:
+        target = Store.create(store)
+        for stage, record in records.items():
+            target.add_stage(stage, record)
+        try:
+            if cluster:
+                if not (decoders or scheduler):
+                    decoders = max(1, usable_cores() // cluster.size)
                 execute(plan, target.location, cluster, batch_sizes, decoders, tally)
-    except KeyboardInterrupt:
-        # Half of a replacement would break a dataset that works, so that waits for the rerun.
-        if not (replace or prune):
-            _gather(plan, target, tally, update)
-            commit(target.storage, name, update)
-        notify("Stopped. What was finished is kept, and the same command goes on from there.")
-        raise
+        except KeyboardInterrupt:
+            # Half of a replacement would break a dataset that works, so that awaits the rerun.
+            if not (replace or prune):
+                _gather(plan, target, tally, update)
+                commit(target.storage, name, update)
+            notify("Stopped. What was finished is kept, and the same command goes on from there.")
+            raise
     counts = _gather(plan, target, tally, update)
     commit(target.storage, name, update)
     return {
@@ -115,14 +116,6 @@ def fetch_weights(
 
 def _default_name(source: Path) -> str:
     return source.resolve().name if source.is_dir() else source.stem
-
-
-def _record(name: str, stages: Mapping[str, Stage]) -> StageRecord:
-    stage = stages[name]
-    inputs = {source: stages[source].fingerprint for source in stage.inputs}
-    return StageRecord(
-        stage.fingerprint, stage.identity, stage.reads, inputs, stage.recipe, stage.info
-    )
 
 
 def _is_batch_size(key: str) -> bool:

@@ -65,6 +65,21 @@ def make_plan(
     return plan
 
 
+def stage_records(stages: Mapping[str, Stage]) -> dict[str, StageRecord]:
+    """What a store keeps of each stage."""
+    return {
+        name: StageRecord(
+            stage.fingerprint,
+            stage.identity,
+            stage.reads,
+            {source: stages[source].fingerprint for source in stage.inputs},
+            stage.recipe,
+            stage.info,
+        )
+        for name, stage in stages.items()
+    }
+
+
 def recorded_revisions(stages: Iterable[Stage | StageRecord]) -> dict[str, str]:
     """The hub commit that each model was taken from. Only commits pass, as these become paths."""
     return {
@@ -107,12 +122,14 @@ def _plan_items(plan: Plan, reads: str, items: Iterable[MediaItem | Text]) -> No
     plan.todo |= {name: set() for name, _ in stages}
     plan.keys |= {name: {} for name, _ in stages}
     jobs = plan.jobs[reads] = []
+    by_sources = {stage.sources: stage for _, stage in stages}  # those that read alike key alike
     shared_sets: dict[tuple[str, ...], frozenset[str]] = {}
     for item in items:
         wanted: tuple[str, ...] = ()
         can_run = reads == "text" or item.id not in plan.unreadable
+        keys = {sources: stage.item_key(item) for sources, stage in by_sources.items()}
         for name, stage in stages:
-            key = plan.keys[name][item.id] = stage.item_key(item)
+            key = plan.keys[name][item.id] = keys[stage.sources]
             if can_run and key not in plan.stored[name] and key not in plan.todo[name]:
                 plan.todo[name].add(key)  # so an equal item gets no job of its own
                 wanted += (name,)

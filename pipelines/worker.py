@@ -1,12 +1,13 @@
 """One worker's share of an extraction: run the engine, and write its rows straight to the store."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, lru_cache
+from pathlib import Path
 
 from reelcache.extract.stages import Job, MediaItem, Outcome, Stage, resolve_stages
-from reelcache.features.digests import remembered_digests
+from reelcache.features.digests import file_stamp, remembered_digests
 from reelcache.features.errors import UsageError
 from reelcache.features.rows import Absent, Failure
 from reelcache.features.store import Store
@@ -135,8 +136,13 @@ def _changed_meanwhile(outcome: Outcome) -> Failure | None:
     """A file that was still being downloaded, say, must not be stored under its earlier key."""
     if not isinstance(outcome.item, MediaItem):
         return None
-    paths = files_by_role(outcome.item.files)
-    digests = remembered_digests(paths.values())
-    if all(digests[path] == outcome.item.digests[role] for role, path in paths.items()):
-        return None
+    with suppress(OSError):
+        paths = files_by_role(outcome.item.files).items()
+        if {role: _digest(path, file_stamp(path)) for role, path in paths} == outcome.item.digests:
+            return None
     return Failure("the file changed while it was being extracted")
+
+
+@lru_cache(maxsize=256)
+def _digest(path: Path, stamp: str) -> str | OSError:
+    return remembered_digests([path])[path]

@@ -1,0 +1,101 @@
+"""Shuffled reads against h5py, and the upkeep commands against their plain equivalents."""
+
+import hashlib
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+import reelcache
+from benchmarks.harness import Comparison, compare
+from reelcache.features.annotations import Annotations, Media
+from reelcache.features.store import DatasetWriter, Store
+
+BATCH = 64
+
+
+def run(device: str, quick: bool = False) -> Iterator[Comparison]:
+    for items, shape in ((5120, (8, 2048)), (1024, (8, 16, 2048))):
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            _write(folder, items // 8 if quick else items, shape)
+            yield _shuffled_reads(folder)
+            if len(shape) == 3:
+                yield from _upkeep(folder)
+
+
+def _write(folder: Path, items: int, shape: tuple[int, ...]) -> None:
+    random, ids = np.random.default_rng(0), [str(number) for number in range(items)]
+    annotations = Annotations("media", {id: Media(id) for id in ids})
+    with (
+        DatasetWriter(Store.create(folder / "store"), "clips", annotations) as writer,
+        h5py.File(folder / "features.h5", "w") as file,
+    ):
+        writer.add_stage("appearance", {})
+        published = file.create_dataset("features", (items, *shape), np.float32)
+        for number, id in enumerate(ids):
+            published[number] = row = random.random(shape, np.float32).astype(np.float16)
+            writer.add("appearance", id, {"features": row})
+
+
+def _shuffled_reads(folder: Path) -> Comparison:
+    feature = reelcache.open(folder / "store").dataset("clips")["appearance"]
+    batches = np.random.default_rng(1).permutation(len(feature)).reshape(-1, BATCH).tolist()
+    with h5py.File(folder / "features.h5") as file:
+        published = file["features"]
+        return compare(
+            f"{len(feature):,} shuffled items of {feature['0'].nbytes // 1024} KB, {BATCH} a batch",
+            "h5py, float32, kept open",
+            lambda: [
+                np.stack([published[i] for i in batch])[..., ::512].copy() for batch in batches
+            ],
+            lambda: [feature.batch(map(str, batch))[..., ::512].copy() for batch in batches],
+            np.testing.assert_array_equal,
+            repeats=5,
+        )
+
+
+def _upkeep(folder: Path) -> Iterator[Comparison]:
+    store, numbers = folder / "store", count()
+    files = [path for path in store.rglob("*") if path.is_file()]
+    size = f"{sum(path.stat().st_size for path in files) / 1e6:.0f} MB"
+
+    def digests(paths: list[Path]) -> list[str]:
+        return sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in paths)
+
+    def is_sound(_: object, result: dict) -> None:
+        assert result["ok"]
+
+    yield compare(
+        f"`verify`, {size}",
+        "`sha256sum` of each file",
+        lambda: subprocess.check_output(["sha256sum", *files]),
+        lambda: reelcache.verify(store),
+        is_sound,
+    )
+
+    def plain_copy() -> Path:
+        target = folder / f"copy-{next(numbers)}"
+        subprocess.run(["cp", "-r", store, target], check=True)
+        copied = [path for path in target.rglob("*") if path.is_file()]
+        subprocess.run(["sync", *copied], check=True)
+        subprocess.check_output(["sha256sum", *copied])
+        return target
+
+    def our_copy() -> Path:
+        reelcache.copy(store, target := folder / f"copy-{next(numbers)}")
+        return target
+
+    def are_equal(*copies: Path) -> None:
+        for target in copies:
+            assert digests([p for p in target.rglob("*") if p.is_file()]) == digests(files)
+            shutil.rmtree(target)
+
+    yield compare(
+        f"`copy`, {size}", "`cp -r`, `sync`, `sha256sum`", plain_copy, our_copy, are_equal
+    )

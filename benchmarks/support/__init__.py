@@ -1,0 +1,1 @@
+"""Generated inputs and plain implementations that benchmarks share with tests."""

@@ -1,0 +1,174 @@
+"""Stores on S3, and on a folder that several Unix users share."""
+
+import os
+import pickle
+import shutil
+import stat
+import tempfile
+import traceback
+from pathlib import Path
+
+import boto3
+import numpy as np
+import pytest
+from moto.server import ThreadedMotoServer
+
+import reelcache
+from reelcache.features.errors import UsageError
+from reelcache.features.store import removal
+from reelcache.features.store.s3 import S3Storage
+from tests.features.stores import files_of, fill, served, true_row
+
+SECRET = "dummy-secret-that-must-not-leak"
+GROUP = 61000
+
+
+@pytest.fixture
+def bucket(monkeypatch, tmp_path):
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = "http://{}:{}".format(*server.get_host_and_port())
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    monkeypatch.setenv("AWS_REGION", "us-east-1")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("REELCACHE_CACHE", str(tmp_path / "cache"))
+    client = boto3.Session("dummy", SECRET).client("s3", "us-east-1", endpoint_url=endpoint)
+    name = f"team-{server.get_host_and_port()[1]}"
+    client.create_bucket(Bucket=name)
+    yield f"s3://{name}"
+    server.stop()
+
+
+@pytest.fixture
+def downloads(monkeypatch):
+    paths, blocks = [], S3Storage.blocks
+    monkeypatch.setattr(S3Storage, "blocks", lambda s, path: paths.append(path) or blocks(s, path))
+    return paths
+
+
+def test_a_store_on_s3_is_written_read_verified_and_copied(bucket, tmp_path):
+    store = f"{bucket}/a prefix"
+    with pytest.raises(UsageError, match="no store"):
+        reelcache.open(store)
+    fill(store, "ab", name="My clips")
+    fill(store, "c", name="My clips")
+    assert served(store, "abc", name="My clips") == set("abc")
+    assert reelcache.ls(store)["datasets"]["My clips"]["media"] == 3
+    assert reelcache.verify(store)["ok"]
+
+    reelcache.copy(store, tmp_path / "local")
+    reelcache.copy(tmp_path / "local", f"{bucket}/second")
+    data = pickle.loads(pickle.dumps(reelcache.open(f"{bucket}/second").dataset("My clips")))
+    np.testing.assert_array_equal(data["motion"]["c"], true_row("c")["features"])
+    assert not any(SECRET.encode() in content for content in files_of(tmp_path).values())
+    assert SECRET.encode() not in pickle.dumps(data)
+
+
+def test_damage_on_s3_is_found_repaired_and_collected(bucket, monkeypatch):
+    fill(bucket, "abc")
+    storage = reelcache.open(bucket).storage
+    [shard] = [f"motion/{path}" for path in storage.sizes("motion") if "features/c." in path]
+    storage.write(shard, [b"x" + storage.read(shard)[1:]])
+    assert served(bucket, "abc") == set("bc")
+    assert [item["id"] for item in reelcache.verify(bucket, repair=True)["items"]] == ["a"]
+    fill(bucket, "abc")
+    assert served(bucket, "abc") == set("abc")
+
+    abandoned = f"{shard.rsplit('/', 3)[0]}/abandoned"
+    storage.write(f"{abandoned}/features/zarr.json", [b"{}"])
+    assert not reelcache.gc(bucket)["entries"]
+    monkeypatch.setattr(removal, "ABANDONED_SECONDS", -60)
+    assert [entry["path"] for entry in reelcache.gc(bucket, yes=True)["entries"]] == [abandoned]
+    assert not storage.sizes(abandoned)
+    assert reelcache.verify(bucket)["ok"]
+
+
+def read_epochs(store, ids):
+    feature = reelcache.open(store).dataset("clips")["motion"]
+    for id in ids * 3:
+        np.testing.assert_array_equal(feature[id], true_row(id)["features"])
+
+
+def test_each_part_is_fetched_once(bucket, downloads):
+    for ids in ("ab", "cd"):
+        fill(bucket, ids)
+    read_epochs(bucket, "acbd")
+    read_epochs(bucket, "acbd")
+    assert len(downloads) == len(set(downloads)) == 2
+
+
+def test_the_cache_stays_within_its_limit_without_thrashing(
+    bucket, downloads, tmp_path, monkeypatch
+):
+    for id in "abcd":
+        fill(bucket, id)
+    monkeypatch.setenv("REELCACHE_CACHE_GB", "0.00001")  # two shards of 4,824 bytes
+    for ids in ("abcd", "dcba"):
+        read_epochs(bucket, ids)
+        assert sum(map(len, files_of(tmp_path / "cache" / "parts").values())) == 2 * 4824
+    assert len(downloads) == 4
+
+
+def test_mistakes_with_s3_are_explained_without_quoting_credentials(bucket):
+    for location in (f"s3://dummy:{SECRET}@bucket/store", f"{bucket}-missing/store"):
+        with pytest.raises(reelcache.Error, match=r"AWS_") as caught:
+            fill(location, "a")
+        assert SECRET not in "".join(traceback.format_exception_only(caught.value))
+
+
+@pytest.fixture
+def team_folder():
+    if os.geteuid() != 0:
+        pytest.skip("only root can act as other users")
+    folder = Path(tempfile.mkdtemp())
+    os.chown(folder, 0, GROUP)
+    folder.chmod(0o775)  # without the setgid bit, which people forget
+    fill(folder / "warm-up", "a")  # other users may be unable to import from this environment
+    assert served(folder / "warm-up", "a") and reelcache.verify(folder / "warm-up")
+    shutil.rmtree(folder / "warm-up")
+    yield folder
+    shutil.rmtree(folder)
+
+
+def as_user(number, groups, action):
+    """Run `action` in a child process of that user, with the strictest umask."""
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            os.setgroups(groups)
+            os.setgid(number)
+            os.setuid(number)
+            os.umask(0o077)
+            action()
+            status = 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_two_users_of_a_group_extend_a_store_and_an_outsider_only_reads(team_folder):
+    as_user(61001, [GROUP], lambda: fill(team_folder, "ab"))
+    as_user(61002, [GROUP], lambda: fill(team_folder, "c"))
+    as_user(61001, [GROUP], lambda: fill(team_folder, "d"))
+
+    def outsider():
+        assert served(team_folder, "abcd") == set("abcd")
+        assert reelcache.verify(team_folder)["ok"]
+        with pytest.raises(reelcache.Error, match="Permission denied"):
+            fill(team_folder, "e")
+
+    as_user(61003, [], outsider)
+    assert not any(path.stat().st_mode & stat.S_IWOTH for path in team_folder.rglob("*"))
+
+
+def test_a_private_store_stays_private(tmp_path):
+    tmp_path.chmod(0o700)
+    fill(tmp_path, "a")
+    assert not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
