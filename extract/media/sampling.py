@@ -44,7 +44,17 @@ class Spread:
         return _middles(self.count, frame_count)[:, None]
 
 
-Sampling: TypeAlias = Clips | Segments | Spread
+@dataclass(frozen=True)
+class Listed:
+    """Frames that are known by index, as from a stored row."""
+
+    indices: tuple[int, ...]
+
+    def __call__(self, frame_count: int) -> Array:
+        return _runs(np.array(self.indices), np.arange(1), frame_count)
+
+
+Sampling: TypeAlias = Clips | Segments | Spread | Listed
 
 
 def _middles(stretches: int, length: int) -> Array:

@@ -1,0 +1,140 @@
+"""`show`: a dataset's coverage and failures, and a close look at some of its videos."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from reelcache.extract.media.pool import DecoderPool
+from reelcache.features.annotations import Question
+from reelcache.features.errors import StoreError, UsageError, unknown
+from reelcache.features.rows import Absent
+from reelcache.features.store import Dataset, StageRecord, Store
+from reelcache.pipelines.pages.locating import VideoFolder
+from reelcache.pipelines.pages.neighbours import Neighbours, find_neighbours
+from reelcache.pipelines.pages.rendering import page_path, well_formed, write_page
+from reelcache.pipelines.pages.stills import (
+    Still,
+    clip_stills,
+    detection_stills,
+    plain_stills,
+    stored_rows,
+)
+from reelcache.pipelines.pages.strips import Strip
+
+_MOST_VIDEOS, _STILLS, _NEIGHBOURS = 100, 8, 3
+
+
+class Coverage(NamedTuple):
+    stage: str
+    record: StageRecord
+    shape: tuple[int | None, ...]
+    size: int  # bytes
+    counts: dict[str, int]  # stored, absent, failed, missing
+
+
+def show(
+    store: str | Path,
+    dataset: str,
+    out: str | Path,
+    *,
+    ids: Sequence[str] | None = None,
+    count: int = 6,
+    videos: str | Path | None = None,
+) -> dict[str, Any]:
+    """Write the page, for the media `ids` or else for `count` spread over the dataset."""
+    page, data = page_path(out), Store.open(store).dataset(dataset)
+    shown, folder = _choose(data, ids, count), VideoFolder(data, videos)
+    with well_formed(f"dataset {dataset!r}"), DecoderPool() as pool:
+        strips = [Strip(pool, id, folder.find(id), _stills(data, id), sound=True) for id in shown]
+        neighbours, notices = _neighbours(data, shown)
+        lists = (nearest for found in neighbours.values() for nearest in found.nearest.values())
+        thumbnails = {
+            id: Strip(pool, id, folder.find(id), plain_stills(1), longest=128)
+            for id in {id for nearest in lists for id, _ in nearest}
+        }
+        write_page(
+            page,
+            "dataset.html",
+            data=data,
+            notices=_random_weights(data) + notices,
+            splits=Counter(question.split for question in data.annotations.questions.values()),
+            coverage=[_coverage(data, stage) for stage in data.stages],
+            failures=_failures(data),
+            strips=strips,
+            questions=_questions(data, shown),
+            neighbours=neighbours,
+            thumbnails=thumbnails,
+        )
+    return {"page": str(page), "shown": shown}
+
+
+def _choose(data: Dataset, ids: Sequence[str] | None, count: int) -> list[str]:
+    ids = [ids] if isinstance(ids, str) else list(dict.fromkeys(ids or ()))
+    if not 0 <= (len(ids) or count) <= _MOST_VIDEOS:
+        raise UsageError(f"A page shows 0 to {_MOST_VIDEOS} videos, not {len(ids) or count}.")
+    for id in ids:
+        if id not in data.annotations.media:
+            raise unknown("video", str(id), data.annotations.media)
+    count = min(count, len(data.ids))
+    return ids or [data.ids[at * len(data.ids) // count] for at in range(count)]
+
+
+def _stills(data: Dataset, id: str) -> list[Still]:
+    rows, box = stored_rows(data, id), data.annotations.media[id].box
+    if "detections" in rows and "boxes" in rows["detections"]:
+        labels = data.stages["detections"].info.get("labels", ())
+        return detection_stills(rows["detections"], labels, _STILLS)
+    if "appearance" in rows and box is None:
+        return clip_stills(rows["appearance"], _STILLS)
+    return plain_stills(_STILLS // 2, box)
+
+
+def _neighbours(data: Dataset, ids: Sequence[str]) -> tuple[dict[str, Neighbours], list[str]]:
+    neighbours, notices = {}, []
+    for stage, record in data.stages.items():
+        if record.reads == "media" and data.arrays(stage)[:1] == ["features"]:
+            try:
+                neighbours[stage] = find_neighbours(data[stage], ids, _NEIGHBOURS)
+            except StoreError as error:
+                notices.append(str(error))
+    return neighbours, notices
+
+
+def _random_weights(data: Dataset) -> list[str]:
+    return [
+        f"The {stage} features come from RANDOM weights. They are for benchmarks only."
+        for stage, record in data.stages.items()
+        if record.info.get("random_weights")
+    ]
+
+
+def _coverage(data: Dataset, stage: str) -> Coverage:
+    annotations, record, feature = data.annotations, data.stages[stage], data[stage]
+    ids = annotations.media if record.reads == "media" else [t.id for t in annotations.texts()]
+    gaps, failures = feature.gaps(ids), data.failures(stage)
+    counts = {"stored": len(ids) - len(gaps), "absent": 0, "failed": 0, "missing": 0}
+    for id, gap in gaps.items():
+        without_row = "failed" if id in failures else "missing"
+        counts["absent" if isinstance(gap, Absent) else without_row] += 1
+    size = sum(data[f"{stage}.{array}"].nbytes for array in data.arrays(stage))
+    return Coverage(stage, record, feature.shape if len(feature) else (), size, counts)
+
+
+def _failures(data: Dataset) -> list[tuple[str, str, list[str]]]:
+    """Each id and reason, with the stages that it stopped."""
+    stages = defaultdict(list)
+    for stage in data.stages:
+        for id, reason in data.failures(stage).items():
+            if id not in data.keys(stage):
+                stages[id, reason].append(stage)
+    return [(id, reason, stopped) for (id, reason), stopped in sorted(stages.items())]
+
+
+def _questions(data: Dataset, ids: Sequence[str]) -> dict[str, list[Question]]:
+    asked: dict[str, list[Question]] = {id: [] for id in ids}
+    for question in data.annotations.questions.values():
+        for id in question.media:
+            if id in asked:
+                asked[id].append(question)
+    return asked

@@ -1,0 +1,50 @@
+"""Finds the files behind a dataset's ids, without trusting the store about where they are."""
+
+import os
+from pathlib import Path
+
+from reelcache.features.digests import remembered_digests
+from reelcache.features.errors import UsageError
+from reelcache.features.hashing import digest_json
+from reelcache.features.rows import Absent
+from reelcache.features.store import Dataset
+
+_WAY_OUT = "name the folder of videos with --videos"
+
+
+class VideoFolder:
+    """`named` is the user's word for where the videos are; the store's own is only a hint."""
+
+    def __init__(self, data: Dataset, named: str | Path | None) -> None:
+        if named is not None and not Path(named).is_dir():
+            raise UsageError(f"--videos {named} is not a folder.")
+        self._data, self._named = data, named is not None
+        self._folder = data.videos if named is None else str(named)
+
+    def find(self, id: str) -> Path | Absent:
+        media = self._data.annotations.media.get(id)
+        if not (media and media.path and self._folder) or "\0" in self._folder + media.path:
+            return Absent(f"the store does not say where the file is; {_WAY_OUT}")
+        # Links in a folder that the user named are the user's own.
+        canonical = os.path.abspath if self._named else os.path.realpath
+        folder = Path(canonical(self._folder))
+        path = Path(canonical(folder / media.path))
+        if not path.is_relative_to(folder):
+            return Absent("the file lies outside the folder of videos")
+        if not os.path.isfile(path):  # noqa: PTH113  Path.is_file raises in a forbidden folder
+            return Absent(f"the file is not here; {_WAY_OUT}")
+        if not self._named and not self._was_extracted(id, path):
+            return Absent(f"the store holds no features of this very file; to see it, {_WAY_OUT}")
+        return path
+
+    def _was_extracted(self, id: str, path: Path) -> bool:
+        """Otherwise a store could point at any private picture, and a shared page would leak it."""
+        digest = remembered_digests([path])[path]
+        if isinstance(digest, OSError):
+            return False
+        # As `Stage.item_key` makes them, for a stage that reads the file alone or with its box.
+        keys = {
+            digest_json([[digest], box]) for box in (None, self._data.annotations.media[id].box)
+        }
+        stages = (name for name, record in self._data.stages.items() if record.reads == "media")
+        return any(self._data.keys(stage).get(id) in keys for stage in stages)

@@ -1,0 +1,175 @@
+"""A run's report: how it learned, how well it does beside its baseline, and where it errs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from reelcache.extract.media.pool import DecoderPool
+from reelcache.features.errors import Error
+from reelcache.features.metrics import bootstrap_interval
+from reelcache.features.rows import Absent
+from reelcache.pipelines.pages.cases import Case, Clip, make_case
+from reelcache.pipelines.pages.charts import line_chart
+from reelcache.pipelines.pages.locating import VideoFolder
+from reelcache.pipelines.pages.rendering import page_path, well_formed, write_page
+from reelcache.pipelines.pages.stills import stored_rows
+from reelcache.train.runs import Epoch, Run
+from reelcache.train.scored import Scored, candidate_count
+
+_MISTAKES, _SUCCESSES = 6, 4
+
+
+class Estimate(NamedTuple):
+    value: float
+    interval: Sequence[float]
+
+
+class Group(NamedTuple):
+    name: str | None  # None for all questions
+    size: int
+    accuracy: Estimate
+    baseline: Estimate | None
+    gain: Estimate | None
+
+
+def report(
+    run: str | Path,
+    *,
+    baseline: str | Path | None = None,
+    store: str | Path | None = None,
+    videos: str | Path | None = None,
+    out: str | Path | None = None,
+) -> dict[str, Any]:
+    """Write report.html into the run's folder, or each seed's. `out` takes the first seed's."""
+    runs = Run.open_all(run) if out is None else [Run.open(run)]
+    baselines = [] if baseline is None else Run.open_all(baseline)
+    pages = [each.folder / "report.html" if out is None else page_path(out) for each in runs]
+    with DecoderPool() as pool:
+        for each, page in zip(runs, pages, strict=True):
+            seed = each.settings.get("seed")
+            partner = max(baselines, key=lambda b: b.settings.get("seed") == seed, default=None)
+            with well_formed(each.folder):
+                _write_report(page, each, partner, _Clips(each, store, videos), pool)
+    return {"pages": [str(page) for page in pages]}
+
+
+class _Clips:
+    """The run's videos and rows. A report can do without both."""
+
+    def __init__(self, run: Run, store: str | Path | None, videos: str | Path | None) -> None:
+        try:
+            self._data = run.open_dataset(store)
+        except Error:
+            if store is not None:
+                raise
+            self._folder = None
+        else:
+            self._folder = VideoFolder(self._data, videos)
+
+    def __getitem__(self, id: str) -> Clip:
+        if self._folder is None:
+            return Clip(Absent("the run's store is not at hand; name it with --store"), {})
+        media = self._data.annotations.media.get(id)
+        return Clip(self._folder.find(id), stored_rows(self._data, id), media and media.box)
+
+
+def _write_report(
+    page: Path, run: Run, baseline: Run | None, clips: _Clips, pool: DecoderPool
+) -> None:
+    result, scored = run.result, run.scored()
+    sections = {
+        title: [_case(pool, run, scored, row, clips) for row in rows]
+        for title, rows in _chosen_rows(run, scored).items()
+    }
+    notices, paired = list(result["warnings"]), None
+    if baseline:
+        notices += [f"Baseline: {w}" for w in baseline.result["warnings"] if w not in notices]
+        paired = baseline.scored()
+        if set(paired.questions) != set(scored.questions):
+            paired = None
+            notices.append("The baseline was scored on other questions, so no gain is given.")
+    write_page(
+        page,
+        "report.html",
+        run=run,
+        result=result,
+        baseline=baseline,
+        notices=notices,
+        groups=_groups(run, scored, baseline, paired) if scored.is_labelled else [],
+        curves=_learning_curves(run, baseline),
+        tau_chart=_tau_chart(run),
+        sections=sections,
+    )
+
+
+def _chosen_rows(run: Run, scored: Scored) -> dict[str, list[int]]:
+    row_of = {question.id: row for row, question in enumerate(scored.questions)}
+    changed = [row_of[id] for id in run.analysis.get("cases", ())]
+    explained = [row_of[id] for id in run.explanations if id in row_of]
+    successes = [row for row in explained if scored.correct[row] and row not in changed]
+    return {
+        "Answers that debiasing changed": changed,
+        "Worst mistakes": scored.worst_mistakes(_MISTAKES),
+        "Some right answers": successes[:_SUCCESSES],
+    }
+
+
+def _case(pool: DecoderPool, run: Run, scored: Scored, row: int, clips: _Clips) -> Case:
+    question = scored.questions[row]
+    scores = scored.scores[row, : candidate_count(question)].tolist()
+    explanation = run.explanations.get(question.id, {})
+    return make_case(pool, question, scores, explanation, {id: clips[id] for id in question.media})
+
+
+def _groups(run: Run, scored: Scored, baseline: Run | None, paired: Scored | None) -> list[Group]:
+    result, groups = run.result, []
+    for name in [None, *result["groups"]]:
+        ours, theirs, gain = _accuracy(result, name), None, None
+        if baseline and (name is None or name in baseline.result["groups"]):
+            theirs = _accuracy(baseline.result, name) if baseline.result["count"] else None
+        if paired and theirs:
+            interval = bootstrap_interval(
+                run.kind, scored.questions, scored.predictions, paired.predictions, group=name
+            )
+            gain = Estimate(ours.value - theirs.value, interval)
+        size = result["count"] if name is None else result["counts"][name]
+        groups.append(Group(name, size, ours, theirs, gain))
+    return groups
+
+
+def _accuracy(result: dict[str, Any], group: str | None) -> Estimate:
+    if group is None:
+        return Estimate(result["accuracy"], result["interval"])
+    return Estimate(result["groups"][group], result["group_intervals"][group])
+
+
+def _learning_curves(run: Run, baseline: Run | None) -> dict[str, str]:
+    history, chosen = run.history, int(run.result["epoch"])
+    losses = {"total": [(epoch["epoch"], epoch["loss"]) for epoch in history]}
+    parts: dict[str, list[tuple[int, float]]] = {}
+    for epoch in history:
+        for name, loss in epoch["losses"].items():
+            parts.setdefault(name, []).append((epoch["epoch"], loss))
+    histories = {"this run": history, "baseline": baseline.history if baseline else []}
+    accuracies = {name: points for name, h in histories.items() if (points := _accuracies(h))}
+    charts = {
+        "Training loss": losses | parts if len(parts) > 1 else losses,
+        "Accuracy on the rows that choose the epoch, %": accuracies,
+    }
+    return {title: line_chart(lines, "epoch", chosen) for title, lines in charts.items() if lines}
+
+
+def _accuracies(history: Sequence[Epoch]) -> list[tuple[int, float]]:
+    return [(e["epoch"], e["accuracy"]) for e in history if e["accuracy"] is not None]
+
+
+def _tau_chart(run: Run) -> str | None:
+    if not (curve := run.analysis.get("tau_curve")):
+        return None
+    names = {"report": "reported rows", "select": "rows that choose τ"}
+    lines = {
+        name: list(zip(curve["tau"], curve[key], strict=True))
+        for key, name in names.items()
+        if curve[key]
+    }
+    return line_chart(lines, "τ", float(run.analysis["tau"]))

@@ -1,0 +1,100 @@
+"""Which frames of a video a page shows, and what is drawn on them, from its stored rows."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from reelcache.extract.media.sampling import Listed, Spread
+from reelcache.features.annotations import Box
+from reelcache.features.errors import StoreError
+from reelcache.features.rows import Absent, Row
+from reelcache.features.store import Dataset
+
+_DRAWN_FROM = ("appearance", "detections", "objects")
+_LOWEST_SCORE, _MOST_BOXES = 0.5, 8  # of the detections on one frame
+
+
+class Mark(NamedTuple):
+    label: str
+    box: Sequence[float]
+    tone: Literal["found", "causal", "ignored"] = "found"
+
+
+@dataclass
+class Still:
+    index: int | None = None  # None until the video's length is known
+    seconds: float | None = None
+    marks: list[Mark] = field(default_factory=list)
+    dropped: bool = False
+    image: str = ""
+
+
+def stored_rows(data: Dataset, id: str) -> dict[str, Row]:
+    """Those of a video's rows that say where its frames and objects are. Damage leaves one out."""
+    rows = {}
+    for stage in _DRAWN_FROM:
+        if stage in data.stages and id in data[stage]:
+            with suppress(StoreError):
+                row = data.rows(stage).read(data.keys(stage)[id])
+                if not isinstance(row, Absent) and {"frames", "times"} <= row.keys():
+                    rows[stage] = row
+    return rows
+
+
+def sampling_of(stills: Sequence[Still]) -> Listed | Spread:
+    indices = tuple(still.index for still in stills if still.index is not None)
+    return Listed(indices) if indices else Spread(len(stills))
+
+
+def plain_stills(count: int, box: Box | None = None) -> list[Still]:
+    """Evenly spread. With an annotated box their number is odd, as it lies on the middle frame."""
+    if box is None:
+        return [Still() for _ in range(count)]
+    stills = [Still() for _ in range((count - 1) // 2 * 2 + 1)]
+    stills[len(stills) // 2].marks.append(Mark("annotated", box))
+    return stills
+
+
+def clip_stills(row: Row, count: int, kept: Sequence[bool] = ()) -> list[Still]:
+    """The centre frame of up to `count` clips."""
+    return list(_by_clip(row, count, kept).values())
+
+
+def detection_stills(row: Row, labels: Sequence[str], count: int) -> list[Still]:
+    stills = _by_clip(row, count)
+    for at in np.argsort(-row["scores"], kind="stable"):
+        still, score, label = stills.get(row["clips"][at]), row["scores"][at], row["labels"][at]
+        if still and score >= _LOWEST_SCORE and len(still.marks) < _MOST_BOXES:
+            name = labels[label] if 0 <= label < len(labels) else f"category {label}"
+            still.marks.insert(0, Mark(f"{name} {score:.2f}", row["boxes"][at].tolist()))
+    return list(stills.values())
+
+
+def causal_stills(row: Row, objects: Sequence[Mapping[str, Any]], count: int) -> list[Still]:
+    """MCR's verdict on each object, with the causal ones on top."""
+    stills = _by_clip(row, count)
+    for entry in sorted(objects, key=lambda entry: bool(entry["causal"])):
+        for clip, still in stills.items():
+            if row["mask"][entry["slot"], clip]:
+                box = row["boxes"][entry["slot"], clip].tolist()
+                still.marks.append(
+                    Mark(entry["label"], box, "causal" if entry["causal"] else "ignored")
+                )
+    return list(stills.values())
+
+
+def _by_clip(row: Row, count: int, kept: Sequence[bool] = ()) -> dict[int, Still]:
+    clips = len(row["frames"])
+    frames_CF, times_CF = (row[name].reshape(clips, -1) for name in ("frames", "times"))
+    centre = frames_CF.shape[1] // 2
+    return {
+        clip: Still(
+            int(frames_CF[clip, centre]),
+            float(times_CF[clip, centre]),
+            dropped=clip < len(kept) and not kept[clip],
+        )
+        for clip in Spread(min(count, clips))(clips)[:, 0].tolist()
+    }
