@@ -50,12 +50,16 @@ class Engine:
         self,
         stages: Mapping[str, Stage],
         device: str | torch.device = "cpu",
-        batch_size: int | None = None,
+        batch_size: int | Mapping[str, int] | None = None,
         decoders: int | None = None,
     ) -> None:
-        if batch_size is not None and batch_size < 1:
-            raise UsageError(f"The batch size must be at least 1, not {batch_size}.")
-        self.stages, self.device, self.batch_size = stages, torch.device(device), batch_size
+        """`batch_size` counts the frames, clips, windows or texts of one pass of a network."""
+        self.stages, self.device = stages, torch.device(device)
+        by_stage = dict.fromkeys(stages, batch_size) if isinstance(batch_size, int) else batch_size
+        self._batch_sizes = by_stage or {}
+        for name, size in self._batch_sizes.items():
+            if size < 1:
+                raise UsageError(f"{name}.batch_size must be at least 1, not {size}.")
         self.waits = {"decoding": 0.0, "models": 0.0}  # seconds
         self._wave = _GPU_WAVE if self.device.type == "cuda" else _CPU_WAVE
         self._pool = DecoderPool(decoders)
@@ -136,7 +140,7 @@ class Engine:
 
     def _load(self, name: str) -> LoadedStage:
         if name not in self._loaded:
-            runtime = Runtime(name, self.device, self.batch_size)
+            runtime = Runtime(name, self.device, self._batch_sizes.get(name))
             self._loaded[name] = LoadedStage(self.stages[name], runtime)
         return self._loaded[name]
 

@@ -10,12 +10,13 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from reelcache.extract.extractor import Extractor
+from reelcache.extract.media.requests import check_decoder
 from reelcache.features.errors import UsageError, unknown
 from reelcache.features.hashing import digest_bytes
 
 # A recipe names a kind, and the first pattern that fits its `model` picks the extractor: so
 # changing `model` is all that it takes to change a network. Values are `module:Class` under
-# `extractors`. Class names are hashed, so renaming one invalidates every store.
+# `extractors`. Module names are hashed, so renaming one invalidates its rows in every store.
 BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "appearance": {"*": "appearance:Appearance"},
     "motion": {
@@ -53,13 +54,20 @@ _ALTERNATIVES = {
 
 class Entry(NamedTuple):
     extractor: type[Extractor]
+    name: str  # in the fingerprint
     reference: str  # what a recipe says to get it, from any working directory
     alternative: str = ""
     source_digest: str = ""  # of a user's own file
 
-    @property
-    def name(self) -> str:
-        return self.extractor.__name__
+
+def build_extractor(
+    name: str, spec: Mapping[str, Any], own_code: bool = True
+) -> tuple[Entry, Extractor]:
+    entry = find_extractor(name, spec, own_code)
+    settings = {key: value for key, value in spec.items() if key != "extractor"}
+    extractor = entry.extractor.parse(settings, name)
+    check_decoder(getattr(extractor, "decoder", "pyav"))
+    return entry, extractor
 
 
 def find_extractor(stage: str, spec: Mapping[str, Any], own_code: bool = True) -> Entry:
@@ -78,7 +86,7 @@ def find_extractor(stage: str, spec: Mapping[str, Any], own_code: bool = True) -
     module, _, name = target.partition(":")
     extractor = getattr(importlib.import_module(f"reelcache.extract.extractors.{module}"), name)
     alternative = _ALTERNATIVES.get(reference, "")
-    return Entry(extractor, reference, "" if alternative == model else alternative)
+    return Entry(extractor, module, reference, "" if alternative == model else alternative)
 
 
 def _own_extractor(stage: str, reference: str) -> Entry:
@@ -99,7 +107,7 @@ def _own_extractor(stage: str, reference: str) -> Entry:
         raise UsageError(f"{stage}.extractor: {where} has no reelcache.Extractor named {name!r}.")
     if inspect.isabstract(extractor):
         raise UsageError(f"{stage}.extractor: {name} needs an `extract` method.")
-    return Entry(extractor, f"{where}:{name}", source_digest=digest_bytes(source))
+    return Entry(extractor, name, f"{where}:{name}", source_digest=digest_bytes(source))
 
 
 def _run_file(path: str, source: bytes) -> ModuleType:

@@ -8,15 +8,14 @@ from typing import Any, Literal
 
 from reelcache.extract.extractor import Extractor, Pretrained
 from reelcache.extract.items import Job, MediaItem, Outcome, Reads
-from reelcache.extract.media.requests import check_decoder
-from reelcache.extract.registry import Entry, find_extractor
+from reelcache.extract.registry import Entry, build_extractor
 from reelcache.extract.weights import RANDOM, DownloadNeeded, Library, Weights
 from reelcache.features.annotations import Text
 from reelcache.features.digests import remembered_digest
 from reelcache.features.errors import UsageError, unknown
 from reelcache.features.hashing import digest_json
 
-__all__ = ["Job", "MediaItem", "Outcome", "Stage", "resolve_stages"]
+__all__ = ["Job", "MediaItem", "Outcome", "Stage", "resolve_stages", "stages_without_weights"]
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Stage:
 
     def extractor(self) -> Extractor:
         """Built from the recipe, since a class from a user's file cannot be pickled."""
-        return _parse(self.name, self.recipe)[1]
+        return build_extractor(self.name, self.recipe)[1]
 
 
 def resolve_stages(
@@ -57,10 +56,10 @@ def resolve_stages(
     `revisions` pins hub repositories. Pass `own_code=False` for specs that someone else wrote:
     they may name any Python file as their extractor.
     """
-    parsed = {name: _parse(name, spec, own_code) for name, spec in specs.items()}
+    parsed = {name: build_extractor(name, spec, own_code) for name, spec in specs.items()}
     extractors = {name: extractor for name, (_, extractor) in parsed.items()}
     order = _dependency_order(extractors)
-    weights = _locate_all(parsed, revisions or {})
+    weights = _locate_all(parsed, revisions or {}, own_code)
     stages: dict[str, Stage] = {}
     for name in order:
         entry, extractor = parsed[name]
@@ -80,12 +79,15 @@ def resolve_stages(
     return stages
 
 
-def _parse(name: str, spec: Mapping[str, Any], own_code: bool = True) -> tuple[Entry, Extractor]:
-    entry = find_extractor(name, spec, own_code)
-    settings = {key: value for key, value in spec.items() if key != "extractor"}
-    extractor = entry.extractor.parse(settings, name)
-    check_decoder(getattr(extractor, "decoder", "pyav"))
-    return entry, extractor
+def stages_without_weights(specs: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """The stages that would have to download something, or could not run. Uses no network."""
+    lacking = []
+    for name, spec in specs.items():
+        try:
+            build_extractor(name, spec)[1].locate(Library(name, {}, may_download=False))
+        except (DownloadNeeded, UsageError):
+            lacking.append(name)
+    return lacking
 
 
 def _dependency_order(extractors: Mapping[str, Extractor]) -> list[str]:
@@ -109,7 +111,7 @@ def _dependency_order(extractors: Mapping[str, Extractor]) -> list[str]:
 
 
 def _locate_all(
-    parsed: Mapping[str, tuple[Entry, Extractor]], revisions: Mapping[str, str]
+    parsed: Mapping[str, tuple[Entry, Extractor]], revisions: Mapping[str, str], own_code: bool
 ) -> dict[str, Weights]:
     """Everything that is wrong locally is reported at once, and before any download starts."""
     weights: dict[str, Weights] = {}
@@ -118,7 +120,7 @@ def _locate_all(
         for name, (entry, extractor) in parsed.items():
             if name in weights:
                 continue
-            library = Library(name, revisions, may_download, entry.alternative)
+            library = Library(name, revisions, may_download, entry.alternative, own_code)
             try:
                 weights[name] = extractor.locate(library)
             except DownloadNeeded:

@@ -61,6 +61,7 @@ class Library:
     revisions: Mapping[str, str]
     may_download: bool
     alternative: str = ""  # a model that downloads by itself, for messages
+    own_code: bool = True  # whether the user, and not someone's store, named the model
 
     def checkpoint(
         self, architecture: str, weights: str | None, *, url: str = "", source: str = ""

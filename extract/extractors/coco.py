@@ -1,7 +1,7 @@
 """The names of COCO's object categories."""
 
 # By COCO's own ids, which torchvision predicts. Those that were never annotated are "N/A".
-NAMES_BY_ID = (
+NAMES_BY_ID = (  # noqa: SIM905
     "background,person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,"
     "fire hydrant,N/A,stop sign,parking meter,bench,bird,cat,dog,horse,sheep,cow,elephant,bear,"
     "zebra,giraffe,N/A,backpack,umbrella,N/A,N/A,handbag,tie,suitcase,frisbee,skis,snowboard,"
@@ -10,6 +10,6 @@ NAMES_BY_ID = (
     "pizza,donut,cake,chair,couch,potted plant,bed,N/A,dining table,N/A,N/A,toilet,N/A,tv,laptop,"
     "mouse,remote,keyboard,cell phone,microwave,oven,toaster,sink,refrigerator,N/A,book,clock,"
     "vase,scissors,teddy bear,hair drier,toothbrush"
-).split(",")  # noqa: SIM905
+).split(",")
 # Numbered without gaps, as detectron2 predicts them.
 NAMES = [name for name in NAMES_BY_ID[1:] if name != "N/A"]

@@ -28,8 +28,11 @@ class Parses(Pretrained):
         if find_spec("spacy") is None:
             raise UsageError(f"{library.stage} needs spaCy: pip install 'reelcache[spacy]'.")
         root = Path(self.model).expanduser()
-        if not root.is_dir() and self.model.isidentifier() and (package := find_spec(self.model)):
-            root = Path(str(package.origin)).parent
+        package = find_spec(self.model) if self.model.isidentifier() else None
+        if package and package.origin:
+            root = Path(package.origin).parent
+        elif not library.own_code:  # a pipeline's config names functions to call
+            raise UsageError(f"{library.stage}: {self.model} is not an installed spaCy pipeline.")
         configs = [*root.glob("config.cfg"), *root.glob("*/config.cfg")]
         if not configs:
             raise UsageError(

@@ -21,7 +21,7 @@ _SOURCE = "the model zoo at github.com/MCG-NJU/TDN (Something-Something-V2, ResN
 class TDN(ReadsFrames):
     model: Literal["tdn-resnet101"]
     segments: Annotated[int, Field(ge=8, le=16, multiple_of=8)] = 8
-    size: Pixels = 256  # of the short side, and of the square cut from the centre
+    size: Annotated[Pixels, Field(ge=64)] = 256  # of the short side, and of the central square
     filter: Filter = "fast"
 
     def locate(self, library: Library) -> Weights:

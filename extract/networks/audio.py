@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from reelcache.extract.networks.pretrained import load_model
 from reelcache.extract.weights import Weights
@@ -60,7 +61,7 @@ class _Clap(AudioNetwork):
     def forward(self, inputs: Tensor) -> dict[str, Tensor]:
         is_longer_B1 = inputs.new_zeros(len(inputs), 1, dtype=torch.bool)
         vector_BD = self.projection(self.model(inputs, is_longer=is_longer_B1).pooler_output)
-        return {"steps": vector_BD[:, None]}
+        return {"steps": functional.normalize(vector_BD)[:, None]}
 
 
 def build_audio_network(weights: Weights) -> AudioNetwork:

@@ -49,7 +49,7 @@ def fill(
 def fill_from(
     network: nn.Module, tensors: Mapping[str, Tensor], path: Path, unused: Iterable[str] = ()
 ) -> None:
-    """Only keys that begin as in `unused` may be left over: a deeper network also fills this one."""
+    """Only keys that begin as in `unused` may be left over: a deeper network would fit too."""
     own, ignored = network.state_dict(), tuple(unused)
     given = {name: t for name, t in tensors.items() if name in own or not name.startswith(ignored)}
     misshapen = [name for name, t in given.items() if name in own and t.shape != own[name].shape]

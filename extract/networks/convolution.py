@@ -57,14 +57,14 @@ class FusedConvolution(nn.Module):
         if self._prepared is None:
             self._prepared = kernels._reorder_convolution_weight(self.weight, *geometry, maps.shape)
         operands = (self._prepared, self.bias, *geometry)
-        activation = ("relu" if self.relu else "none", [], "")
         result: Tensor
         if summand is None:
-            result = kernels._convolution_pointwise(maps, *operands, *activation)
+            activation = "relu" if self.relu else "none"
+            result = kernels._convolution_pointwise(maps, *operands, activation, [], "")
         elif summand.shape == self._result_shape(maps):
             summand = summand.contiguous(memory_format=self.layout)
             result = kernels._convolution_pointwise.binary(
-                maps, summand, *operands, "add", 1.0, *activation
+                maps, summand, *operands, "add", 1.0, "relu" if self.relu else None, [], ""
             )
         else:  # the sum broadcasts
             result = kernels._convolution_pointwise(maps, *operands, "none", [], "")

@@ -11,7 +11,7 @@ from torch.nn import functional
 from reelcache.extract.networks.convolution import FusedConvolution
 
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d)
-_RELUS = (functional.relu, torch.relu, "relu")
+_RELUS = (functional.relu, torch.relu, torch.relu_, "relu")
 
 
 def _is_norm(module: nn.Module) -> bool:
@@ -77,7 +77,7 @@ def _absorb_followers(traced: fx.GraphModule, convolution: fx.Node, device: torc
         chain.append(node)
     if (node := _sole_user(chain)) and node.target is operator.add and not node.kwargs:
         others = [argument for argument in node.args if argument is not chain[-1]]
-        if len(others) == 1 and isinstance(others[0], fx.Node):
+        if len(others) == 1 and isinstance(others[0], fx.Node) and others[0] < convolution:
             summand = others[0]
             chain.append(node)
     node = _sole_user(chain)
@@ -87,7 +87,7 @@ def _absorb_followers(traced: fx.GraphModule, convolution: fx.Node, device: torc
 
     name = f"fused_{convolution.name}"
     traced.add_submodule(name, FusedConvolution(layer, norm, relu, device))
-    with traced.graph.inserting_after(chain[-1]):
+    with traced.graph.inserting_before(convolution):
         fused = traced.graph.call_module(name, (convolution.args[0], summand))
     chain[-1].replace_all_uses_with(fused)
     for node in reversed(chain):

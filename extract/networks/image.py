@@ -74,7 +74,8 @@ def _timm(
 
     config = weights.json("config.json")
     name = config.get("architecture") or str(weights.architecture).removeprefix("timm/")
-    model: Any = timm.create_model(name, **config.get("model_args", {}) | {"num_classes": 0})
+    bare = {"num_classes": 0, "pretrained": False, "checkpoint_path": None}
+    model: Any = timm.create_model(name, **config.get("model_args", {}) | bare)
     trained = model.pretrained_cfg | config.get("pretrained_cfg", {})
     if not weights.random:
         roles = (CHECKPOINT, "model.safetensors", "pytorch_model.bin")

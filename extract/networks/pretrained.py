@@ -10,6 +10,7 @@ from transformers.utils import logging
 
 from reelcache.extract.networks.checkpoints import read_tensors, refuse_misfit
 from reelcache.extract.weights import CHECKPOINT, Weights
+from reelcache.features.errors import UsageError
 
 
 def load_companion(auto_class: Any, weights: Weights, **options: Any) -> Any:
@@ -23,6 +24,9 @@ def load_companion(auto_class: Any, weights: Weights, **options: Any) -> Any:
 def load_model(weights: Weights, mapping: Any = transformers.MODEL_MAPPING) -> Any:
     """The model of `mapping` that the config names. A pooler without weights is removed."""
     config = load_companion(transformers.AutoConfig, weights)
+    config._attn_implementation = None  # the file could name a kernel to fetch and run
+    if type(config) not in mapping:
+        raise UsageError(f"a {config.model_type} model cannot serve this stage.")
     classes = mapping[type(config)]
     model_class = classes[0] if isinstance(classes, tuple) else classes
     with _quiet():

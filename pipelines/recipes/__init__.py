@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from reelcache.extract.extractor import Extractor
-from reelcache.extract.registry import find_extractor
+from reelcache.extract.registry import build_extractor, find_extractor
 from reelcache.extract.weights import RANDOM
-from reelcache.features.errors import UsageError, unknown
+from reelcache.features.errors import UsageError, some, unknown
 from reelcache.features.settings import Settings, read_yaml
 
 Spec: TypeAlias = dict[str, Any]
@@ -44,8 +43,8 @@ def load_recipe(
         name: _Schedule.parse({"tasks": spec.pop("tasks")} if "tasks" in spec else {}, name)
         for name, spec in specs.items()
     }
-    extractors = {name: find_extractor(name, spec).extractor for name, spec in specs.items()}
-    _set_everywhere(settings, specs, extractors)
+    _set_everywhere(settings, specs)
+    extractors = {name: build_extractor(name, spec)[1] for name, spec in specs.items()}
 
     runnable = [name for name in specs if task != "media" or extractors[name].reads != "text"]
     chosen = list(stages or (name for name in runnable if task in schedules[name].tasks))
@@ -54,8 +53,9 @@ def load_recipe(
             raise unknown("stage", name, specs)
         if name not in runnable:
             raise UsageError(f"The stage {name} reads questions, and this source has none.")
-        own = {key: value for key, value in specs[name].items() if key != "extractor"}
-        chosen += [n for n in extractors[name].parse(own, name).inputs if n not in chosen]
+        if lacking := set(extractors[name].inputs) - specs.keys():
+            raise UsageError(f"{name} reads {some(lacking)}, which {name_or_file} does not have.")
+        chosen += [source for source in extractors[name].inputs if source not in chosen]
     if not chosen:
         raise UsageError(f"The recipe {name_or_file} has no stage for this source.")
     return {name: spec for name, spec in specs.items() if name in chosen}
@@ -117,9 +117,8 @@ def _by_stage(settings: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[st
     return changes
 
 
-def _set_everywhere(
-    settings: Mapping[str, Any], specs: dict[str, Spec], extractors: Mapping[str, type[Extractor]]
-) -> None:
+def _set_everywhere(settings: Mapping[str, Any], specs: dict[str, Spec]) -> None:
+    extractors = {name: find_extractor(name, spec).extractor for name, spec in specs.items()}
     known = {key for extractor in extractors.values() for key in extractor.model_fields}
     for key, value in settings.items():
         if "." in key:

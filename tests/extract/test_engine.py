@@ -1,0 +1,124 @@
+from itertools import count, islice
+
+import numpy as np
+import pytest
+
+from reelcache.extract.engine import Engine
+from reelcache.extract.extractor import Extractor
+from reelcache.extract.media.pool import DecoderPool
+from reelcache.extract.stages import Job, resolve_stages
+from reelcache.features.annotations import Text
+from reelcache.features.errors import Error
+from reelcache.features.rows import Failure
+from tests.extract import models
+from tests.extract.seeded import assert_close, item_of, results_of, run, sample_items
+
+
+class Number(Extractor):
+    """The number that a question spells."""
+
+    reads = "text"
+
+    def extract(self, model, samples):
+        return [{"features": np.array([float(sample.text.question)])} for sample in samples]
+
+
+NUMBER = {"number": {"extractor": f"{__name__}:Number"}}
+
+
+@pytest.fixture(scope="module")
+def videos(tmp_path_factory):
+    return sample_items(tmp_path_factory.mktemp("media"))["media"]
+
+
+@pytest.fixture(scope="module")
+def specs():
+    frames = {"model": models.timm_folder(), "clips": 2, "frames": 4, "size": 64}
+    return {
+        "objects": {},
+        "appearance": frames,
+        "motion": {"extractor": "differences", **frames},
+        "detections": {"model": models.detector(), "clips": 2, "min_score": 0.1},
+        "audio": {"model": models.whisper()},
+    }
+
+
+def test_a_file_is_decoded_once_for_all_stages(specs, videos, monkeypatch):
+    submitted, submit = [], DecoderPool.submit
+    monkeypatch.setattr(
+        DecoderPool, "submit", lambda *call: submitted.append(call[1]) or submit(*call)
+    )
+    rows = run(specs, videos)
+    assert submitted == [video.files.video for video in videos]
+    assert len(rows) == 15 and not any("maps" in row for row in rows.values())
+
+
+def test_batches_span_videos_and_their_size_changes_nothing(specs, videos):
+    stages, sizes = resolve_stages({"motion": specs["motion"]}), []
+    with Engine(stages, batch_size={"motion": 16}, decoders=1) as engine:
+        results_of(engine, videos[:1])
+        [runner] = engine._loaded["motion"].runtime.runners
+        runner.network.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+        together = results_of(engine, videos)
+        assert engine.provenance()["precision"] == {"motion": "float32"}
+    assert sizes == [16, 2]  # three videos of six differences
+    for key, row in run({"motion": specs["motion"]}, videos, batch_size=1).items():
+        assert_close(together[key]["features"], row["features"])
+
+
+def test_objects_added_later_use_stored_detections_and_give_the_same_row(specs, videos):
+    fused, video = run(specs, videos[:1]), videos[0]
+    stages = resolve_stages(specs)
+    assert stages["objects"].stored_inputs == ("detections",)
+    job = Job(video, frozenset(["objects"]), {"detections": fused[video.id, "detections"]})
+    with Engine(stages, decoders=1) as engine:
+        [outcome] = engine.run([job])
+        assert engine.provenance()["precision"].keys() == {"appearance", "motion"}
+    for name, array in fused[video.id, "objects"].items():
+        np.testing.assert_array_equal(outcome.result[name], array)
+
+
+def test_a_broken_video_fails_alone_in_every_stage(specs, videos, tmp_path):
+    (tmp_path / "broken.mp4").write_bytes(b"not a video")
+    rows = run(specs, [videos[0], item_of(tmp_path / "broken.mp4"), videos[2]])
+    assert {key for key, row in rows.items() if isinstance(row, Failure)} == {
+        ("broken.mp4", name) for name in specs
+    }
+
+
+def test_an_item_that_raises_or_overflows_fails_alone():
+    questions = ["1", "x", "65504", "70000", "nan", "2"]
+    rows = run(NUMBER, [Text(question, question) for question in questions])
+    assert [rows[q, "number"]["features"].tolist() for q in ("1", "65504", "2")] == [
+        [1],
+        [65504],
+        [2],
+    ]
+    assert rows["x", "number"].reason.startswith("ValueError: could not convert")
+    assert "overflows float16" in rows["70000", "number"].reason
+    assert "not finite" in rows["nan", "number"].reason
+
+
+def test_jobs_are_pulled_a_bounded_number_ahead():
+    numbers = count()
+    jobs = (Job(Text(str(n), "1"), frozenset(NUMBER)) for n in numbers)
+    with Engine(resolve_stages(NUMBER), decoders=1) as engine:
+        outcomes = list(islice(engine.run(jobs), 3000))
+    assert [outcome.item.id for outcome in outcomes] == [str(n) for n in range(3000)]
+    assert next(numbers) < 4200
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"detections": {"model": "owner/detr", "clips": 3}}, "same clips.*detections.clips=3"),
+        ({"motion": {"model": "tdn-resnet101"}}, "maps of whole frames"),
+        ({"detections": {"extractor": "audio", "model": "log-mel"}}, "no detector"),
+        ({"objects": {"inputs": ["appearance", "moton", "detections"]}}, "Did you mean 'motion'"),
+        ({"audio": {"model": "log-mel", "inputs": ["audio"]}}, "read each other"),
+        ({"text": {"model": "glove", "inputs": ["audio"]}}, "one reads text"),
+    ],
+)
+def test_stages_that_do_not_go_together_are_refused(specs, change, message):
+    with pytest.raises(Error, match=message):
+        resolve_stages(specs | change)
