@@ -25,6 +25,9 @@ _FORMATS = (
     "jpeg_pipe,png_pipe,webp_pipe,bmp_pipe,tiff_pipe,gif_pipe"
 )
 
+# PyAV 18, the last for Python 3.11, has to be told to accept tags that are not UTF-8.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
+
 packets_read = 0  # by this process: a decoder that hangs stops counting
 
 
@@ -42,12 +45,8 @@ def open_media(path: Path) -> InputContainer:
             raise MediaError("is empty (0 bytes)")
         options = {"fd": str(descriptor), "protocol_whitelist": "fd", "format_whitelist": _FORMATS}
         try:
-            return av.open(
-                "fd:",
-                container_options=options,
-                options={"max_pixels": str(MAX_PIXELS)},
-                metadata_errors="replace",
-            )
+            limits = {"max_pixels": str(MAX_PIXELS)}
+            return av.open("fd:", "r", options=limits, container_options=options, **_ANY_TAGS)
         except av.FFmpegError:
             raise MediaError(_why_unreadable(os.pread(descriptor, 64, 0))) from None
     finally:
