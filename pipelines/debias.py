@@ -9,10 +9,10 @@ import torch
 
 from reelcache.features.annotations import Annotations, Question
 from reelcache.features.errors import UsageError, some, unknown
+from reelcache.features.folders import new_folder
 from reelcache.features.predictions import read_scores
 from reelcache.features.sources import read_questions
 from reelcache.features.sources.splitting import SPLIT_NAMES
-from reelcache.pipelines.training import check_vacant
 from reelcache.train.pacs import analysis, effects, tasks
 from reelcache.train.pacs.settings import EffectSettings, Task
 from reelcache.train.scored import Scored, candidate_count
@@ -42,8 +42,6 @@ def debias(
         raise UsageError(
             f"debias needs PACS or a CSV of pairs of objects, and {source} is neither."
         )
-    if out is not None:
-        check_vacant(Path(out))
     branches = _read_logits(visual, "--visual"), _read_logits(audiovisual, "--audiovisual")
     task = _task_of(branches[0], data)
     every_row = by_split(tasks.task_questions(data, task))
@@ -54,7 +52,7 @@ def debias(
     def logits(questions: Sequence[Question]) -> list[torch.Tensor]:
         return [torch.tensor([b[q.id] for q in questions], dtype=torch.float64) for b in branches]
 
-    d = effects.fit_d(*logits(fit), torch.tensor([question.answer for question in fit]), parsed)
+    d = effects.fit_d(*logits(fit), parsed.fusion)
 
     def factual(questions: Sequence[Question]) -> Scored:
         outputs = effects.effect_outputs(*logits(questions), d, 0, parsed.fusion)
@@ -77,11 +75,13 @@ def debias(
         "warnings": _warnings(dropped.get(split, 0), split, fit),
     }
     if out is not None:
-        for name, rows in splits.items():
-            tasks.write_task_predictions(effects.with_tau(factual(rows), tau), Path(out), name)
         training = every_row.get("train", [])
         figures = analysis.analyse_effects(reported, factual(fit), tau, training, data)
-        Path(out, "debias.json").write_text(json.dumps({**result, "analysis": figures}, indent=1))
+        with new_folder(Path(out)) as folder:
+            for name, rows in splits.items():
+                tasks.write_task_predictions(effects.with_tau(factual(rows), tau), folder, name)
+            document = json.dumps({**result, "analysis": figures}, indent=1)
+            (folder / "debias.json").write_text(document, encoding="utf-8")
     return result
 
 

@@ -49,7 +49,7 @@ def sweep(
     rows = [
         replace(r, model=with_files_in(Path(file).absolute().parent, r.model)) for r in plan.rows
     ]
-    _check_rows(rows, opened, file)
+    check_rows(rows, opened, file)
     tasks = [
         _Task(row, seed, opened.location, seed_folder(out / _RUNS / row.folder, seed))
         for seed in plan.seeds
@@ -81,7 +81,7 @@ def sweep(
     return result | write_tables(result, out)
 
 
-def _check_rows(rows: list[Row], store: Store, file: str | Path) -> None:
+def check_rows(rows: list[Row], store: Store, file: str | Path) -> None:
     """A mistake in the last row should not wait for the others to train."""
     kinds = {}
     for row in rows:

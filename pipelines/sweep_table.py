@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from reelcache.features.errors import UsageError
+from reelcache.features.errors import UsageError, unknown
 from reelcache.features.spreadsheets import write_csv
 from reelcache.pipelines.sweep_file import Row, Sweep
 from reelcache.pipelines.training import combine_runs, mean_and_deviation
@@ -32,6 +32,10 @@ def summarise(plan: Sweep, runs: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
         if entrants:
             max(entrants, key=lambda figures: figures["selection_accuracy"])["chosen"] = True
     warnings = dict.fromkeys(line for figures in rows for line in figures.get("warnings", ()))
+    known = {group for figures in rows for group in figures.get("groups", ())}
+    warnings |= {
+        str(unknown("group", name, known)): None for name in plan.groups if name not in known
+    }
     about = {"title": plan.title, "note": plan.note, "seeds": plan.seeds, "groups": plan.groups}
     return {**about, "rows": rows, "warnings": list(warnings)}
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from reelcache.features.annotations import Question
 from reelcache.features.rows import Array
-from reelcache.train.columns import Column, Features, media_numbers
+from reelcache.train.columns import Column, Features, media_items, text_items
 from reelcache.train.interface import Batch, Input, Shapes, Stages
 from reelcache.train.scored import valid_candidates
 
@@ -43,15 +43,16 @@ class Batches:
         self.questions = questions
         self.device = device
         self.wait_seconds = 0.0  # that callers have spent waiting for batches
+        items = {"media": media_items(questions), "text": text_items(questions)}
         self._columns = {
-            name: Column(spec, questions, features, stages, shapes[name] if shapes else None)
+            name: Column(spec, items[spec.per], features, stages, shapes[name] if shapes else None)
             for name, spec in inputs.items()
         }
         self._tables: dict[str, Tensor] = {}
         self._starts: dict[str, Array] = {}
         self._on_cuda = device.type == "cuda"
         self._valid_NK = valid_candidates(questions)
-        self._media = media_numbers(questions)
+        self._media = items["media"].positions
         self._answers_N = np.array([-1 if q.answer is None else q.answer for q in questions])
 
     @property
@@ -161,7 +162,7 @@ def _starts(column: Column, positions: Array) -> Array:
 
 
 def _gather(table: Tensor, index: Tensor) -> Tensor:
-    rows = table.index_select(0, index.flatten()).unflatten(0, index.shape)
+    rows = table.index_select(0, index.view(-1)).view(*index.shape, *table.shape[1:])
     if rows.dtype == torch.bool:
         return rows
     return rows.float() if rows.is_floating_point() else rows.long()

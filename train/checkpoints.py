@@ -1,7 +1,6 @@
 """A run's weights, and the state from which it resumes. Both are safetensors files."""
 
 import json
-from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,22 +11,21 @@ from torch import Tensor, nn
 
 from reelcache.features.errors import Error
 from reelcache.features.store.storage import TEMPORARY_PREFIX
+from reelcache.train.optimizer import Optimizer
 from reelcache.train.runs import CHECKPOINTS, METRICS, Epoch, Run, best_epoch, weights_file
 
 _RESUME = f"{CHECKPOINTS}/resume.safetensors"
 
 
 def save_epoch(
-    run: Run, network: nn.Module, optimizer: torch.optim.Optimizer | None, history: list[Epoch]
+    run: Run, network: nn.Module, optimizer: Optimizer | None, history: list[Epoch]
 ) -> None:
     """In an order that a kill may cut anywhere. The final epoch needs no `optimizer`."""
     weights = _on_host(network.state_dict())
     if best_epoch(history) == len(history):
         run.write_bytes(weights_file(len(history)), save(weights))
     if optimizer is not None:
-        state = {f"network/{name}": tensor for name, tensor in weights.items()}
-        for number, moments in optimizer.state_dict()["state"].items():
-            state |= {f"{number}/{name}": tensor.cpu() for name, tensor in moments.items()}
+        state = weights | _on_host(optimizer.state_dict())
         run.write_bytes(_RESUME, save(state, {"history": json.dumps(history)}))
     run.write(METRICS, {"epochs": history})
     needed = {run.weights_path, run.folder / _RESUME if optimizer else None}
@@ -36,19 +34,14 @@ def save_epoch(
             path.unlink()
 
 
-def resume(run: Run, network: nn.Module, optimizer: torch.optim.Optimizer) -> list[Epoch]:
+def resume(run: Run, network: nn.Module, optimizer: Optimizer) -> list[Epoch]:
     """Restore both to the end of the last saved epoch, and return the epochs so far."""
     path = run.folder / _RESUME
     if not path.exists():
         return []
     tensors, metadata = _read(path)
-    groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for key, tensor in tensors.items():
-        group, _, name = key.partition("/")
-        groups[group][name] = tensor
-    _load(network, groups.pop("network"), path)
-    state = {int(number): moments for number, moments in groups.items()}
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+    optimizer.load_state_dict({name: tensors.pop(name) for name in optimizer.state_dict()})
+    _load(network, tensors, path)
     history: list[Epoch] = json.loads(metadata["history"])
     return history
 

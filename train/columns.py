@@ -1,7 +1,7 @@
 """The rows of one `Input` for a list of questions, read from a store or from given rows."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -56,21 +56,29 @@ def ids_read(question: Question, reads: str) -> Sequence[str]:
     return question.media if reads == "media" else [text.id for text in question.texts]
 
 
+class Items(NamedTuple):
+    """The videos, or the texts, of some questions: each once."""
+
+    items: Sequence[str | Text]
+    ids: Sequence[str]
+    media_ids: Sequence[str]  # of each one's video
+    positions: Array  # of each question's items among them, laid out as in a batch
+
+
 class Column:
-    """Each video or text once. `positions` finds a question's rows, laid out as in a batch."""
+    """A row for each item."""
 
     def __init__(
         self,
         spec: Input,
-        questions: Sequence[Question],
+        items: Items,
         features: Features,
         stages: Stages,
         shape: tuple[int, ...] | None = None,
     ) -> None:
         self.spec = spec
         self._arrays = [features[name] for name in spec.arrays]
-        self._items, owners, self.positions = _index(questions, spec.per)
-        own_ids = [item.id if isinstance(item, Text) else item for item in self._items]
+        self._items, own_ids, owners, self.positions = items
         self._ids = [
             own_ids if stages[stage_of(name)].reads == spec.per else owners for name in spec.arrays
         ]
@@ -137,23 +145,24 @@ class Column:
         return lengths
 
 
-def _index(questions: Sequence[Question], per: str) -> tuple[list[Any], list[str], Array]:
-    """The distinct items, the video of each, and each question's positions among them."""
-    if per == "media":
-        numbers: dict[str, int] = {}
-        positions = np.array(
-            [[numbers.setdefault(id, len(numbers)) for id in q.media] for q in questions]
-        )
-        pairs = positions.shape[1] > 1
-        return list(numbers), list(numbers), positions if pairs else positions[:, 0]
-    texts = [question.texts for question in questions]
-    counts = np.array([len(group) for group in texts])
+def media_items(questions: Sequence[Question]) -> Items:
+    numbers: dict[str, int] = {}
+    positions = np.array(
+        [[numbers.setdefault(id, len(numbers)) for id in question.media] for question in questions]
+    )
+    ids = list(numbers)
+    return Items(ids, ids, ids, positions if positions.shape[1] > 1 else positions[:, 0])
+
+
+def text_items(questions: Sequence[Question]) -> Items:
+    groups = [question.texts for question in questions]
+    counts = np.array([len(group) for group in groups])
     slots = np.arange(counts.max())
     positions = (counts.cumsum() - counts)[:, None] + np.where(slots < counts[:, None], slots, 0)
-    items = [text for group in texts for text in group]
-    owners = [q.media[0] for q, group in zip(questions, texts, strict=True) for _ in group]
-    return items, owners, positions if questions[0].choices else positions[:, 0]
-
-
-def media_numbers(questions: Sequence[Question]) -> Array:
-    return _index(questions, "media")[2]
+    texts = [text for group in groups for text in group]
+    return Items(
+        texts,
+        [text.id for text in texts],
+        [q.media[0] for q, group in zip(questions, groups, strict=True) for _ in group],
+        positions if questions[0].choices else positions[:, 0],
+    )

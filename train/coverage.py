@@ -27,6 +27,14 @@ def stages_read(inputs: Mapping[str, Input]) -> list[str]:
     return sorted({stage_of(name) for spec in inputs.values() for name in spec.arrays})
 
 
+def upstream_stages(data: Dataset, stages: Stages) -> dict[str, StageRecord]:
+    """The other stages that `stages` were computed from, however indirectly."""
+    known = dict(stages)
+    while new := {n for r in known.values() for n in r.inputs if n in data.stages} - known.keys():
+        known |= {name: data.stages[name] for name in sorted(new)}
+    return {name: record for name, record in known.items() if name not in stages}
+
+
 def for_scoring(inputs: Mapping[str, Input]) -> dict[str, Input]:
     return {name: spec for name, spec in inputs.items() if not spec.training_only}
 

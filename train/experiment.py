@@ -80,6 +80,7 @@ class Experiment:
             missing=self._missing,
             stages=self._stages,
             arrays=self._arrays,
+            upstream=coverage.upstream_stages(self._data, self._stages),
             scoring_stages=coverage.stages_read(self._scoring_inputs),
             shapes=self._train.shapes,
             versions={"torch": torch.__version__, "device": self._device.type},

@@ -71,7 +71,7 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def losses(self, batch: Batch, phase: Any) -> Mapping[str, Tensor]:
-        """Named scalars, already weighted. The loop minimises their sum and logs each."""
+        """Weighted scalars, under the same names throughout a phase. Their sum is minimised."""
 
     def phase(self, epoch: int) -> Hashable:
         """All that `losses` needs to know about an epoch, which counts from 0."""

@@ -24,6 +24,7 @@ from reelcache.train.settings import TrainSettings
 from reelcache.train.steps import Stepper, make_stepper
 
 _STEPS_BETWEEN_CHECKS = 200  # looking at the loss waits for the device
+_WITHOUT_GRADIENTS = 4  # times as many questions fit in a batch
 
 
 class NonFiniteError(Error):
@@ -40,23 +41,22 @@ def fit(
     select: Batches | None,
     weights_N: Array | None = None,
 ) -> None:
-    """Train the epochs that `run` lacks. The seed and an epoch's number fix its randomness."""
+    """Train the epochs that `run` lacks."""
     stepper = make_stepper(network, settings, train.device)
     history = checkpoints.resume(run, network, stepper.optimizer)
     if history:
         notify(f"Resuming {run.folder} after epoch {len(history)}.")
     else:
-        network.prepare(train.in_order(settings.batch_size))
+        network.prepare(train.in_order(_WITHOUT_GRADIENTS * settings.batch_size))
     start_events(run.folder, history)
     count = len(train.questions)
     total = (settings.epochs - len(history)) * count
-    with progress(f"{run.model}, seed {settings.seed}", total, "questions") as advance:
+    with progress(f"Seed {settings.seed}", total, "questions") as advance:
         for epoch in range(len(history), settings.epochs):
             started, waited = time.perf_counter(), train.wait_seconds
-            rng = np.random.default_rng([settings.seed, epoch])
-            torch.manual_seed(int(rng.integers(2**63)))
+            rng = seed_epoch(settings.seed, epoch)
             rate = learning_rate(settings, history)
-            stepper.set_rate(rate)
+            stepper.optimizer.set_rate(rate)
             batch_rows = epoch_batches(count, settings.batch_size, rng, weights_N)
             try:
                 network.train()
@@ -95,7 +95,7 @@ def score(network: Network, batches: Batches, kind: Kind, batch_size: int) -> Sc
     network.eval()
     pieces: dict[str, list[Tensor]] = defaultdict(list)
     with torch.no_grad():
-        for batch in batches.in_order(batch_size):
+        for batch in batches.in_order(_WITHOUT_GRADIENTS * batch_size):
             for name, values_BK in network.outputs(batch).items():
                 pieces[name].append(values_BK.masked_fill(~batch["valid"], 0))
     outputs = {name: torch.cat(values).cpu().numpy() for name, values in pieces.items()}
@@ -104,6 +104,13 @@ def score(network: Network, batches: Batches, kind: Kind, batch_size: int) -> Sc
         question = batches.questions[finite_N.argmin()]
         raise NonFiniteError(f"the scores of question {question.id} are not finite")
     return Scored(kind, batches.questions, outputs)
+
+
+def seed_epoch(seed: int, epoch: int) -> np.random.Generator:
+    """Seeds torch, and returns the generator that shuffles. So no random state needs saving."""
+    rng = np.random.default_rng([seed, epoch])
+    torch.manual_seed(int(rng.integers(2**63)))
+    return rng
 
 
 def epoch_batches(

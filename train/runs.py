@@ -5,10 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypedDict
+from typing import Any, Self
 from urllib.parse import quote
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from reelcache.features.annotations import Kind
 from reelcache.features.documents import read_json
@@ -39,6 +40,9 @@ class Epoch(TypedDict):
     data_wait_seconds: float
 
 
+_HISTORY = TypeAdapter(list[Epoch])
+
+
 class Record(BaseModel):
     """What a run is. It is written before the first step and never changed."""
 
@@ -56,6 +60,7 @@ class Record(BaseModel):
     missing: dict[str, dict[str, str]]  # stage, id and reason, for the questions that were skipped
     stages: dict[str, StageRecord]
     arrays: list[str]  # "stage.array", for each array of those stages
+    upstream: dict[str, StageRecord]  # further stages that those were computed from
     scoring_stages: list[str]  # those needed to answer; the others only train and explain
     shapes: dict[str, tuple[int, ...]]
     versions: dict[str, str]
@@ -93,8 +98,10 @@ class Run:
 
     @property
     def history(self) -> list[Epoch]:
-        epochs: list[Epoch] = self._optional(METRICS).get("epochs", [])
-        return epochs
+        try:
+            return _HISTORY.validate_python(self._optional(METRICS).get("epochs", []))
+        except ValidationError:
+            raise UsageError(f"{self.folder / METRICS} is damaged. Copy the run again.") from None
 
     @property
     def is_finished(self) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from reelcache.features.errors import UsageError
 from reelcache.train.interface import Batch, Network
+from reelcache.train.optimizer import Optimizer
 from reelcache.train.settings import TrainSettings
 
 _WARM_UP_STEPS = 3  # of each shape, so that lazy state exists before a capture
@@ -17,53 +18,30 @@ class Stepper:
     def __init__(self, network: Network, settings: TrainSettings, device: torch.device) -> None:
         self._network = network
         self._device = device
-        self._clip_norm = settings.clip_norm
-        self._parameters = [p for p in network.parameters() if p.requires_grad]
-        on_cuda = device.type == "cuda"
         self._half = (
-            on_cuda
+            device.type == "cuda"
             and settings.precision == "auto"
             and torch.cuda.is_bf16_supported(including_emulation=False)
         )
-        self.optimizer = torch.optim.Adam(
-            self._parameters,
-            # A graph would freeze a number, but reads a tensor anew.
-            lr=torch.tensor(settings.lr, device=device) if on_cuda else settings.lr,
-            weight_decay=settings.weight_decay,
-            decoupled_weight_decay=settings.optimizer == "adamw",
-            fused=True,
-        )
-        self._sums: dict[str, Tensor] = {}
-        self._names: dict[Hashable, list[str]] = {}  # of the losses of each phase
-
-    def set_rate(self, rate: float) -> None:
-        group = self.optimizer.param_groups[0]
-        if isinstance(group["lr"], Tensor):
-            group["lr"].fill_(rate)
-        else:
-            group["lr"] = rate
+        self.optimizer = Optimizer(network.named_parameters(), settings)
+        self._sums: dict[Hashable, tuple[list[str], Tensor]] = {}  # by phase: names, and sums
 
     def step(self, batch: Batch, phase: Hashable) -> None:
-        self.optimizer.zero_grad()
         with torch.autocast(self._device.type, torch.bfloat16, self._half, cache_enabled=False):
             losses = self._network.losses(batch, phase)
-        first, *others = losses.values()
-        sum(others, first).backward()
-        if self._clip_norm is not None:
-            torch.nn.utils.clip_grad_norm_(self._parameters, self._clip_norm)
+        stacked = torch.stack(list(losses.values()))
+        stacked.sum().backward()
         self.optimizer.step()
-        self._names[phase] = list(losses)
-        for name, loss in losses.items():
-            if name not in self._sums:
-                self._sums[name] = torch.zeros((), dtype=torch.float64, device=self._device)
-            self._sums[name] += loss.detach()
+        if phase not in self._sums:
+            self._sums[phase] = list(losses), torch.zeros_like(stacked, dtype=torch.float32)
+        self._sums[phase][1].add_(stacked.detach())
 
     def take_loss_sums(self, phase: Hashable) -> dict[str, float]:
         """Each loss summed since the last call. This waits for the device."""
-        sums = {name: self._sums[name].item() for name in self._names[phase]}
-        for total in self._sums.values():
-            total.zero_()
-        return sums
+        names, sums = self._sums[phase]
+        values = sums.tolist()
+        sums.zero_()
+        return dict(zip(names, values, strict=True))
 
 
 class GraphStepper(Stepper):
@@ -96,8 +74,6 @@ class GraphStepper(Stepper):
     def _capture(self, batch: Batch, phase: Hashable) -> tuple[torch.cuda.CUDAGraph, Batch]:
         graph = torch.cuda.CUDAGraph()
         inputs = {name: tensor.clone() for name, tensor in batch.items()}
-        # Fused Adam runs the same either way, but warns if this is set outside a capture.
-        self.optimizer.param_groups[0]["capturable"] = True
         try:
             # "thread_local" lets the prefetching threads pin memory meanwhile.
             with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
@@ -107,8 +83,6 @@ class GraphStepper(Stepper):
                 f"This step cannot be captured as a CUDA graph ({str(error).splitlines()[0]}). "
                 "Run the command again with --set cuda_graphs=false; it resumes."
             ) from error
-        finally:
-            self.optimizer.param_groups[0]["capturable"] = False
         return graph, inputs
 
 

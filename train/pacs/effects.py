@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reelcache.features.rows import Array
-from reelcache.train.pacs.settings import EffectSettings, Fusion
+from reelcache.train.pacs.settings import Fusion
 from reelcache.train.scored import Scored
 
 TAUS = tuple(step / 10 for step in range(11))
@@ -27,32 +27,36 @@ def cfpacr_losses(
     visual_BK: Tensor, audiovisual_BK: Tensor, d: Tensor, answer_B: Tensor, fusion: Fusion
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The factual and counterfactual cross-entropies (Eq. 9) and the KL term (Eq. 10)."""
-    log_p_BK = fuse(visual_BK, audiovisual_BK, fusion).log_softmax(-1)
-    # The KL term only scales d. Let into the branches, it would pull the factual scores to it.
-    log_q_BK = fuse(visual_BK.detach(), d, fusion).log_softmax(-1)
+    factual_BK = fuse(visual_BK, audiovisual_BK, fusion)
     return (
-        F.nll_loss(log_p_BK, answer_B),
+        F.cross_entropy(factual_BK, answer_B),
         F.cross_entropy(fuse(visual_BK, d, fusion), answer_B),
-        F.kl_div(log_q_BK, log_p_BK.detach(), reduction="batchmean", log_target=True),
+        _kl_term(factual_BK, visual_BK, d, fusion),
     )
 
 
-def fit_d(
-    visual_NK: Tensor, audiovisual_NK: Tensor, answer_N: Tensor, settings: EffectSettings
-) -> Tensor:
-    """The d that minimises the loss for frozen branches."""
-    classes = visual_NK.shape[1]
+def _kl_term(factual_BK: Tensor, visual_BK: Tensor, d: Tensor, fusion: Fusion) -> Tensor:
+    """It only sets d. Let into the branches, it would pull the factual scores towards the bias."""
+    log_q_BK = fuse(visual_BK.detach(), d, fusion).log_softmax(-1)
+    log_p_BK = factual_BK.detach().log_softmax(-1)
+    return F.kl_div(log_q_BK, log_p_BK, reduction="batchmean", log_target=True)
+
+
+def fit_d(visual_NK: Tensor, audiovisual_NK: Tensor, fusion: Fusion) -> Tensor:
+    """d for frozen branches, by the KL term alone.
+
+    Where the visual scores mislead, the cross-entropy would drive d up until the counterfactual
+    scores are flat, and leave nothing to subtract.
+    """
+    factual_NK, classes = fuse(visual_NK, audiovisual_NK, fusion), visual_NK.shape[1]
     d = visual_NK.new_zeros(classes if classes > 2 else 1, requires_grad=True)
     optimizer = torch.optim.LBFGS([d], max_iter=200, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        _, counterfactual, kl = cfpacr_losses(
-            visual_NK, audiovisual_NK, d, answer_N, settings.fusion
-        )
-        total = settings.beta * counterfactual + settings.gamma * kl
-        total.backward()
-        return total
+        kl = _kl_term(factual_NK, visual_NK, d, fusion)
+        kl.backward()
+        return kl
 
     optimizer.step(loss)
     return d.detach()

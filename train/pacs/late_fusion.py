@@ -44,29 +44,26 @@ class _ProductHead(nn.Module):
         width, dropout = setup.settings.width, setup.settings.dropout
         self.classes = setup.classes
         names = [name for name in setup.modalities if name != "question"]
-        self.parts = nn.ModuleList(Standardise(name, shapes) for name in names)
         self.object = self.question = None
         if names:
+            joined = Standardise(names, shapes)
             self.object = nn.Sequential(
-                nn.Linear(sum(shapes[name][0] for name in names), width),
-                nn.ReLU(),
-                nn.Dropout(dropout),
+                joined, nn.Linear(joined.width, width), nn.ReLU(), nn.Dropout(dropout)
             )
         if "question" in setup.modalities:
-            self.question = nn.Sequential(
-                Standardise("question", shapes), nn.Linear(shapes["question"][0], width)
-            )
+            question = Standardise(["question"], shapes)
+            self.question = nn.Sequential(question, nn.Linear(question.width, width))
         self.out = nn.Linear(width, setup.classes or 1)
 
     def forward(self, batch: Batch) -> Tensor:
-        hidden_B2H = self.out.weight.new_ones(*batch["media"].shape, self.out.in_features)
-        if self.object is not None:
-            objects_B2D = torch.cat([part(batch) for part in self.parts], -1)
-            hidden_B2H = self.object(objects_B2D[:, :1] if self.classes else objects_B2D)
+        if self.object is None:
+            hidden_B2H = torch.ones_like(batch["media"], dtype=torch.float32)[..., None]
+        else:
+            hidden_B2H = self.object(batch)
         if self.question is not None:
             hidden_B2H = hidden_B2H * self.question(batch)[:, None]
-        scores_BK: Tensor = self.out(hidden_B2H).flatten(1)
-        return scores_BK
+        scores_B2K: Tensor = self.out(hidden_B2H)
+        return scores_B2K[:, 0] if self.classes else scores_B2K.flatten(1)
 
 
 class _PaperHead(nn.Module):

@@ -49,6 +49,8 @@ class _OnBranches(Network):
         for batch in batches if norms else ():
             for branch, norm in norms:
                 norm.observe(branch.view(batch))
+        for _, norm in norms:
+            norm.settle()
 
 
 class Alone(_OnBranches):

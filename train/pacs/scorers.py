@@ -4,7 +4,7 @@ Axes: B questions, 2 objects, K candidates (the 2 objects, or 18 materials), D a
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -84,35 +84,51 @@ def _first_vector(_: object, row: Array) -> Array:
 
 
 class Standardise(nn.Module):
-    """Centres the input `name` on the training rows and gives it unit variance as a whole.
+    """Concatenates the named inputs, each centred and of unit variance as a whole in training.
 
-    Encoders differ a hundredfold in scale. Unlike batch norm this is right after a few steps, and
-    leaves a nearly constant feature small.
+    Encoders differ a hundredfold in scale. Unlike batch norm this is right from the first step,
+    and leaves a nearly constant feature small.
     """
 
-    mean_D: Tensor
-    scale: Tensor
+    scale_D: Tensor
+    shift_D: Tensor
 
-    def __init__(self, name: str, shapes: Shapes) -> None:
+    def __init__(self, names: Sequence[str], shapes: Shapes) -> None:
         super().__init__()
-        self.name = name
-        self.register_buffer("mean_D", torch.zeros(shapes[name][-1]))
-        self.register_buffer("scale", torch.ones(()))
-        self._sums: Tensor | int = 0  # of ones, values and squares
+        self.names, self._widths = names, [shapes[name][-1] for name in names]
+        self.width = sum(self._widths)
+        self.register_buffer("scale_D", torch.ones(self.width))
+        self.register_buffer("shift_D", torch.zeros(self.width))
+        self._moments: list[tuple[int, Tensor, Tensor]] = []
 
     def forward(self, batch: Batch) -> Tensor:
-        return (batch[self.name] - self.mean_D) * self.scale
+        return torch.addcmul(self.shift_D, self._joined(batch), self.scale_D)
 
     def observe(self, batch: Batch) -> None:
-        values = batch[self.name]
-        if (lengths := batch.get(f"{self.name}.lengths")) is not None:
+        values = self._joined(batch)
+        if (lengths := batch.get(f"{self.names[0]}.lengths")) is not None:
             values = values[~padding_mask(values, lengths)]
-        values_ND = values.flatten(0, -2).double()
-        self._sums += torch.stack([(values_ND**power).sum(0) for power in range(3)])
-        count_D, sum_D, squares_D = self._sums
-        self.mean_D.copy_(sum_D / count_D)
-        variance = (squares_D / count_D - (sum_D / count_D) ** 2).mean()
-        self.scale.copy_(torch.where(variance > 1e-12, variance.rsqrt(), 1))
+        values_ND = values.flatten(0, -2)
+        mean_D = values_ND.mean(0)
+        self._moments.append((len(values_ND), mean_D, (values_ND - mean_D).square().mean(0)))
+
+    def settle(self) -> None:
+        """Take the statistics of all that was observed."""
+        counts, means, variances = zip(*self._moments, strict=True)
+        self._moments = []
+        means_BD = torch.stack(means)
+        shares_B = means_BD.new_tensor(counts) / sum(counts)
+        mean_D = shares_B @ means_BD
+        variance_D = shares_B @ (torch.stack(variances) + (means_BD - mean_D).square())
+        whole_D = torch.cat(
+            [part.mean().expand_as(part) for part in variance_D.split(self._widths)]
+        )
+        self.scale_D.copy_(torch.where(whole_D > 1e-10, whole_D.rsqrt(), 1))
+        self.shift_D.copy_(-mean_D * self.scale_D)
+
+    def _joined(self, batch: Batch) -> Tensor:
+        parts = [batch[name] for name in self.names]
+        return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
 
 def padding_mask(tokens: Tensor, lengths: Tensor) -> Tensor:

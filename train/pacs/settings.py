@@ -42,10 +42,10 @@ class EffectSettings(Settings):
     """What CF-PACR adds, whether its branches are trained or frozen."""
 
     fusion: Fusion = "logsum"
-    beta: float = Field(1, ge=0)
-    gamma: float = Field(1, ge=0)
     tau: Annotated[float, Field(ge=0)] | None = None  # by default chosen, never on reported rows
 
 
 class CfpacrSettings(PacsSettings, EffectSettings):
-    alpha: float = Field(1, ge=0)
+    alpha: float = Field(1, ge=0)  # weighs the factual cross-entropy,
+    beta: float = Field(1, ge=0)  # the counterfactual one,
+    gamma: float = Field(1, ge=0)  # and the KL term

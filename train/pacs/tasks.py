@@ -63,7 +63,8 @@ def _as_material_row(question: Question) -> Question:
 
 def material_pair(question: Question, annotations: Annotations) -> tuple[str, ...]:
     """The unordered pair of first-listed materials, by which the paper counts combinations."""
-    return tuple(sorted((*annotations.media[id].labels, "")[0] for id in question.media))
+    firsts = ((*annotations.media[id].labels, "other")[0] for id in question.media)
+    return tuple(sorted(MATERIALS[material_class(material)] for material in firsts))
 
 
 def rebalancing_weights(

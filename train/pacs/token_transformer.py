@@ -56,7 +56,7 @@ class TokenTransformer(Scorer):
         # Each projection's bias marks its modality.
         self.embed = nn.ModuleDict(
             {
-                name: nn.Sequential(Standardise(name, shapes), nn.Linear(shape[-1], width))
+                name: nn.Sequential(Standardise([name], shapes), nn.Linear(shape[-1], width))
                 for name, shape in shapes.items()
             }
         )

@@ -1,0 +1,123 @@
+import csv
+import json
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import yaml
+
+from reelcache.features.errors import UsageError
+from reelcache.features.store import Store
+from reelcache.pipelines.dask_cluster import local_cluster
+from reelcache.pipelines.sweep import check_rows, sweep
+from reelcache.pipelines.sweep_file import read_sweep
+from reelcache.train.experiment import Experiment
+from reelcache.train.runs import Run
+from tests.train.pairs import write_pairs
+
+SHIPPED = sorted((Path(__file__).parents[2] / "sweeps").glob("pacs-*.yaml"))
+PLAN = """
+title: A <b>|test
+dataset: pairs
+seeds: [3, 5]
+settings: {epochs: 4, width: 16, lr: 1e-2}
+groups: [qa]
+rows:
+  - {name: =Blind|, model: late-fusion, settings: {inputs: question}, paper: 51.2}
+  - {model: cfpacr+late-fusion, grid: {lr: [1e-9, 1e-2]}, baseline: =Blind|, paper: 57.8 ± 0.9}
+"""
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return write_pairs(tmp_path_factory.mktemp("store"))
+
+
+def plan_file(folder, **changes):
+    path = folder / "plan.yaml"
+    path.write_text(yaml.safe_dump(yaml.safe_load(PLAN) | changes))
+    return path
+
+
+def test_the_table_and_its_resumption(store, tmp_path, monkeypatch):
+    plan, out = plan_file(tmp_path), tmp_path / "out"
+    result = sweep(plan, store, out, report=False)
+    blind, untrained, trained = result["rows"]
+    assert (blind["accuracy"], blind["deviation"], blind["seeds"]) == (50, 0, 2)
+    assert (trained["accuracy"], trained["gain"]) == (100, {"points": 50, "interval": [50, 50]})
+    assert trained["chosen"] and "chosen" not in untrained
+
+    markdown = (out / "table.md").read_text()
+    assert markdown.startswith(r"# A \<b\>\|test")
+    assert r"| =Blind\| | 50.00 | 50.00 ± 0.00 | 50.00 to 50.00 |  |  | 50.00 | 51.20 |" in markdown
+    assert "+50.00 (+50.00 to +50.00)" in markdown and "57.8 ± 0.9" in markdown
+    lines = list(csv.DictReader((out / "table.csv").read_text("utf-8-sig").splitlines()))
+    assert (lines[0]["name"], lines[2]["gain_low"], lines[2]["qa"]) == ("'=Blind|", "50.0", "100.0")
+
+    unfinished, seen, train = next(out.glob("runs/blind-*/seed-5")), [], Experiment.train
+    (unfinished / "result.json").unlink()
+    monkeypatch.setattr(Experiment, "train", lambda *a: seen.append(a[1].folder) or train(*a))
+    assert sweep(plan, store, out, report=False) == result
+    assert seen == [unfinished]
+
+
+def test_dask_workers_give_what_one_process_gives(store, tmp_path, monkeypatch):
+    @contextmanager
+    def two_workers(gpus, scheduler):
+        with local_cluster(["cpu", "cpu"]) as cluster:
+            yield cluster
+
+    plan = plan_file(tmp_path, rows=[{"model": "late-fusion"}])
+    sweep(plan, store, tmp_path / "alone", report=False, gpus="none")
+    monkeypatch.setattr("reelcache.pipelines.sweep.open_cluster", two_workers)
+    sweep(plan, store, tmp_path / "spread", report=False)
+    alone, spread = (Run.open_all(next(tmp_path.glob(f"{n}/runs/*"))) for n in ("alone", "spread"))
+    for expected, found in zip(alone, spread, strict=True):
+        assert found.scored().scores == pytest.approx(expected.scored().scores, abs=1e-3)
+
+
+def test_a_diverged_run_fails_alone(cli, store, tmp_path):
+    rows = [{"model": "late-fusion", "grid": {"lr": [1e30, 0.01]}}]
+    command = [
+        "sweep",
+        plan_file(tmp_path, rows=rows, groups=["qaa"]),
+        "--store",
+        store,
+        "--out",
+        tmp_path / "out",
+    ]
+    result = json.loads(cli(*command, "--seeds", 1, "--json", status=1).stdout)
+    assert [row["accuracy"] for row in result["rows"]] == [None, 100]
+    assert "not finite" in result["failures"][0]["reason"]
+    assert "Did you mean 'qa'" in result["warnings"][0]
+    assert "failed" in Path(result["markdown"]).read_text()
+    assert len(list(tmp_path.glob("out/runs/*/seed-0/report.html"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"seed": 3}, "Did you mean 'seeds'"),
+        ({"seeds": []}, "no seeds"),
+        ({"dataset": None}, "--dataset"),
+        ({"settings": {"seed": 1}}, "takes `seeds`"),
+        ({"rows": [{"model": "clip"}, {"model": "clip"}]}, "two rows named 'clip'"),
+        ({"rows": [{"model": "clip", "baseline": "clap"}]}, "Did you mean 'clip'"),
+        ({"rows": [{"model": "clip", "gird": {}}]}, "row 1.*Did you mean 'grid'"),
+        ({"rows": [{"model": "clip", "grid": {"lr": []}}]}, "no value for lr"),
+        ({"rows": [{"model": "clip", "grid": {"lr": [1, -1]}}]}, "row 'clip lr=-1'"),
+        ({"rows": [{"model": "clip"}, {"model": "clipp"}]}, "row 'clipp'"),
+        ({"rows": [{"model": "clip", "grid": {k: [*range(99)] for k in "abcdef"}}]}, "smaller"),
+    ],
+)
+def test_mistakes_are_found_before_any_training(store, tmp_path, changes, message):
+    with pytest.raises(UsageError, match=message):
+        sweep(plan_file(tmp_path, **changes), store, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("file", SHIPPED, ids=lambda file: file.stem)
+def test_the_shipped_sweeps_are_valid(store, file):
+    rows = read_sweep(file, "pairs").rows
+    assert len({row.folder for row in rows}) == len(rows) >= 8
+    check_rows(rows, Store.open(store), file)
