@@ -28,7 +28,8 @@ def line_chart(
         for points in lines.values()
     ]
     axes.axvline(chosen, color=_GREY, linestyle=(0, (3, 3)), linewidth=1)
-    axes.xaxis.set_major_locator(MaxNLocator(8, integer=isinstance(chosen, int), min_n_ticks=1))
+    ticks = MaxNLocator(8, steps=[1, 2, 5, 10], integer=isinstance(chosen, int), min_n_ticks=1)
+    axes.xaxis.set_major_locator(ticks)
     axes.set_xlabel(x_label, color=_GREY)
     axes.grid(axis="y", color="#e6e9ee")
     axes.spines[["top", "right", "left"]].set_visible(False)
