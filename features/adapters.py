@@ -60,7 +60,7 @@ def _padded(arrays: Sequence[Array]) -> Array:
     shape = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
     padded = np.zeros((len(arrays), *shape), arrays[0].dtype)
     for index, array in enumerate(arrays):
-        padded[(index, *map(slice, array.shape))] = array
+        padded[index, ...][tuple(map(slice, array.shape))] = array
     return padded
 
 
@@ -158,4 +158,4 @@ class _Stacked:
         rows, *within = index if isinstance(index, tuple) else (index,)
         if isinstance(rows, slice):
             return self._feature.batch(self._ids[rows])[(slice(None), *within)]
-        return self._feature[self._ids[rows]][tuple(within)]
+        return np.asarray(self._feature[self._ids[rows]][tuple(within)])

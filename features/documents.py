@@ -1,11 +1,17 @@
 """Reads users' text and JSON files, with errors in their terms."""
 
 import json
+import re
 from collections import Counter
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from reelcache.features.errors import UsageError
+
+_SPACES = dict.fromkeys(map(ord, "\xa0\u2007\u202f"), " ")
+_WHOLE = re.compile(r"[+-]?\d{1,19}(?:[.,]00?|(?:[.,]\d{1,19})?[eE]\+\d\d)?")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -52,12 +58,19 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
+def plain_text(text: str) -> str:
+    """One spelling for texts that look the same: no-break spaces, and accents typed in two ways."""
+    return text.strip() if text.isascii() else normalize("NFC", text.translate(_SPACES)).strip()
+
+
 def whole_number(value: object) -> int | None:
-    """The integer in 2, 2.0, "2" or "2.0", which is what pandas and spreadsheets make of a 2."""
+    """The integer in 2, 2.0, "2", "2,0" or "2E+00": what pandas and spreadsheets make of a 2."""
     if isinstance(value, str):
-        digits, _, decimals = value.strip().replace(",", ".").partition(".")
-        plain = digits.removeprefix("-").isdecimal() and len(digits) < 20
-        return int(digits) if plain and decimals in ("", "0", "00") else None
+        if value.isdecimal() and len(value) < 20:
+            return int(value)
+        written = _WHOLE.fullmatch(value.strip())
+        number = Decimal(written[0].replace(",", ".")) if written else None
+        return int(number) if number is not None and number == int(number) else None
     if isinstance(value, float):
         return int(value) if value.is_integer() else None
     return value if type(value) is int else None

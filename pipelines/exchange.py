@@ -118,7 +118,7 @@ def _write(
                     )
                 kind = "imported" if is_new else "cached"
                 outcomes[stage][id] = "absent" if isinstance(result, Absent) else kind
-                advance()
+                advance(not isinstance(result, Absent))
     stages = {}
     for stage, by_id in outcomes.items():
         counts = defaultdict(int, imported=0, cached=0, absent=0, failed=0)

@@ -21,28 +21,31 @@ def score(
     labels: str | Path | None = None,
 ) -> dict[str, Any]:
     """Accuracy in percent on `split`: by default val, or the one split that the file answers."""
-    found = read_questions(source, labels)
-    annotations = found.annotations
-    if not annotations.questions:
+    found = read_questions(source, labels, only=split or "val")
+    kind = found.annotations.kind
+    if kind == "media":
         raise UsageError(f"{source} holds media and no questions, so there is nothing to score.")
-    chosen = read_predictions(annotations.kind, Path(predictions))
+    chosen = read_predictions(kind, Path(predictions))
+    if not chosen or not chosen.keys() <= found.annotations.questions.keys():
+        found = read_questions(source, labels)
+    annotations = found.annotations
     known = [annotations.questions[id] for id in chosen if id in annotations.questions]
     split = _choose_split(annotations, known, split)
     questions = _asked(annotations, known, split)
     if all(question.answer is None for question in questions):
-        hint = " Give a label file with --labels." * (annotations.kind == "pacs")
+        hint = " Give a label file with --labels." * (kind == "pacs")
         raise UsageError(f"These {split} questions of {source} have no labels to score by.{hint}")
     _check_range(Path(predictions), questions, chosen)
 
     other_splits = {question.id for question in known if question.split != split}
     chosen = {id: choice for id, choice in chosen.items() if id not in other_splits}
     try:
-        result = score_predictions(annotations.kind, questions, chosen)
+        result = score_predictions(kind, questions, chosen)
     except UsageError as error:
         raise UsageError(f"{predictions}, on the {split} split: {error}") from None
     for note in found.notes:
         notify(note)
-    interval = bootstrap_interval(annotations.kind, questions, chosen)
+    interval = bootstrap_interval(kind, questions, chosen)
     return {**result, "interval": list(interval), "split": split}
 
 

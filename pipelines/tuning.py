@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from reelcache.features.annotations import Annotations, Question
+from reelcache.features.documents import read_json
 from reelcache.features.errors import UsageError, some
 from reelcache.features.folders import new_folder
 from reelcache.features.hashing import digest_json
 from reelcache.features.metrics import bootstrap_interval, score_predictions
 from reelcache.features.progress import notify
 from reelcache.features.sources import read_questions
+
+_RECORD = "tuning.json"  # the text stage copies it into the store
 
 
 def tune_text(
@@ -45,6 +48,8 @@ def tune_text(
     from reelcache.train.text_tuning import TextTuner, TuningSettings
 
     parsed = TuningSettings.parse(settings or {}, "tune-text")
+    base_record = Path(model) / _RECORD
+    earlier = {"earlier": read_json(base_record)} if base_record.is_file() else {}
     with new_folder(Path(out)) as folder:
         tuner = TextTuner(str(model), parsed)
         started = time.perf_counter()
@@ -58,11 +63,10 @@ def tune_text(
             "ids_digest": digest_json(sorted(question.id for question in training)),
             "pooling": "mean",
             "settings": parsed.model_dump(exclude={"device", "precision"}) | {"lr": tuner.lr},
+            **earlier,
         }
-        if (earlier := Path(model) / "tuning.json").is_file():
-            record["earlier"] = json.loads(earlier.read_bytes())
         tuner.save(folder)
-        (folder / "tuning.json").write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+        (folder / _RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
     val = None
     if split != "val" and (questions := _labelled(annotations, "val")):

@@ -107,13 +107,13 @@ class TextTuner(nn.Module):
         width = self.encoder.config.hidden_size
         self.head = nn.Linear(width, 1, bias=False)  # a bias would cancel between choices
         self.lr = settings.lr or _BERT_LR * _BERT_WIDTH / width
+        may_halve = settings.precision == "auto" and self.device.type == "cuda"
+        self._half = may_halve and torch.cuda.is_bf16_supported(including_emulation=False)
         self.to(self.device)
 
     def forward(self, batch: _Batch) -> Tensor:
         """Scores (B, K); a question's missing choices get minus infinity."""
-        half = self.settings.precision == "auto" and self.device.type == "cuda"
-        half = half and torch.cuda.is_bf16_supported(including_emulation=False)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=half):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._half):
             states_NLD = self.encoder(**batch.inputs_NL).last_hidden_state
         mask_NL = batch.inputs_NL["attention_mask"]
         scores_N = (self.head(states_NLD.float())[..., 0] * mask_NL).sum(1) / mask_NL.sum(1)
@@ -171,7 +171,7 @@ class TextTuner(nn.Module):
     def _optimizer(
         self, steps_per_epoch: int
     ) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]:
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in self.parameters() if p.ndim > 1]},
             {"params": [p for p in self.parameters() if p.ndim <= 1], "weight_decay": 0.0},
         ]

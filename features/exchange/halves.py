@@ -8,8 +8,9 @@ from reelcache.features.rows import Array
 
 INFINITY_BITS = 0x7C00
 _BLOCK = 2**15  # values; the temporaries stay in the processor's cache
-_SMALLEST_NORMAL_BITS = 113 << 23  # 2**-14 as a float32
-_OVERFLOW_BITS = 143 << 23  # 2**16
+# The bits of 2**-14 and 2**16 as float32. NumPy vectorises min and max only between two arrays.
+_SMALLEST_NORMAL = np.full(_BLOCK, 113 << 23, np.int32)
+_OVERFLOW = np.full(_BLOCK, 143 << 23, np.int32)
 
 
 def to_half(values: Array) -> Array:
@@ -21,13 +22,18 @@ def to_half(values: Array) -> Array:
     out = np.empty(bits.shape, np.uint16)
     for start in range(0, len(bits), _BLOCK):
         block = bits[start : start + _BLOCK]
-        size = np.minimum(block & 0x7FFFFFFF, _OVERFLOW_BITS)
-        power = np.maximum(size & 0x7F800000, _SMALLEST_NORMAL_BITS)
-        # Adding 2**13 times the value's own power of two makes the hardware round it to 11 bits.
-        shifter = power + (13 << 23)
-        half = (size.view(np.float32) + shifter.view(np.float32)).view(np.int32) - shifter
-        half += (power - _SMALLEST_NORMAL_BITS) >> 13
-        half |= (block >> 16) & 0x8000
+        size = block & 0x7FFFFFFF
+        np.minimum(size, _OVERFLOW[: len(block)], out=size)
+        half = size & 0x7F800000
+        np.maximum(half, _SMALLEST_NORMAL[: len(block)], out=half)
+        # Take 2**13 times the value's power of two, with the float16 exponent in its low bits.
+        # Adding the value to that has the hardware round it, and leaves the float16 in those bits.
+        half += half >> 13
+        half += (13 << 23) - (113 << 10)
+        np.add(half.view(np.float32), size.view(np.float32), out=half.view(np.float32))
+        np.right_shift(block, 16, out=size)
+        size &= 0x8000
+        half |= size
         out[start : start + _BLOCK] = half
     return out.view(np.float16).reshape(values.shape)
 

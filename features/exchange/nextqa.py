@@ -73,13 +73,15 @@ def read_text(file: h5py.File, annotations: Annotations, tokenizer_name: str) ->
         ):
             lengths = tokens.lengths_before_zeros(row_KLD).tolist()
             for text, values_LD, length in zip(question.texts, row_KLD, lengths, strict=True):
-                encoding = next(encodings) if tokenizer else None
-                others = tokens.retokenised(text, encoding, length) if tokenizer and length else {}
+                others: dict[str, Array] | None = {}
+                if tokenizer:
+                    encoding = next(encodings)
+                    others = tokens.retokenised(text, encoding, length) if length else {}
+                    if others and length != len(encoding):
+                        unsure.append(text.id)
                 if others is None:
                     yield Arrival("text", text.id, Failure("its row is shorter than its question"))
                     continue
-                if others and length != len(encoding):
-                    unsure.append(text.id)
                 yield Arrival("text", text.id, feature_row(values_LD[:length], **others))
         if unsure:
             notes.append(

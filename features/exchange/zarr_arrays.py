@@ -128,7 +128,7 @@ def read(path: Path, annotations: Annotations) -> Incoming:
             stage.reads,
             {"imported": "zarr", "fingerprint": stage.fingerprint},
             stage.info,
-            [id for id in (*ids[name], *stage.absent) if id in known[stage.reads]],
+            [id for id in ids[name] if id in known[stage.reads]],
         )
         for name, stage in stages.items()
     }

@@ -1,5 +1,6 @@
 """Reads a dataset as it was published, a folder of media files, or one's own questions."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,8 +33,13 @@ def read_source(
     return files.find_by_path(source)
 
 
-def read_questions(path: str | Path, labels: str | Path | None = None) -> Source:
-    """As `read_source`, without looking for the media files that the questions name."""
+def read_questions(
+    path: str | Path, labels: str | Path | None = None, only: str | None = None
+) -> Source:
+    """As `read_source`, without looking for the media files that the questions name.
+
+    With `only`, the two large datasets leave the files of their other splits unread.
+    """
     path = Path(path).absolute()
     if not path.exists():
         raise UsageError(f"There is no file or folder {path}.")
@@ -46,7 +52,11 @@ def read_questions(path: str | Path, labels: str | Path | None = None) -> Source
             return files.read_media_file(path)
         return _read_tables([read_table(path)], path.parent, named_splits=False)
     if folder := causal_vidqa.annotation_folder(path):
-        return causal_vidqa.read(folder, path)
+        return causal_vidqa.read(folder, path, only)
+    with suppress(NoHeaderError):
+        tables = [read_table(file) for file in _split_files(path) if file.stem == only]
+        if tables and nextqa.recognises(tables[0]):
+            return nextqa.read(tables, path)
     return _read_folder(path)
 
 

@@ -1,9 +1,23 @@
-"""Holds annotated boxes to the frame."""
+"""Reads annotated boxes, and holds them to the frame."""
 
+import re
 from collections.abc import Mapping
 
 from reelcache.features.annotations import Box, Media
 from reelcache.features.errors import some
+
+_NUMBER = r"(-?(?:\d+(?:\.\d*)?|\.\d+))"
+_BOX = re.compile(r"[\[(]?\s*" + r"[\s,;]+".join([_NUMBER] * 4) + r"\s*[\])]?")
+_LARGEST_FRACTION = 2  # a box may overhang the frame; beyond this it is in pixels
+
+
+def parse_box(written: str) -> Box | None:
+    """Four fractions, such as "0.1 0.2 0.5 0.9". None if malformed or in pixels."""
+    if match := _BOX.fullmatch(written.strip()):
+        x0, y0, x1, y1 = map(float, match.groups())
+        if x0 < x1 <= _LARGEST_FRACTION and y0 < y1 <= _LARGEST_FRACTION:
+            return x0, y0, x1, y1
+    return None
 
 
 def fit_boxes(media: Mapping[str, Media]) -> tuple[dict[str, Media], list[str]]:

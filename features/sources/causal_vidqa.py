@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from reelcache.features.annotations import Annotations, Media, Question, Source
-from reelcache.features.documents import read_json, whole_number
+from reelcache.features.documents import plain_text, read_json, whole_number
 from reelcache.features.errors import UsageError
 from reelcache.features.pickles import read_id_list
 
@@ -38,14 +38,14 @@ def annotation_folder(path: Path) -> Path | None:
     return None
 
 
-def read(folder: Path, root: Path) -> Source:
+def read(folder: Path, root: Path, only: str | None) -> Source:
     if not (folder / "QA").is_dir():
         raise UsageError(f"{folder} has Causal-VidQA's split/ but no QA/. Unpack QA.tar there.")
     media: dict[str, Media] = {}
     questions: dict[str, Question] = {}
     for split, name in _SPLIT_FILES.items():
         file = folder / "split" / name
-        for video in read_id_list(file) if file.exists() else []:
+        for video in read_id_list(file) if only in (None, split) and file.exists() else []:
             if video in media:
                 raise UsageError(f"{file} lists {video}, which the splits have listed already.")
             if "/" in video or video in ("", ".", ".."):
@@ -81,9 +81,9 @@ def _questions(folder: Path, video: str, split: str, origin: str) -> Iterator[Qu
         yield Question(
             f"{video}_{index}",
             split,
-            text,
+            plain_text(text),
             (video,),
-            tuple(choices),
+            tuple(map(plain_text, choices)),
             None if label == UNLABELLED else label,
             item.type,
             origin,

@@ -176,7 +176,7 @@ def find_by_path(source: Source) -> Source:
 
 
 def loose(name: str) -> str:
-    return normalize("NFC", name).casefold()
+    return normalize("NFKC", name).casefold()
 
 
 def _by_loose_name(folder: Path) -> Mapping[str, list[str]]:

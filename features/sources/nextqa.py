@@ -14,7 +14,7 @@ from reelcache.features.sources.table import Record, Table
 _TYPES = ("CW", "CH", "TN", "TP", "TC", "DC", "DL", "DO")
 _CHOICES = 5
 _MAP = "map_vid_vidorID.json"
-_ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d+", re.IGNORECASE)
+_SCIENTIFIC = re.compile(r"\d[.,]?(\d*)E\+(\d\d)", re.IGNORECASE)
 _GROUPED = re.compile(r"\d{1,3}([,.'\s]\d{3})+")
 
 
@@ -72,11 +72,11 @@ def _check(table: Table, record: Record) -> None:
 def _id(table: Table, record: Record, column: str) -> str:
     """NExT-QA's ids are numbers, which spreadsheets and pandas like to reformat."""
     written = record.cells[column]
-    if written.isdecimal():
+    if written.isdecimal() and written.isascii():
         return written
     if not written:
         raise table.error(record, f"its {column} is empty.")
-    if _ROUNDED.fullmatch(written):
+    if (parts := _SCIENTIFIC.fullmatch(written)) and len(parts[1]) < int(parts[2]):
         raise table.error(
             record,
             f"a spreadsheet has rounded its {column} to {written}. Use the published file, or "

@@ -1,7 +1,6 @@
 """One's own questions: multiple choice on a video, or which of two objects."""
 
 import posixpath
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,13 +10,9 @@ from reelcache.features.annotations import Annotations, Box, Media, Question, So
 from reelcache.features.errors import UsageError, some
 from reelcache.features.hashing import digest_json
 from reelcache.features.sources.answers import read_answers, repeated_answer_notes
-from reelcache.features.sources.boxes import fit_boxes
+from reelcache.features.sources.boxes import fit_boxes, parse_box
 from reelcache.features.sources.splitting import SPLIT_NAMES, assign_splits
 from reelcache.features.sources.table import ANSWER_COLUMNS, Record, Table
-
-_NUMBER = r"(-?\d*\.?\d+)"
-_BOX = re.compile(r"[\[(]?\s*" + r"[\s,;]+".join([_NUMBER] * 4) + r"\s*[\])]?")
-_LARGEST_FRACTION = 2  # a box may overhang the frame; beyond this it is in pixels
 
 
 class _Object(NamedTuple):
@@ -99,10 +94,8 @@ def _objects(table: Table, record: Record) -> Iterator[_Object]:
 def _box(table: Table, record: Record, column: str) -> Box | None:
     if not (written := record.cells.get(column)):
         return None
-    if match := _BOX.fullmatch(written[:200]):
-        x0, y0, x1, y1 = map(float, match.groups())
-        if x0 < x1 <= _LARGEST_FRACTION and y0 < y1 <= _LARGEST_FRACTION:
-            return x0, y0, x1, y1
+    if box := parse_box(written):
+        return box
     raise table.error(
         record,
         f"its {column} is {written!r}. Give left, top, right and bottom as fractions of the "

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from reelcache.features.annotations import Annotations, Media, MediaFiles, Question, Source
-from reelcache.features.documents import read_json, whole_number
+from reelcache.features.documents import plain_text, read_json, whole_number
 from reelcache.features.errors import UsageError, some
 from reelcache.features.sources.boxes import fit_boxes
 from reelcache.features.sources.files import VIDEO_EXTENSIONS, names
@@ -69,7 +69,8 @@ def _questions(file: Path, split: str, type: str) -> Iterator[Question]:
             raise UsageError(f'{file}: {id} has no "text".')
         unlabelled = split == "test" and row.get("label") is None
         answer = None if unlabelled else _label(file, id, row.get("label"))
-        yield Question(id, split, text, tuple(pair.split("_")), (), answer, type, file.name)
+        objects = tuple(pair.split("_"))
+        yield Question(id, split, plain_text(text), objects, (), answer, type, file.name)
 
 
 def _label(file: Path, id: str, written: object) -> int:
@@ -107,7 +108,7 @@ def _object(file: Path, id: str, entry: Any) -> Media:
     if not math.isfinite(x0 + y0 + x1 + y1):
         raise UsageError(f'{file}: the "bounding_box" of {id} must be [x0, y0, x1, y1] in pixels.')
     box = (x0 / _WIDTH, y0 / _HEIGHT, x1 / _WIDTH, y1 / _HEIGHT)
-    return Media(id, f"{id}.mp4", box, tuple(materials))
+    return Media(id, f"{id}.mp4", box, tuple(plain_text(name).lower() for name in materials))
 
 
 def _sourceless_notes(file: Path, ids: list[str], questions: Mapping[str, Question]) -> list[str]:

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from reelcache.features.documents import read_text
+from reelcache.features.documents import plain_text, read_text
 from reelcache.features.errors import UsageError, some
 
 MAX_CHOICES = 10
@@ -53,24 +53,29 @@ def read_table(path: Path) -> Table:
         raise UsageError(f'{path} is a workbook. Save its sheet of questions as "CSV UTF-8".')
     if path.stat().st_size > _MAX_BYTES:
         raise UsageError(f"{path} is over 1 GB, the limit for a file of questions.")
-    text = io.StringIO(read_text(path), newline=None)
+    content = read_text(path).replace("\ufeff", "").replace("\u200b", "")  # both are invisible
+    text = io.StringIO(content, newline=None)
     header_line, delimiter, header = _find_header(path, text)
     columns, choice_columns, first_choice = _read_header(path, header_line, header)
     needed = 1 + max(columns[name] for name in columns.keys() - {"type", "qid", "box", "box2"})
+    # File names keep their own spelling.
+    prose = [*choice_columns, *(at for name, at in columns.items() if "video" not in name)]
 
     records = []
     for line, cells in _rows(path, text, delimiter, header_line):
-        filled = sum(map(bool, cells))
-        if not filled or cells == header or (filled == 1 and cells[0].startswith("#")):
+        if not any(cells) or cells == header or (cells[0][:1] == "#" and not any(cells[1:])):
             continue
         if any(cells[len(header) :]) or len(cells) < needed:
             raise _error(
                 path,
                 line,
-                f"it has {len(cells)} cells and the header has {len(header)}. Give each column "
+                f"the header has {len(header)} cells, and this row {len(cells)}. Give each column "
                 f"a cell, and put text that holds a {delimiter!r} in double quotes.",
             )
         cells += [""] * (len(header) - len(cells))
+        if not "".join(cells).isascii():
+            for position in prose:
+                cells[position] = plain_text(cells[position])
         choices = [cells[position] for position in choice_columns]
         while choices and not choices[-1]:
             choices.pop()
@@ -93,7 +98,7 @@ def _column(title: str) -> str:
 
 
 def _clean(cells: list[str]) -> list[str]:
-    return [cell.strip().strip("\ufeff\u200b") for cell in cells]
+    return list(map(str.strip, cells))
 
 
 def _find_header(path: Path, text: io.StringIO) -> tuple[int, str, list[str]]:

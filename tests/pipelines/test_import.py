@@ -176,6 +176,18 @@ def test_causal_vidqa_tokens_of_another_text_fail_that_row(run, tmp_path):
     assert len(data["text"]) == 59
 
 
+def test_imports_train_the_backbones_while_mcr_says_what_it_lacks(run, tmp_path):
+    files = causal_vidqa_files(tmp_path / "causal")
+    for split, video in zip(("train", "valid"), files.videos, strict=True):
+        (files.root / "split" / f"{split}.pkl").write_bytes(pickle.dumps([video]))
+    run(files.root, source=files.root)
+    settings = {"epochs": 1, "width": 8, "word_width": 8, "holdout": 0, "device": "cpu"}
+    options = {"store": tmp_path / "store", "dataset": "d", "settings": settings, "report": False}
+    assert reelcache.train_model("igv+b2a", out=tmp_path / "a", **options)["count"] == 6
+    with pytest.raises(UsageError, match="objects"):
+        reelcache.train_model("mcr+b2a", out=tmp_path / "b", **options)
+
+
 BAD_FILES = {
     "None of the ids": {"ids": [1], "feat": noise(1, 2, 4)},
     "one id for each of its 2 rows": {"ids": [77], "feat": noise(2, 2, 4)},

@@ -1,0 +1,43 @@
+"""The examples of docs/own-data.md and docs/hdf5.md, as written."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from reelcache.features.sources import read_questions
+from reelcache.features.store import DatasetWriter, Store
+from reelcache.pipelines.exchange import export_features
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def examples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
+
+
+def test_the_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    found = []
+    for example in examples("own-data.md", "csv"):
+        Path("questions.csv").write_text(example)
+        found.append(read_questions("questions.csv").annotations)
+    assert [[q.answer for q in each.questions.values()] for each in found] == [[0, 0, 1], [0, 1]]
+
+    with DatasetWriter(Store.create("store"), "mine", found[0]) as writer:
+        for stage, shape in [("appearance", (8, 16, 4)), ("motion", (8, 4))]:
+            writer.add_stage(stage, {"stage": stage})
+            for n, id in enumerate(found[0].media, 1):
+                writer.add(stage, id, {"features": np.full(shape, n, np.float16)})
+        writer.add_stage("text", {"stage": "text"}, "text")
+        for text in found[0].texts():
+            writer.add("text", text.id, {"features": np.ones((len(text.joined), 4), np.float16)})
+    export_features("store", "mine", "zarr", "exported")
+
+    names = {}
+    for example in examples("own-data.md", "python") + examples("hdf5.md", "python"):
+        exec(example, names)
+    assert names["text_BKLD"].shape[2] == names["lengths_BK"].max()
+    assert names["mean_D"].tolist() == [1.5] * 4
+    assert names["ids"].tolist() == ["kitchen/001.mp4", "garden/002.mp4"]
+    assert names["appearance"][1].mean().compute() == 2
