@@ -171,10 +171,11 @@ def ask(
     question: Annotated[str, typer.Option(help="What to ask.")] = "",
     choice: Annotated[Names, typer.Option(help="A candidate answer. Give two or more.")] = None,
     box: Annotated[
-        str | None, typer.Option(metavar="X0,Y0,X1,Y1", help="The object, in pixels or fractions.")
+        str | None,
+        typer.Option(metavar="X0,Y0,X1,Y1", help="The object, as fractions of the frame."),
     ] = None,
     box2: Annotated[str | None, typer.Option(help="The same for the second video.")] = None,
-    page: Annotated[Path | None, typer.Option(help="Also draw the answer, as HTML.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Also draw the answer, as HTML.")] = None,
     assignments: Assignments = None,
     code: Annotated[
         list[Path] | None,
@@ -194,7 +195,7 @@ def ask(
         choices=choice or (),
         box=box,
         box2=box2,
-        page=page,
+        out=out,
         settings=parse_assignments(assignments or ()),
         code=code or (),
     )
@@ -203,7 +204,7 @@ def ask(
     rows = [
         ("→" if index == result["prediction"] else "", candidate, f"{score:.3f}")
         for index, (candidate, score) in enumerate(
-            zip(result["candidates"], result["scores"], strict=True)
+            zip(result["choices"], result["scores"], strict=True)
         )
     ]
     print_table(["", "candidate", "score"], rows)

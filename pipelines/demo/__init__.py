@@ -1,0 +1,82 @@
+"""`demo`: the whole job on generated videos, with the `light` recipe's pretrained models."""
+
+from pathlib import Path
+from typing import Any
+
+from reelcache.features.errors import MediaError, UsageError
+from reelcache.features.progress import notify, progress
+from reelcache.pipelines.demo import questions
+from reelcache.pipelines.demo.footage import write_video
+from reelcache.pipelines.extraction import extract_features
+from reelcache.pipelines.pages import report, show
+from reelcache.pipelines.training import train_model
+
+_SEED = 0
+# Fewer frames and a smaller detector input than the recipe's, so that two cores suffice.
+_EXTRACTION = {"clips": 3, "frames": 2, "detections.size": 256}
+_TRAINING: dict[str, dict[str, Any]] = {
+    "choices": {
+        "epochs": 30,
+        "lr": 3e-3,
+        "batch_size": 16,
+        "decay_every": 15,
+        "dropout_scale": 0.3,
+        "width": 32,
+        "word_width": 32,
+        "block_chunks": 2,
+        "block_width": 16,
+        "block_rank": 4,
+    },
+    "pairs": {"epochs": 10, "width": 32},
+}
+_MODELS = {"choices": ("hga", "mcr+hga"), "pairs": ("late-fusion", "cfpacr+late-fusion")}
+_CHANCE = {"choices": 100 / questions.CHOICES, "pairs": 50}
+_NOTE = (
+    "The videos and questions are generated. The figures show that the job runs from end to end, "
+    "not which method is better."
+)
+
+
+def demo(folder: str | Path = "reelcache-demo") -> dict[str, Any]:
+    """Generate, extract, train and report in `folder`. A second run finds the work done."""
+    folder = Path(folder)
+    store, runs, counts = folder / "store", [], {"computed": 0, "cached": 0}
+    for task, source in _generate(folder / "generated").items():
+        extracted = extract_features(source, store, name=task, settings=_EXTRACTION)
+        for failure in extracted["failures"]:
+            raise MediaError(f"{failure['id']} in {source.parent}: {failure['reason']}")
+        for count in counts:
+            counts[count] += sum(stage[count] for stage in extracted["stages"].values())
+        baseline = None
+        for model in _MODELS[task]:
+            notify(f"Training {model}")
+            out = folder / "runs" / model
+            result = train_model(
+                model, store=store, dataset=task, out=out, settings=_TRAINING[task], report=False
+            )
+            report(out, baseline=baseline)
+            baseline = baseline or out
+            scores = {key: result[key] for key in ("accuracy", "count")}
+            runs.append({"task": task, "model": model, **scores, "chance": _CHANCE[task]})
+    page = folder / "dataset.html"
+    show(store, dataset="choices", out=page)
+    return {"runs": runs, **counts, "page": str(page), "note": _NOTE}
+
+
+def _generate(folder: Path) -> dict[str, Path]:
+    """Write the videos that are not there yet, and return each task's file of questions."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot make {folder}: {error.strerror}. Name another folder.") from None
+    scenes = questions.invent_scenes(_SEED)
+    by_path = {folder / name: scene for split in scenes.values() for name, scene in split.items()}
+    missing = [path for path in by_path if not path.exists()]
+    with progress("Generating", len(missing), "videos") as advance:
+        for path in missing:
+            write_video(by_path[path], path)
+            advance()
+    sources = {"choices": folder / "choices.csv", "pairs": folder / "pairs.csv"}
+    questions.write_choice_questions(scenes, sources["choices"], _SEED)
+    questions.write_pair_questions(scenes, sources["pairs"], _SEED)
+    return sources

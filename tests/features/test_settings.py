@@ -1,0 +1,44 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from reelcache.features.errors import UsageError
+from reelcache.features.progress import printable
+from reelcache.features.settings import Settings, parse_assignments, read_yaml
+
+
+class Example(Settings):
+    lr: float = 1.0
+    name: str | None = ""
+    sizes: tuple[int, ...] = ()
+
+
+def test_assignments_take_the_type_of_their_setting():
+    values = parse_assignments(["lr=1e-3", "name = no=007", "sizes=[1, 2]"])
+    assert Example.parse(values, "model") == Example(lr=0.001, name="no=007", sizes=(1, 2))
+    assert parse_assignments(["name=null"]) == {"name": None}
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("lr", "key=value"),
+        ("lr=nan", "finite"),
+        ("size=1", "Did you mean 'sizes'"),
+        ("a=[", "YAML"),
+    ],
+)
+def test_mistakes_are_named(assignment, message):
+    with pytest.raises(UsageError, match=message):
+        Example.parse(parse_assignments([assignment]), "model")
+
+
+def test_a_repeated_yaml_key_is_refused(tmp_path):
+    (tmp_path / "file.yaml").write_text("a:\n  size: 1\n  size: 2\n")
+    with pytest.raises(UsageError, match="line 3 repeats the key 'size'"):
+        read_yaml(tmp_path / "file.yaml")
+
+
+@given(st.text(st.characters() | st.sampled_from("\x1b\r\x9b\udce9")))
+def test_users_text_cannot_steer_a_terminal(text):
+    assert not set(printable(text).encode().decode()) & set("\x1b\r\x9b\x07")
