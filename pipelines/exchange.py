@@ -36,7 +36,11 @@ def import_features(
         incoming = open_files(paths, found.annotations, str(tokenizer), stack)
         plans = _merged_plans(incoming)
         annotations = _covered(found.annotations, plans)
-        with DatasetWriter(Store.create(store), name, annotations, replace) as writer:
+        target = Store.create(store)
+        if name in target.datasets:  # an extraction has found the videos, and we have not looked
+            media = {id: item._replace(path="") for id, item in annotations.media.items()}
+            annotations = with_fields(annotations, media=media)
+        with DatasetWriter(target, name, annotations, replace) as writer:
             result = _write(writer, annotations, plans, incoming)
     notes = [*found.notes, *(note for file in incoming for note in file.notes)]
     notes += [

@@ -90,7 +90,7 @@ def _write_feature(
     """Rows of one shape are stacked. Others lie end to end, with their lengths beside them."""
     lengths_N = feature.lengths(ids)
     inner = tuple(size or 0 for size in feature.shape[1:])
-    is_ragged = feature.shape[0] is None
+    is_ragged = not feature.shape[0]  # also if every row is empty
     shape = (int(lengths_N.sum()), *inner) if is_ragged else (len(ids), int(lengths_N[0]), *inner)
     axes = [f"{name}.axis{axis}" for axis in range(len(shape))]
     array = _create(

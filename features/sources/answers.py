@@ -15,6 +15,7 @@ from reelcache.features.sources.table import ANSWER_COLUMNS, Record, Table
 
 _LETTER = re.compile(r"\(?([a-j])[.)]?", re.IGNORECASE)
 _HEADING = re.compile(r"a(\d+)", re.IGNORECASE)
+_TYPO_SHARE = 0.1
 _FEW_ROWS = 3  # among so few, it means nothing that no answer is 0
 
 
@@ -54,6 +55,8 @@ def _is_labelled(cell: _Cell) -> bool:
 def _as_text(cell: _Cell) -> int | None:
     if cell.written in cell.options:
         return cell.options.index(cell.written)
+    if cell.written.isdecimal():  # the usual cell, which has no other spelling
+        return None
     pair = [cell.record.cells.get(name, "") for name in ("video", "video2")]
     for options in (cell.options, pair if pair[1] else ()):
         loosely = list(map(loose, options))
@@ -75,16 +78,13 @@ def _as_label(table: Table, cell: _Cell) -> int | None:
 
 def _as_whatever_fits(table: Table, cells: list[_Cell], counts_from: int | None) -> list[int]:
     numbers = [whole_number(cell.written) for cell in cells]
-    all_numbers = None not in numbers
-    if all_numbers and any(_as_text(cell) is None for cell in cells):
-        return _as_indices(table, cells, counts_from)
     texts = [_as_text(cell) for cell in cells]
+    # Numbers that are nearly all some choice's text may be texts with a typo among them.
+    if None not in numbers and texts.count(None) > _TYPO_SHARE * len(cells):
+        return _as_indices(table, cells, counts_from)
     labels = [_as_label(table, cell) for cell in cells]
     if None not in texts:
-        could_be_indices = all_numbers and all(
-            0 <= (number or 0) <= len(cell.options)
-            for cell, number in zip(cells, numbers, strict=True)
-        )
+        could_be_indices = all(map(_could_be_index, cells))
         others = numbers if could_be_indices else labels if None not in labels else texts
         for cell, text, other in zip(cells, texts, others, strict=True):
             if text != other:
@@ -92,20 +92,28 @@ def _as_whatever_fits(table: Table, cells: list[_Cell], counts_from: int | None)
         return [text for text in texts if text is not None]
     if None not in labels:
         return [label for label in labels if label is not None]
+    return _row_by_row(table, cells, counts_from)
 
-    # The rows differ in how they give their answers, so each must be clear by itself.
+
+def _could_be_index(cell: _Cell) -> bool:
+    """Counting from 0 or from 1."""
+    return whole_number(cell.written) in range(len(cell.options) + 1)
+
+
+def _row_by_row(table: Table, cells: list[_Cell], counts_from: int | None) -> list[int]:
+    """Where rows give their answers in different ways, each must be clear by itself."""
     answers: dict[int, int] = {}
     numbered = []
-    for cell, text, label, number in zip(cells, texts, labels, numbers, strict=True):
+    for cell in cells:
+        text, label, number = _as_text(cell), _as_label(table, cell), whole_number(cell.written)
         if number is not None and text is None:
             if any(whole_number(option) is not None for option in cell.options):
                 raise _two_readings(table, cell)
             numbered.append(cell)
-            continue
-        could_be_index = number is not None and 0 <= number <= len(cell.options)
-        if text is not None and (number if could_be_index else label) not in (None, text):
+        elif text is not None and (number if _could_be_index(cell) else label) not in (None, text):
             raise _two_readings(table, cell)
-        answers[cell.record.line] = _required(table, cell, label if text is None else text)
+        else:
+            answers[cell.record.line] = _required(table, cell, label if text is None else text)
     indices = _as_indices(table, numbered, counts_from)
     answers.update(zip((cell.record.line for cell in numbered), indices, strict=True))
     return [answers[cell.record.line] for cell in cells]

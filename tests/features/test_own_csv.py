@@ -104,6 +104,7 @@ REFUSED = {
     "row 4: answer 7 is out of range": with_answers(0, 1, 7, 1),
     "row 3: answer 'a kye' names none": with_answers("None", "a kye", "None", "NA"),
     "row 2: answer '0' is ambiguous": [HEADER[:-1], *COUNTS],
+    "answer '.' is ambiguous": [HEADER[:-1], *COUNTS * 3, ["v.mp4", "Typo?", "3", "4", "5", "2"]],
     "row 2: answer 'A' is ambiguous": [HEADER[:-1], ["v.mp4", "Grade?", "B", "A", "C", "A"]],
     "row 6: the header has 7 cells, and this row 8": CLEAN + "e.mp4,Who, then?,a,b,c,0,val\n",
     "row 6: the header has 7 cells, and this row 2": CLEAN + "Total,4\n",

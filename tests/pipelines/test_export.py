@@ -14,11 +14,11 @@ from reelcache.features.annotations import Annotations, Media
 from reelcache.features.errors import Error, UsageError
 from reelcache.features.exchange import zarr_arrays
 from reelcache.features.rows import Absent
-from reelcache.features.sources import read_questions
+from reelcache.features.sources import read_questions, read_source
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.exchange import export_features, import_features
 from tests.features.published import touch, write_nextqa
-from tests.pipelines.feature_files import VIDEOS, causal_vidqa_files, noise
+from tests.pipelines.feature_files import VIDEOS, causal_vidqa_files, noise, write_h5
 
 
 def halves(*shape):
@@ -153,6 +153,30 @@ def test_zarr_layout_has_one_array_for_each_feature(data, source, tmp_path, monk
     next((tmp_path / "out" / "motion.times" / "c").rglob("0/0/0")).unlink()
     with pytest.raises(UsageError, match=r"motion\.times is missing or incomplete"):
         import_features(source, tmp_path / "out", tmp_path / "again", "e")
+
+
+def test_empty_rows_survive_the_zarr_layout(tmp_path):
+    touch(tmp_path, "clips/a.mp4", "clips/b.mp4")
+    annotations = read_questions(tmp_path / "clips").annotations
+    with DatasetWriter(Store.create(tmp_path / "store"), "d", annotations) as writer:
+        writer.add_stage("detections", {})
+        for id, count in [("a.mp4", 0), ("b.mp4", 2)]:
+            writer.add("detections", id, {"scores": np.ones(count), "boxes": np.ones((0, 4))})
+    export(tmp_path, "zarr")
+    import_features(tmp_path / "clips", tmp_path / "out", tmp_path / "again", "d")
+    again = reelcache.open(tmp_path / "again").dataset("d")
+    assert again["detections"].lengths(again.ids).tolist() == [0, 2]
+    assert again["detections.boxes"].shape == (0, 4)
+
+
+def test_an_import_keeps_the_paths_that_an_extraction_found(source, tmp_path):
+    touch(source, "videos/77.mkv")
+    fill(tmp_path / "store", read_source(source).annotations)
+    tags = write_h5(tmp_path / "ROI_text.h5", **{"77/cup_1": noise(4)})
+    import_features(source, tags, tmp_path / "store", "d")
+    data = reelcache.open(tmp_path / "store").dataset("d")
+    assert data.annotations.media["77"].path == "videos/77.mkv"
+    assert (data["tags"].ids, len(data["motion"]), len(data["text"])) == (["77"], 4, 40)
 
 
 def test_nothing_is_overwritten_and_a_failed_export_leaves_nothing(data, tmp_path):
