@@ -49,8 +49,10 @@ def debias(
     split = SPLIT_NAMES.get(split.lower(), split)
     fit, report, selected_on = _roles(splits, split, fit_split)
 
-    def logits(questions: Sequence[Question]) -> list[torch.Tensor]:
-        return [torch.tensor([b[q.id] for q in questions], dtype=torch.float64) for b in branches]
+    def logits(questions: Sequence[Question]) -> tuple[torch.Tensor, torch.Tensor]:
+        rows = [[branch[question.id] for question in questions] for branch in branches]
+        logits_2NK = torch.tensor(rows, dtype=torch.float64)
+        return logits_2NK[0], logits_2NK[1]
 
     d = effects.fit_d(*logits(fit), parsed.fusion)
 

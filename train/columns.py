@@ -85,7 +85,7 @@ class Column:
         # How many entries of `shape` each row takes.
         self.lengths = self._lengths(0, own_ids) if spec.ragged else np.ones(len(own_ids), np.int64)
         # The longest row, since an absent one does not tell its width.
-        longest = self.lengths.argmax(keepdims=True)
+        longest = self.lengths.argmax(0, keepdims=True)
         stored_bytes = sum(rows[0].nbytes for rows in self._stored(longest))
         self._block_rows = max(1, _BLOCK_BYTES // max(1, stored_bytes))
         probe = self._rows(longest)[0]

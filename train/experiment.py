@@ -15,9 +15,9 @@ from reelcache.train.batches import Batches
 from reelcache.train.checkpoints import load_best
 from reelcache.train.columns import ids_read
 from reelcache.train.inference import explain_stored
-from reelcache.train.interface import Input, Network
-from reelcache.train.loop import fit, on_device, score
-from reelcache.train.machine import feature_budget, find_device
+from reelcache.train.interface import Network
+from reelcache.train.loop import fit, score
+from reelcache.train.machine import feature_budget, find_device, on_device
 from reelcache.train.runs import Record, Run
 from reelcache.train.scored import Scored
 from reelcache.train.splits import by_split, check_roles, make_splits
@@ -26,7 +26,7 @@ _EXPLAINED = 12  # of the worst mistakes, and as many other rows
 
 
 class Experiment:
-    """Making one reads no features and writes nothing, and raises if the call is wrong."""
+    """Making one loads no tables and writes nothing, and raises if the call is wrong."""
 
     def __init__(
         self,
@@ -39,6 +39,8 @@ class Experiment:
         self._name, self._store = model, store
         self._data = data = store.dataset(dataset, pin)
         self._model = registry.create_model(model, values, data.annotations.kind)
+        files = registry.code_files(model)
+        self._code = [(str(file.absolute()), registry.code_digest(file)) for file in files]
         self.settings = settings = self._model.settings
         self._device = find_device(settings.device)
         questions = self._model.questions(data.annotations)
@@ -61,14 +63,13 @@ class Experiment:
         self._questions = self._complete(questions, report_split)
         self._splits = make_splits(self._questions, settings, report_split)
         self._weights_N = self._model.sampling_weights(self._splits.train, data.annotations)
-        self._train = self._batches(self._splits.train, self._inputs)
+        self._train = Batches(self._splits.train, self._inputs, data, self._index, self._device)
         self._build(settings.seed)  # a backbone may refuse these shapes
 
     def record(self, seed: int) -> Record:
-        files = registry.code_files(self._name)
         return Record(
             model=self._name,
-            code=[(str(file.absolute()), registry.code_digest(file)) for file in files],
+            code=self._code,
             settings={**self.settings.model_dump(mode="json"), "seed": seed},
             kind=self._data.annotations.kind,
             store=self._store.location,
@@ -100,20 +101,19 @@ class Experiment:
         torch.manual_seed(seed)
         return self._model.build(self._train.shapes, self._index)
 
-    def _batches(self, questions: Sequence[Question], inputs: Mapping[str, Input]) -> Batches:
-        return Batches(questions, inputs, self._data, self._index, self._device)
+    def _to_score(self, questions: Sequence[Question]) -> Batches:
+        inputs, shapes = self._scoring_inputs, self._train.shapes
+        return Batches(questions, inputs, self._data, self._index, self._device, shapes)
 
     @cached_property
     def _loaded(self) -> tuple[Batches, Batches | None]:
         """The rows that are read every epoch."""
         budget = self._train.keep_on_device(feature_budget(self._device, self.settings.memory_gb))
         if self._train.streamed:
-            notify(
-                f"Streaming from the store, for want of memory: {', '.join(self._train.streamed)}."
-            )
+            notify(f"Too large for memory, so streamed: {', '.join(self._train.streamed)}.")
         if not self._splits.select:
             return self._train, None
-        select = self._batches(self._splits.select, self._scoring_inputs)
+        select = self._to_score(self._splits.select)
         select.keep_on_device(budget)
         return self._train, select
 
@@ -150,7 +150,7 @@ class Experiment:
         return digest_json([questions, rows])
 
     def _score(self, network: Network, questions: Sequence[Question]) -> Scored:
-        batches = self._batches(questions, self._scoring_inputs)
+        batches = self._to_score(questions)
         return score(network, batches, self._data.annotations.kind, self.settings.batch_size)
 
     def _finish(self, run: Run, network: Network) -> None:
@@ -170,9 +170,7 @@ class Experiment:
 
         spread = range(0, len(report.questions), -(-len(report.questions) // _EXPLAINED))
         shown = [report.questions[row] for row in (*report.worst_mistakes(_EXPLAINED), *spread)]
-        shown += [
-            question for question in report.questions if question.id in analysis.get("cases", ())
-        ]
+        shown += [q for q in report.questions if q.id in analysis.get("cases", ())]
         run.write(runs.EXPLANATIONS, explain_stored(run, network, self._inputs, shown, self._data))
 
         main = figures.pop(splits.report_split)

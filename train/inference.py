@@ -15,8 +15,8 @@ from reelcache.train.batches import Batches
 from reelcache.train.checkpoints import load_best
 from reelcache.train.columns import GivenArray, ids_read, stage_of
 from reelcache.train.interface import Batch, Input, Model, Network, Stages
-from reelcache.train.loop import on_device, score
-from reelcache.train.machine import find_device
+from reelcache.train.loop import score
+from reelcache.train.machine import find_device, on_device
 from reelcache.train.registry import create_model, trusted_files
 from reelcache.train.runs import Run, best_epoch
 from reelcache.train.splits import by_split, check_roles
@@ -53,8 +53,8 @@ def evaluate_run(
     """Score the best checkpoint anew. With `out`, write its predictions there."""
     model, network = load_run(run, code)
     settings, annotations, stages = model.settings, data.annotations, _stages(run)
-    questions = by_split(model.questions(annotations))
-    split = split or check_roles(model.questions(annotations), settings)
+    rows = model.questions(annotations)
+    split, questions = split or check_roles(rows, settings), by_split(rows)
     if split not in questions:
         raise unknown("split", split, questions)
     cautions.refuse_tuned_split(run.stages, annotations, split)

@@ -4,7 +4,6 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -138,11 +137,6 @@ def learning_rate(settings: TrainSettings, history: Sequence[Epoch]) -> float:
             if stale > settings.patience:
                 decays, stale = decays + 1, 0
     return settings.lr * settings.lr_decay**decays
-
-
-def on_device(device: torch.device) -> AbstractContextManager[object]:
-    """Makes `device` the one that streams and graphs belong to."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def _train_epoch(

@@ -1,12 +1,14 @@
 """The device to train on, and how much of its memory features may take."""
 
 import resource
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import psutil
 import torch
 
-from reelcache.features.errors import UsageError
+from reelcache.features.errors import Error, UsageError
 
 
 def find_device(name: str) -> torch.device:
@@ -18,6 +20,19 @@ def find_device(name: str) -> torch.device:
     if name not in present:
         raise UsageError(f"There is no device {name!r} here. Use one of: {', '.join(present)}.")
     return torch.device(name)
+
+
+@contextmanager
+def on_device(device: torch.device) -> Iterator[None]:
+    """Makes `device` the one that streams and graphs belong to."""
+    try:
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            yield
+    except torch.OutOfMemoryError:
+        raise Error(
+            f"{device} ran out of memory. Use another device, or train with --set memory_gb=0, "
+            "which resumes, or into a new --out with a smaller batch_size."
+        ) from None
 
 
 def feature_budget(device: torch.device, memory_gb: float | None) -> float:

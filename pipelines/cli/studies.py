@@ -15,7 +15,7 @@ from reelcache.pipelines.cli.output import (
     print_table,
     say,
 )
-from reelcache.pipelines.cli.training import print_result
+from reelcache.pipelines.cli.training import print_figures
 
 app = typer.Typer()
 
@@ -89,4 +89,4 @@ def debias(
         labels=labels,
         settings=parse_assignments(assignments or []),
     )
-    (print_json if json else print_result)(result)
+    print_figures(result, json)

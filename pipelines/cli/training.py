@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from reelcache.features.progress import notify
 from reelcache.pipelines.cli.output import (
     Assignments,
     DatasetOption,
@@ -41,10 +42,8 @@ def train(
 
     settings = parse_assignments(assignments or [])
     result = train_model(model, store, dataset, out, settings=settings, seeds=seeds)
-    if json:
-        print_json(result)
-    else:
-        print_result(result)
+    print_figures(result, json)
+    if not json:
         say(f"Checkpoints, predictions and the report are in {out}.")
 
 
@@ -66,7 +65,17 @@ def evaluate(
     from reelcache.pipelines.training import evaluate
 
     result = evaluate(run, split=split, store=store, device=device, code=code, out=out)
-    (print_json if json else print_result)(result)
+    print_figures(result, json)
+
+
+def print_figures(result: Mapping[str, Any], json: bool) -> None:
+    """With --json the warnings also reach the terminal, where no parser can skip them."""
+    if not json:
+        print_result(result)
+        return
+    print_json(result)
+    for warning in result["warnings"]:
+        notify(f"WARNING: {warning}")
 
 
 def print_result(result: Mapping[str, Any]) -> None:

@@ -121,3 +121,12 @@ def test_the_shipped_sweeps_are_valid(store, file):
     rows = read_sweep(file, "pairs").rows
     assert len({row.folder for row in rows}) == len(rows) >= 8
     check_rows(rows, Store.open(store), file)
+
+
+def test_the_documented_sweep_is_valid(store, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
+    file = tmp_path / "plan.yaml"
+    file.write_text(page.split("```yaml\n")[1].split("```")[0], encoding="utf-8")
+    rows = read_sweep(file, "pairs", {"epochs": 1}).rows
+    assert rows[2].settings == {"epochs": 1, "fusion": "hm", "beta": 1}
+    check_rows(rows, Store.open(store), file)

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -310,3 +311,10 @@ def test_reading_a_run_needs_no_torch(finished):
         "Run.open(sys.argv[1]).scored().summary(); sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script, finished]).returncode == 0
+
+
+def test_the_documented_backbone_learns(store, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "cf-pacr.md").read_text(encoding="utf-8")
+    (tmp_path / "bilinear.py").write_text(page.split("```python\n")[1].split("```")[0])
+    model = f"cfpacr+{tmp_path / 'bilinear.py'}:Bilinear"
+    assert train(store, tmp_path / "run", model, epochs=10, lr=0.1)["accuracy"] == 100
