@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from reelcache.train.videoqa.backbone import Backbone, Clips, Encoding, Sizes, Words
 from reelcache.train.videoqa.layers import Dropout, initialise_as_xavier, masked_softmax
 from reelcache.train.videoqa.memories import TextMemory, VideoMemory
+from reelcache.train.videoqa.padding import Packing
 from reelcache.train.videoqa.recurrent import Cell, Recurrent, TextEncoder
 from reelcache.train.videoqa.settings import VideoQASettings
 
@@ -16,10 +17,10 @@ _ROUNDS = 3
 
 
 class Keyed(NamedTuple):
-    """A sequence with its projection for attention, which no query changes."""
+    """A sequence of clips with its projection for attention, which no query changes."""
 
-    values: Tensor  # (B, K or 1, T, D)
-    keys: Tensor  # (B, K or 1, T, W)
+    values: Tensor  # (B, C, D)
+    keys: Tensor  # (B, C, W)
 
 
 class Watched(NamedTuple):
@@ -30,7 +31,9 @@ class Watched(NamedTuple):
 
 @dataclass(frozen=True)
 class Read(Encoding):
-    memory: Keyed
+    memory: Tensor  # (B, K, L, W)
+    keys: Tensor  # (R, W), of the memory
+    packing: Packing
     mask: Tensor  # (B, K, L)
 
 
@@ -46,16 +49,15 @@ class AdditiveAttention(nn.Module):
     def keyed(self, values: Tensor) -> Keyed:
         return Keyed(values, self.key(values))
 
-    def logits(self, query_BKD: Tensor, keys_BKTW: Tensor) -> Tensor:
-        logits_BKT1: Tensor = self.out((self.query(query_BKD)[:, :, None] + keys_BKTW).tanh())
-        return logits_BKT1[..., 0]
+    def forward(self, query_BKD: Tensor, clips: Keyed) -> Tensor:
+        hidden_BKCW = self.query(query_BKD)[:, :, None] + clips.keys[:, None]
+        logits_BKC: Tensor = self.out(hidden_BKCW.tanh_())[..., 0]
+        return logits_BKC.softmax(-1) @ clips.values
 
-    def forward(self, query_BKD: Tensor, sequence: Keyed, mask_BKT: Tensor | None = None) -> Tensor:
-        logits = self.logits(query_BKD, sequence.keys)
-        shares_BKT = (
-            logits.softmax(-1) if mask_BKT is None else masked_softmax(logits, mask_BKT, -1)
-        )
-        return torch.einsum("bkt,bktd->bkd", shares_BKT, sequence.values)
+    def over_tokens(self, query_BKD: Tensor, text: Read) -> Tensor:
+        hidden_RW = text.packing.repeat(self.query(query_BKD)) + text.keys
+        logits_BKL = text.packing.pad(self.out(hidden_RW.tanh_()))[..., 0]
+        return (masked_softmax(logits_BKL, text.mask, -1)[:, :, None] @ text.memory)[:, :, 0]
 
 
 class HME(Backbone[Watched, Read]):
@@ -89,8 +91,10 @@ class HME(Backbone[Watched, Read]):
         self.second_cell = nn.LSTMCell(width, width)
         self.over_video = AdditiveAttention(width, width)
         self.over_text = AdditiveAttention(width, width)
-        self.weigh_video = AdditiveAttention(width, width)
-        self.weigh_text = AdditiveAttention(width, width)
+        self.weigh_state = nn.Linear(width, width, bias=False)
+        self.weigh_video = nn.Linear(width, width)
+        self.weigh_text = nn.Linear(width, width)
+        self.weigh = nn.Linear(width, 1, bias=False)
         self.from_state = nn.Linear(width, width)
         self.from_video = nn.Linear(width, width)
         self.from_text = nn.Linear(width, width)
@@ -112,15 +116,16 @@ class HME(Backbone[Watched, Read]):
         ):
             lower_BCW = lower(features_BCD)
             tops.append(upper(lower_BCW))
-            streams.append(attention.keyed(torch.cat([lower_BCW, tops[-1]], -1)[:, None]))
-        memory = self.over_video.keyed(self.video_memory(*tops)[:, None])
+            streams.append(attention.keyed(torch.cat([lower_BCW, tops[-1]], -1)))
+        memory = self.over_video.keyed(self.video_memory(*tops))
         start_B1W = self.start(torch.cat([top[:, -1:] for top in tops], -1)).tanh()
         return Watched(streams, memory, start_B1W)
 
     def encode_text(self, words: Words) -> Read:
         packing, rows_RW, final_BKD = self.text.packed(words)
-        memory = Keyed(*map(packing.pad, self.over_text.keyed(self.text_memory(rows_RW, packing))))
-        return Read(packing.pad(rows_RW), final_BKD, words.lengths, memory, words.mask)
+        memory_RW = self.text_memory(rows_RW, packing.steps)
+        memory = packing.pad(memory_RW), self.over_text.key(memory_RW)
+        return Read(packing.pad(rows_RW), final_BKD, words.lengths, *memory, packing, words.mask)
 
     def fuse(self, video: Watched, text: Read) -> Tensor:
         appearance_BKD = self.over_appearance(text.final, video.streams[0])
@@ -147,12 +152,10 @@ class HME(Backbone[Watched, Read]):
 
     def _consult(self, state_BKW: Tensor, video: Watched, text: Read) -> Tensor:
         seen_BKW = self.over_video(state_BKW, video.memory)
-        read_BKW = self.over_text(state_BKW, text.memory, text.mask)
-        logits = [
-            weigh.logits(state_BKW, weigh.key(found_BKW)[:, :, None])
-            for weigh, found_BKW in ((self.weigh_video, seen_BKW), (self.weigh_text, read_BKW))
-        ]
-        video_share, text_share = torch.cat(logits, -1).softmax(-1).chunk(2, -1)
+        read_BKW = self.over_text.over_tokens(state_BKW, text)
+        keys_2BKW = torch.stack([self.weigh_video(seen_BKW), self.weigh_text(read_BKW)])
+        logits_2BK1 = self.weigh((self.weigh_state(state_BKW) + keys_2BKW).tanh())
+        video_share, text_share = logits_2BK1.softmax(0)
         mixed_BKW = video_share * self.from_video(seen_BKW) + text_share * self.from_text(read_BKW)
         output_BKW = (self.from_state(state_BKW) + mixed_BKW).tanh()
         return torch.tanh(self.advance(torch.cat([state_BKW, output_BKW], -1)))

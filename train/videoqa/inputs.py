@@ -17,13 +17,18 @@ def has_word_vectors(stages: Stages) -> bool:
     return "text.tokens" in stages and stages["text"].identity.get("extractor") == "glove"
 
 
+def can_place(stage: str, stages: Stages) -> bool:
+    """Whether a stage that speaks of characters is stored, and can be matched with the tokens."""
+    return stage in stages and "text.offsets" in stages
+
+
 def text_inputs(stages: Stages, reads_links: bool, needs_spans: bool) -> dict[str, Input]:
     inputs = {"text": Input(("text",), "text", ragged=True)}
     if needs_spans or "text.spans" in stages:
         inputs["spans"] = Input(("text.spans",), "text")
     if has_word_vectors(stages):
         inputs["tokens"] = Input(("text.tokens",), "text", ragged=True)
-    if reads_links and "parses" in stages:
+    if reads_links and can_place("parses", stages):
         arrays = ("text.offsets", "parses.edges")
         inputs["heads"] = Input(arrays, "text", heads_of_tokens, ragged=True)
     return inputs
@@ -34,7 +39,7 @@ def video_inputs(stages: Stages, reads_frames: bool) -> dict[str, Input]:
         "appearance": Input(("appearance",), convert=None if reads_frames else _mean_frame),
         "motion": Input(("motion",)),
     }
-    if "tags" in stages:
+    if can_place("tags", stages):
         arrays = ("text.offsets", "tags.names")
         inputs["tags"] = Input(("tags",), ragged=True, may_be_absent=True)
         inputs["mentions"] = Input(arrays, "text", tags_of_tokens, ragged=True, may_be_absent=True)

@@ -42,8 +42,11 @@ class ObjectSet(NamedTuple):
         return self.counts.sum((1, 2)) > 0
 
     def union(self, other: "ObjectSet", rows_B: Tensor, found_B: Tensor) -> "ObjectSet":
-        """Eq. 7: with the objects of row `rows_B` of `other`, where `found_B`."""
-        sums, counts = (part.index_select(0, rows_B) * found_B[:, None, None] for part in other)
+        """Eq. 7: with the objects of row `rows_B` of `other`, where `found_B`.
+
+        Those get no gradient, or the indicator would learn to hold confounders back from mixing.
+        """
+        sums, counts = (part.detach()[rows_B] * found_B[:, None, None] for part in other)
         return ObjectSet(self.sums + sums, self.counts + counts)
 
     def mean(self, sizes: Sizes) -> Clips:

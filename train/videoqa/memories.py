@@ -6,8 +6,6 @@ Axes: M slots, J the contents written so far.
 import torch
 from torch import Tensor, nn
 
-from reelcache.train.videoqa.padding import Packing
-
 
 class VideoMemory(nn.Module):
     """Appearance and motion write to one memory, through a state each."""
@@ -53,19 +51,18 @@ class TextMemory(nn.Module):
         self.control = nn.Linear(2 * width, sum(self.widths))
         self.advance = nn.Linear(3 * width, width)
 
-    def forward(self, rows_RW: Tensor, packing: Packing) -> Tensor:
-        count, slots, width = packing.steps[0], self.widths[1], self.widths[-1]
+    def forward(self, rows_RW: Tensor, steps: list[int]) -> Tensor:
+        """The state after each row. Rows are laid out as by `Packing`."""
+        count, slots, width = steps[0], self.widths[1], self.widths[-1]
         state = rows_RW.new_zeros(count, width)
         amounts_SJM = rows_RW.new_zeros(count, 0, slots)
         contents_SJW = rows_RW.new_zeros(count, 0, width)
         states = []
-        for input_SW in rows_RW.split(packing.steps):
+        for input_SW in rows_RW.split(steps):
             count = len(input_SW)
-            state, amounts_SJM, contents_SJW = (
-                state[:count],
-                amounts_SJM[:count],
-                contents_SJW[:count],
-            )
+            if count < len(state):
+                state, amounts_SJM = state[:count], amounts_SJM[:count]
+                contents_SJW = contents_SJW[:count]
             controls = self.control(torch.cat([input_SW, state], -1))[:, None].split(
                 self.widths, -1
             )

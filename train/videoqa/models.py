@@ -16,7 +16,7 @@ from reelcache.train.videoqa.hcrn import HCRN
 from reelcache.train.videoqa.hga import HGA
 from reelcache.train.videoqa.hme import HME
 from reelcache.train.videoqa.igv import IGV
-from reelcache.train.videoqa.inputs import object_inputs, text_inputs, video_inputs
+from reelcache.train.videoqa.inputs import can_place, object_inputs, text_inputs, video_inputs
 from reelcache.train.videoqa.mcr import MCR, schedule
 from reelcache.train.videoqa.settings import VideoQASettings, published_recipe
 
@@ -43,10 +43,14 @@ class VideoQA(Model):
 
     def warnings(self, stages: Stages) -> list[str]:
         name, found = self.backbone.__name__, []
-        if self.backbone.reads_links and "parses" not in stages:
+        if self.backbone.reads_links and not can_place("parses", stages):
             found.append(
                 f"This dataset has no dependency parses, so {name} links every word with every "
                 "other. For the published model, extract with --stages parses."
+            )
+        if self.backbone.reads_video and "tags" in stages and not can_place("tags", stages):
+            found.append(
+                "The tags go unused: import the text with its token_org.pkl to place them."
             )
         if self.method and not self.backbone.reads_video:
             left = "MCR trains only its textual module" if self.method == "mcr" else "IGV is idle"

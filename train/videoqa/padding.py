@@ -38,16 +38,16 @@ class Packing:
 
     def __init__(self, lengths: Tensor, longest: int) -> None:
         self.shape = (*lengths.shape, longest)
-        self.cut = cuts_padding(lengths)
+        self._cut = cuts_padding(lengths)
         lengths_S = lengths.flatten()
         sequences_S = torch.arange(len(lengths_S), device=lengths.device)
-        order_S = lengths_S.argsort(descending=True, stable=True) if self.cut else sequences_S
+        order_S = lengths_S.argsort(descending=True, stable=True) if self._cut else sequences_S
         time_L1 = torch.arange(longest, device=lengths.device)[:, None]
         remaining_LS = lengths_S[order_S] - 1 - time_L1
         real_LS = remaining_LS >= 0
         slots_LS = order_S * longest + time_L1
         mirrored_LS = torch.where(real_LS, order_S * longest + remaining_LS, slots_LS)
-        if self.cut:
+        if self._cut:
             self.steps: list[int] = [count for count in real_LS.sum(1).tolist() if count]
             self._slots, mirrored_R = slots_LS[real_LS], mirrored_LS[real_LS]
         else:
@@ -64,9 +64,13 @@ class Packing:
 
     def pad(self, rows_RW: Tensor) -> Tensor:
         """The inverse of `pack`, with zeros past each length."""
-        rows_RW = rows_RW if self.cut else rows_RW * self._real
+        rows_RW = rows_RW if self._cut else rows_RW * self._real
         padded = rows_RW.new_zeros(len(self._real), rows_RW.shape[1])
         return padded.index_copy_(0, self._slots, rows_RW).unflatten(0, self.shape)
+
+    def repeat(self, per_sequence: Tensor) -> Tensor:
+        """For each row, its sequence's vector."""
+        return per_sequence.flatten(0, -2).index_select(0, self._slots // self.shape[-1])
 
     def last(self, rows_RW: Tensor) -> Tensor:
         return rows_RW.index_select(0, self._last).unflatten(0, self.shape[:-1])

@@ -4,10 +4,11 @@ from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from reelcache.train.videoqa.backbone import Encoding, Words
 from reelcache.train.videoqa.layers import Dropout
-from reelcache.train.videoqa.padding import Packing
+from reelcache.train.videoqa.padding import Packing, cuts_padding
 
 Cell: TypeAlias = Literal["gru", "lstm"]
 
@@ -20,29 +21,42 @@ class Recurrent(nn.Module):
         self.rnn = nn.GRU(width_in, width) if cell == "gru" else nn.LSTM(width_in, width)
 
     def forward(self, steps_STD: Tensor) -> Tensor:
-        return self._run(steps_STD.transpose(0, 1)).transpose(0, 1)
+        count, length, _ = steps_STD.shape
+        rows_RW = self.packed(steps_STD.transpose(0, 1).flatten(0, 1), [count] * length)
+        return rows_RW.unflatten(0, (length, count)).transpose(0, 1)
 
-    def packed(self, rows_RD: Tensor, packing: Packing) -> Tensor:
-        if not packing.cut:
-            return self._run(rows_RD.unflatten(0, (len(packing.steps), -1))).flatten(0, 1)
-        # torch's own packed path on a CPU allocates a whole gradient for each step's slice.
+    def packed(self, rows_RD: Tensor, steps: list[int]) -> Tensor:
+        """The states of rows that are laid out as by `Packing`, so many at each step."""
+        if cuts_padding(rows_RD):
+            return self._scan(rows_RD, steps)
+        # Autocast would take cuDNN to float16, whose gradients need a loss scale.
+        with torch.autocast(rows_RD.device.type, enabled=False):
+            states_TSW: Tensor = self.rnn(rows_RD.float().unflatten(0, (len(steps), -1)))[0]
+        return states_TSW.flatten(0, 1)
+
+    def _scan(self, rows_RD: Tensor, steps: list[int]) -> Tensor:
+        """torch's equations, without the waste of its CPU kernels.
+
+        Those allocate a whole gradient for each packed step, and give stored features gradients.
+        """
         w_in, w_state, b_in, b_state = self.rnn.parameters()
-        state = cell = rows_RD.new_zeros(packing.steps[0], self.rnn.hidden_size)
+        state = cell = rows_RD.new_zeros(steps[0], self.rnn.hidden_size)
         states = []
-        for step_SD in rows_RD.split(packing.steps):
-            state, cell = state[: len(step_SD)], cell[: len(step_SD)]
+        for inputs in functional.linear(rows_RD, w_in, b_in).split(steps):
+            if len(inputs) < len(state):
+                state, cell = state[: len(inputs)], cell[: len(inputs)]
+            recalled = functional.linear(state, w_state, b_state)
             if isinstance(self.rnn, nn.GRU):
-                state = torch.gru_cell(step_SD, state, w_in, w_state, b_in, b_state)
+                sides = zip(inputs.chunk(3, 1), recalled.chunk(3, 1), strict=True)
+                reset, update, (new, old) = sides
+                proposal = torch.addcmul(new, torch.add(*reset).sigmoid_(), old).tanh_()
+                state = proposal.lerp(state, torch.add(*update).sigmoid_())
             else:
-                state, cell = torch.lstm_cell(step_SD, [state, cell], w_in, w_state, b_in, b_state)
+                admit, forget, proposal, emit = (inputs + recalled).chunk(4, 1)
+                cell = torch.addcmul(forget.sigmoid() * cell, admit.sigmoid(), proposal.tanh())
+                state = emit.sigmoid() * cell.tanh()
             states.append(state)
         return torch.cat(states)
-
-    def _run(self, steps_TSD: Tensor) -> Tensor:
-        # Autocast would take cuDNN to float16, whose gradients need a loss scale.
-        with torch.autocast(steps_TSD.device.type, enabled=False):
-            states_TSW: Tensor = self.rnn(steps_TSD.float())[0]
-        return states_TSW
 
 
 class TextEncoder(nn.Module):
@@ -87,10 +101,10 @@ class TextEncoder(nn.Module):
         finals = []
         for first in range(0, len(layers), self.ways):
             inputs_RW = self.dropout_between(rows_RW) if first else rows_RW
-            rows_RW = layers[first].packed(inputs_RW, packing)
+            rows_RW = layers[first].packed(inputs_RW, packing.steps)
             finals.append(packing.last(rows_RW))
             if self.ways == 2:
-                backward_RW = layers[first + 1].packed(packing.reverse(inputs_RW), packing)
+                backward_RW = layers[first + 1].packed(packing.reverse(inputs_RW), packing.steps)
                 finals.append(packing.last(backward_RW))
                 rows_RW = torch.cat([rows_RW, packing.reverse(backward_RW)], -1)
         return packing, self.dropout_out(rows_RW), self.dropout_out(torch.cat(finals, -1))
