@@ -1,11 +1,11 @@
 """Reads a file's sound as mono windows on the picture's clock."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from itertools import chain, groupby
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
-from typing import IO
+from typing import IO, Any
 
 import av
 import numpy as np
@@ -17,20 +17,17 @@ from reelcache.extract.media.container import (
     clock_origin,
     damaged,
     decode_strictly,
-    demux,
     format_name,
-    main_stream,
     naming,
-    open_media,
 )
 from reelcache.extract.media.requests import Sound, SoundRequest
-from reelcache.extract.media.survey import NoStreamError, survey
+from reelcache.extract.media.survey import NoStreamError, Survey
 from reelcache.features.errors import AbsentError, MediaError
 from reelcache.features.rows import Array
 
 _BLOCK = 2**16  # samples converted at a time
 _IN_MEMORY = 2**25  # bytes of samples; longer sound waits in a temporary file
-_GAP_SECONDS = 0.1  # a longer pause in the timestamps is silence; a shorter one is jitter
+_GAP = 0.1  # seconds: a longer pause in the timestamps is silence; a shorter one is jitter
 _RAGGED_END = 2  # packets at either end that may be partial, or tags
 
 
@@ -47,9 +44,9 @@ def read_sound(
 
 def read_sounds(path: Path, requests: Sequence[SoundRequest]) -> list[Sound]:
     """Answer every request from one decode."""
-    survey(path, "audio")[0].close()
-    with ExitStack() as stack:
-        track = _Track(stack.enter_context(open_media(path)))
+    survey = Survey(path, "audio")
+    with survey.container, closing(survey.read()) as packets, ExitStack() as stack:
+        track = _Track(survey, packets)
         spools = {
             rate: stack.enter_context(SpooledTemporaryFile(_IN_MEMORY))
             for rate in {request.rate for request in requests}
@@ -65,9 +62,8 @@ def read_sounds(path: Path, requests: Sequence[SoundRequest]) -> list[Sound]:
 
 
 class _Track:
-    def __init__(self, container: av.container.InputContainer) -> None:
-        self._container = container
-        self._stream = main_stream(container, "audio")
+    def __init__(self, survey: Survey, packets: Iterable["av.Packet[Any]"]) -> None:
+        self._container, self._stream, self._packets = survey.container, survey.stream, packets
         decode_strictly(self._stream)
         self.start = 0.0  # of the first sample, in seconds
 
@@ -94,7 +90,7 @@ class _Track:
         reached: float | None = None
         gapless = format_name(self._container) == "flac"  # its timestamps count samples
         bad_packets = 0
-        for packet in chain(demux(self._container, self._stream), [None]):
+        for packet in chain(self._packets, [None]):
             try:
                 frames = self._stream.codec_context.decode(packet)
             except av.FFmpegError:
@@ -111,9 +107,7 @@ class _Track:
                     reached = self.start = max(stamp, 0)
                 if gapless and stamp > reached + 1e-3:
                     raise damaged(reached, "has lost data")
-                pause = (
-                    round((stamp - reached) * frame.rate) if stamp > reached + _GAP_SECONDS else 0
-                )
+                pause = round((stamp - reached) * frame.rate) if stamp - reached > _GAP else 0
                 reached += (pause + frame.samples) / frame.rate
                 check_duration(reached)
                 yield pause, frame

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import av
 from av.container import InputContainer
@@ -46,7 +46,8 @@ def open_media(path: Path) -> InputContainer:
         options = {"fd": str(descriptor), "protocol_whitelist": "fd", "format_whitelist": _FORMATS}
         try:
             limits = {"max_pixels": str(MAX_PIXELS)}
-            return av.open("fd:", "r", options=limits, container_options=options, **_ANY_TAGS)
+            opened = av.open("fd:", "r", options=limits, container_options=options, **_ANY_TAGS)
+            return cast(InputContainer, opened)
         except av.FFmpegError:
             raise MediaError(_why_unreadable(os.pread(descriptor, 64, 0))) from None
     finally:

@@ -1,5 +1,6 @@
 """Decodes stretches of a video stream, addressed by packet number."""
 
+from collections import deque
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from itertools import chain, islice
@@ -17,7 +18,7 @@ from reelcache.extract.media.container import (
     main_stream,
     open_media,
 )
-from reelcache.extract.media.survey import survey
+from reelcache.extract.media.survey import Survey
 from reelcache.features.errors import MediaError
 
 Numbered: TypeAlias = Iterator[tuple[int, VideoFrame]]
@@ -30,7 +31,14 @@ class Cursor:
 
     def __init__(self, path: Path, threads: int) -> None:
         self._path, self._threads = path, threads
-        self.container, self.packets = survey(path, "video")
+        survey = Survey(path, "video")
+        self.container = survey.container
+        try:
+            deque(survey.read(), maxlen=0)
+        except BaseException:
+            self.close()
+            raise
+        self.packets = survey.packets
         self._attach()
         self.position = len(self.packets)
 

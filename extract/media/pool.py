@@ -93,12 +93,13 @@ class _Worker:
         self._connection, theirs = socket.socketpair()
         self._connection.setblocking(True)
         channel.limit_silence(self._connection, patience)
+        search_path = os.pathsep.join(map(str, sys.path))
         module = "reelcache.extract.media.worker"
         with theirs:
             theirs.setblocking(True)
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(os.getpid())],
-                env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": os.pathsep.join(sys.path)},
+                env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": search_path},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

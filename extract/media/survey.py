@@ -3,8 +3,8 @@
 import math
 import threading
 from array import array
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -29,7 +29,7 @@ from reelcache.extract.media.nal import BrokenUnitError, UnitInspector
 from reelcache.features.errors import MediaError
 from reelcache.features.rows import Array
 
-_LOG_LOCK = threading.Lock()
+_LOG_LOCK = threading.RLock()
 
 
 class NoStreamError(MediaError):
@@ -43,6 +43,7 @@ class Packets:
     pts: Array
     dts: Array
     offsets: Array  # in the file; -1 if unknown
+    sizes: Array  # bytes
     key: Array
     hidden: Array  # decoded but not shown, by an edit list
     corrupt: Array
@@ -59,30 +60,77 @@ class Packets:
         return float(np.nan_to_num(ticks * self.tick - self.origin))
 
 
-def survey(path: Path, kind: Literal["video", "audio"]) -> tuple[InputContainer, Packets]:
-    """The open file, read to its end, and the packets of its main stream of that kind."""
-    with _logged_errors() as errors:
-        container = open_media(path)
-    try:
-        stream = main_stream(container, kind)
-        if stream is None:
-            raise NoStreamError(f"has no {kind} stream")
-        check_duration((container.duration or 0) / av.time_base)
-        if kind == "video":
-            check_pixels(stream.codec_context.height, stream.codec_context.width)
-        if format_name(container) in ("matroska", "flv", "ogg", "asf"):
-            with _logged_errors() as later_errors:
-                packets, end = _scan(container, stream)
-            skipped = any(name == container.format.name for _, name, _ in errors + later_errors)
-        else:
-            packets, end = _scan(container, stream)
-            skipped = False
-        _check_complete(container, stream, packets, end, skipped)
-        _check_continuous(packets, skipped)
-    except BaseException:
-        container.close()
-        raise
-    return container, packets
+class Survey:
+    """An open file and its main stream of one kind. `packets` is known once `read` has ended."""
+
+    packets: Packets
+
+    def __init__(self, path: Path, kind: Literal["video", "audio"]) -> None:
+        with _logged_errors() as self._errors, ExitStack() as on_error:
+            self.container = on_error.enter_context(open_media(path))
+            self.stream = main_stream(self.container, kind)
+            if self.stream is None:
+                raise NoStreamError(f"has no {kind} stream")
+            check_duration((self.container.duration or 0) / av.time_base)
+            if kind == "video":
+                check_pixels(self.stream.codec_context.height, self.stream.codec_context.width)
+            on_error.pop_all()
+
+    def read(self) -> Generator["av.Packet[Any]", None, None]:
+        """The stream's packets. After the last, raises if the file is not whole."""
+        container = self.container
+        skips = format_name(container) in ("matroska", "flv", "ogg", "asf")
+        with ExitStack() as stack:
+            errors = stack.enter_context(_logged_errors()) if skips else []
+            end = yield from self._scan()
+        skipped = skips and container.format.name in {name for _, name, _ in self._errors + errors}
+        _check_complete(container, self.stream, self.packets, end, skipped)
+        _check_continuous(self.packets, skipped)
+
+    def _scan(self) -> Generator["av.Packet[Any]", None, float]:
+        """Returns the second at which the last of all streams ends."""
+        container, codec, wanted = self.container, self.stream.codec_context, self.stream.index
+        if format_name(container) == "mov":  # its index tells whether it is whole
+            for stream in container.streams:
+                stream.discard = Discard.default if stream.index == wanted else Discard.all
+        units = UnitInspector(codec.name, codec.extradata or b"")
+        inspects, origin = codec.name in ("h264", "hevc"), clock_origin(container)
+        ticks = [float(stream.time_base or 0) for stream in container.streams]
+        table, end, new_header = array("d"), 0.0, False
+        for packet in demux(container):
+            index, pts, dts = packet.stream_index, packet.pts, packet.dts
+            seconds = ((dts or 0) if pts is None else pts) * ticks[index]
+            end = max(end, seconds + (packet.duration or 0) * ticks[index])
+            if index != wanted:
+                continue
+            corrupt, key = packet.is_corrupt, packet.is_keyframe
+            try:
+                reference = corrupt or not inspects or units.is_reference(bytes(packet))
+            except BrokenUnitError:
+                raise damaged(seconds - origin) from None
+            new_header |= key and packet.has_sidedata("new_extradata")
+            stamps = (math.nan if pts is None else pts, math.nan if dts is None else dts)
+            table.extend((*stamps, packet.pos or -1, packet.size))
+            table.extend((key, packet.is_discard, corrupt, reference))
+            if len(table) > 8 * MAX_PACKETS:
+                raise MediaError(f"has more than {MAX_PACKETS:,} frames, the limit, so split it")
+            yield packet
+        pts_P, dts_P, offsets_P, sizes_P, *flags = np.array(table).reshape(-1, 8).T
+        key_P, hidden_P, corrupt_P, reference_P = (flag_P.astype(bool) for flag_P in flags)
+        self.packets = Packets(
+            pts=pts_P,
+            dts=dts_P,
+            offsets=offsets_P,
+            sizes=sizes_P,
+            key=key_P,
+            hidden=hidden_P,
+            corrupt=corrupt_P,
+            reference=reference_P | units.layered,
+            tick=ticks[wanted],
+            origin=origin,
+            parameters_change=new_header or units.parameters_change,
+        )
+        return end
 
 
 @contextmanager
@@ -97,42 +145,6 @@ def _logged_errors() -> Iterator[list[tuple[int, str, str]]]:
         finally:
             av.logging.set_level(level)
             av.logging.set_skip_repeated(skip_repeated)
-
-
-def _scan(container: InputContainer, stream: Any) -> tuple[Packets, float]:
-    """The stream's packets, and the second at which the last of all streams ends."""
-    codec = stream.codec_context
-    units = UnitInspector(codec.name, codec.extradata or b"")
-    inspects = codec.name in ("h264", "hevc")
-    ticks = [float(other.time_base or 0) for other in container.streams]
-    wanted, origin = stream.index, clock_origin(container)
-    if format_name(container) == "mov":  # its index tells whether it is whole
-        for other in container.streams:
-            other.discard = Discard.default if other is stream else Discard.all
-    table, end, new_header = array("d"), 0.0, False
-    for packet in demux(container):
-        index, pts, dts = packet.stream_index, packet.pts, packet.dts
-        seconds = ((dts or 0) if pts is None else pts) * ticks[index]
-        end = max(end, seconds + (packet.duration or 0) * ticks[index])
-        if index != wanted:
-            continue
-        corrupt, key = packet.is_corrupt, packet.is_keyframe
-        try:
-            reference = corrupt or not inspects or units.is_reference(bytes(packet))
-        except BrokenUnitError:
-            raise damaged(seconds - origin) from None
-        new_header |= key and packet.has_sidedata("new_extradata")
-        stamps = (math.nan if pts is None else pts, math.nan if dts is None else dts)
-        table.extend((*stamps, packet.pos or -1, key, packet.is_discard, corrupt, reference))
-        if len(table) > 7 * MAX_PACKETS:
-            raise MediaError(f"has more than {MAX_PACKETS:,} frames, the limit, so split it")
-    pts_P, dts_P, offsets_P, *flags = np.array(table).reshape(-1, 7).T
-    key_P, hidden_P, corrupt_P, reference_P = (flag_P.astype(bool) for flag_P in flags)
-    packets = Packets(
-        pts_P, dts_P, offsets_P, key_P, hidden_P, corrupt_P, reference_P | units.layered,
-        ticks[wanted], origin, new_header or units.parameters_change,
-    )  # fmt: skip
-    return packets, end
 
 
 def _check_complete(
@@ -174,6 +186,6 @@ def _check_continuous(packets: Packets, skipped: bool) -> None:
             raise damaged(starts_P[holes[0]] * packets.tick - packets.origin, "has lost data")
     # A recording may stop inside its last packet. Joining two flags a packet too, where the
     # clock starts again.
-    for packet in np.flatnonzero(packets.corrupt[:-1]):
+    for packet in np.flatnonzero(packets.corrupt[:-1]).tolist():
         if not (np.diff(packets.dts[packet : packet + 4]) < 0).any():
             raise damaged(packets.seconds(packet), "has lost data")

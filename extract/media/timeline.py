@@ -15,8 +15,9 @@ from reelcache.features.rows import Array
 _TIMED_FORMATS = {"mov", "matroska", "mpegts", "flv"}
 _REGULAR_CODECS = {"h264", "hevc", "vp9", "av1", "mjpeg", "prores", "dnxhd", "ffv1", "rawvideo"}
 _PROGRESSIVE = (0, 1)  # FFmpeg's field orders: unknown, progressive
+_PLACEHOLDER = 20  # bytes: an MPEG-4 packet this short may hold no frame
 _ORDER_PROBE = 24  # packets
-_KEPT_PIXELS = 128 * 10**6  # a short video that had to be decoded to be counted is decoded once
+_KEPT_PIXELS = 64 * 10**6  # a short video that had to be decoded to be counted is decoded once
 
 
 @dataclass(frozen=True)
@@ -33,24 +34,28 @@ class Timeline:
 
 
 def read_timeline(cursor: Cursor) -> Timeline:
-    return _from_timestamps(cursor) or _by_decoding(cursor)
+    return (_is_regular(cursor) and _from_timestamps(cursor)) or _by_decoding(cursor)
 
 
-def _from_timestamps(cursor: Cursor) -> Timeline | None:
+def _is_regular(cursor: Cursor) -> bool:
+    """Whether each packet is one frame, and its timestamp says when it is shown."""
     packets, codec = cursor.packets, cursor.stream.codec_context
-    regular = (
-        format_name(cursor.container) in _TIMED_FORMATS
-        and codec.codec.canonical_name in _REGULAR_CODECS
+    container, name = format_name(cursor.container), codec.codec.canonical_name
+    never_reordered = name not in ("h264", "hevc") and not codec.has_b_frames
+    return bool(
+        (container in _TIMED_FORMATS or (container == "avi" and never_reordered))
+        and (name in _REGULAR_CODECS or (name == "mpeg4" and packets.sizes.min() > _PLACEHOLDER))
         and codec.field_order in _PROGRESSIVE  # else a packet may be half a frame
         and packets.key[0]
         and not packets.corrupt.any()
-        and not packets.hidden.all()
         and packets.pts.min() == packets.pts[0]  # else the first frames may lack what they need
         and not (np.diff(packets.dts) < 0).any()
         and len(np.unique(packets.pts)) == len(packets)
     )
-    if not regular:
-        return None
+
+
+def _from_timestamps(cursor: Cursor) -> Timeline | None:
+    packets, codec = cursor.packets, cursor.stream.codec_context
     stop = len(packets)
     keys_K = np.flatnonzero(packets.key)
     # A transport stream states no length, and a recording may stop inside a frame.

@@ -22,6 +22,8 @@ KINDS = {
     "h264.flv": H264,
     "hevc.mp4": HEVC,
     "vp9.webm": "-c:v libvpx-vp9 -deadline realtime -cpu-used 8 -g 25",
+    "mpeg4.mp4": "-c:v mpeg4 -q:v 8",
+    "simple.avi": "-c:v mpeg4 -q:v 8",
     "mpeg4.avi": "-c:v mpeg4 -q:v 8 -bf 2",
 }
 

@@ -89,6 +89,9 @@ def test_broken_files_are_refused_with_the_cause(awkward, name, cause):
         ("vp8.webm", "-c:v libvpx -cpu-used 8 -b:v 500k"),
         ("mpeg2.mpg", "-c:v mpeg2video -q:v 2 -bf 2"),
         ("windows.wmv", "-c:v wmv2 -q:v 2"),
+        ("opencv.mp4", "-c:v mpeg4 -q:v 2"),
+        ("opencv.avi", "-c:v mpeg4 -q:v 2"),
+        ("camera.avi", "-c:v mjpeg -q:v 2"),
         ("camera.mov", "-c:v mjpeg -q:v 2"),
         ("rate_90000.mp4", H264 + " -bsf:v h264_metadata=tick_rate=180000"),
         ("long_audio.mkv", "-f lavfi -i sine=d=9 -c:v copy -c:a pcm_s16le"),
@@ -277,20 +280,22 @@ def test_a_forked_child_reads_on_its_own(awkward):
 
 
 @pytest.mark.long
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_an_hour_of_4k_in_bounded_memory(tmp_path):
     ffmpeg("-f lavfi -i color=s=3840x2160:r=30:d=1", H264, "-g 30", tmp_path / "second.mp4")
     ffmpeg("-stream_loop 3599 -i", tmp_path / "second.mp4", "-c copy", tmp_path / "hour.mp4")
     script = """if True:
-        import resource, sys
+        import sys
         from reelcache.extract.media.sampling import Clips
         from reelcache.extract.media.video import Video
         video = Video(sys.argv[1], threads=1)
         frames = video.frames(Clips()(len(video)).ravel(), (224, 224))
-        print(len(video), len(frames), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"""
+        peak = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
+        print(len(video), len(frames), peak)"""
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path / "hour.mp4"])
     count, frames, kibibytes = map(int, output.split())
     assert (count, frames) == (108_000, 128)
-    assert kibibytes < 600 * 1024
+    assert kibibytes < 400 * 1024
 
 
 REAL_CLIPS = [

@@ -157,7 +157,7 @@ def test_show(world, tmp_path):
     assert f"{HOSTILE} 1 {CHOICES[0]}" in page.text
     assert f"Nearest by motion {IDS[3]}cosine 1.000" in page.text
     assert "The motion features come from RANDOM weights" in page.text
-    assert "6 Bytes 1 0 1 6" in page.text  # audio: stored, absent, failed, missing
+    assert "6 Bytes 1016" in page.text  # audio: stored, absent, failed, missing
     assert f"{IDS[1]}it is {HOSTILE}audio" in page.text
 
 
@@ -339,7 +339,7 @@ def test_in_a_browser(world, tmp_path):
         *("--disable-background-networking", "--disable-component-update"),
         *(["--no-sandbox"] if os.geteuid() == 0 else []),
         *(f"--user-data-dir={tmp_path / 'profile'}", "--window-size=1200,1800"),
-        *(f"--screenshot={tmp_path / 'a.png'}", "--dump-dom"),
+        *(f"--screenshot={tmp_path / 'a.png'}", "--dump-dom", "--hide-scrollbars"),
     ]
     command = [chromium, *flags, (tmp_path / "a.html").as_uri()]
     page = Page(subprocess.run(command, capture_output=True, text=True, timeout=180).stdout)
