@@ -123,13 +123,14 @@ class Engine:
                     future.cancel()
 
     def _start(self, job: Job) -> _Work:
-        needed, known = set(job.wanted), {}
+        needed = set(job.wanted)
+        known: dict[str, Result] = {}
         for name, stage in reversed(list(self.stages.items())):
             if name in needed:
                 usable = job.known.keys() & stage.stored_inputs
                 known |= {source: job.known[source] for source in usable}
                 needed |= set(stage.inputs) - usable
-        work = _Work(job, [name for name in self.stages if name in needed], dict(known))
+        work = _Work(job, [name for name in self.stages if name in needed], known)
         requests = defaultdict(list)
         for name in work.stages:
             loaded = self._load(name)
@@ -157,18 +158,19 @@ class Engine:
                 yield Outcome(work.job.item, name, loaded.stored(result))
 
     def _sample(self, loaded: LoadedStage, work: _Work) -> Sample | Absent | Failure:
-        item, decoded, rows = work.job.item, None, []
+        item, rows = work.job.item, []
         for source in loaded.extractor.inputs:
             row = work.results[source]
             if isinstance(row, Absent | Failure):
                 return row
             rows.append(row)
-        if loaded.request:
-            if not (path := loaded.file(item)):
-                return Failure(f"it has no {loaded.extractor.reads} file")
-            decoded = work.decoding[path].result()[loaded.request]
-            if isinstance(decoded, Absent | Failure):
-                return decoded
+        if not loaded.request:
+            return Sample(item, None, tuple(rows))
+        if not (path := loaded.file(item)):
+            return Failure(f"it has no {loaded.extractor.reads} file")
+        decoded = work.decoding[path].result()[loaded.request]
+        if isinstance(decoded, Absent | Failure):
+            return decoded
         return Sample(item, decoded, tuple(rows))
 
     @contextmanager

@@ -16,7 +16,7 @@ _CONFIG = "config.json"
 # In the order that transformers prefers them: a layout's first file, and its shards.
 _TENSOR_LAYOUTS = (
     ("model.safetensors",),
-    ("model.safetensors.index.json", "model-*.safetensors"),
+    ("model.safetensors.index.json", "model*.safetensors"),
     ("pytorch_model.bin",),
     ("pytorch_model.bin.index.json", "pytorch_model-*.bin"),
 )

@@ -21,7 +21,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "appearance": {"*": "appearance:Appearance"},
     "motion": {
         "resnext3d*": "resnext3d:ResNeXt3D",
-        "tdn*": "tdn:TDN",
+        "tdn-*": "tdn:TDN",
         "timm/*": "differences:FrameDifferences",
         "torchvision/*": "torchvision_motion:TorchvisionMotion",
         "*": "transformers_motion:TransformersMotion",
@@ -36,7 +36,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "objects": {"*": "objects:Objects"},
     "image": {"*": "image:BoxedImage"},
     "audio": {"log-mel": "log_mel:LogMel", "*": "audio:AudioEncoder"},
-    "text": {"glove*": "glove:GloVe", "*": "text:TextEncoder"},
+    "text": {"glove": "glove:GloVe", "*": "text:TextEncoder"},
     "clip_text": {"*": "clip_text:ClipText"},
     "parses": {"*": "parses:Parses"},
 }

@@ -72,7 +72,7 @@ def resolve_stages(
             stored_inputs=tuple(n for n in extractor.inputs if not extractors[n].unstored),
             identity=identity,
             fingerprint=digest_json(identity),
-            recipe={"extractor": entry.reference, **_portable_settings(extractor)},
+            recipe={"extractor": entry.reference, **_portable_settings(extractor, weights[name])},
             info=_info(extractor, weights[name], inputs),
             weights=weights[name],
         )
@@ -158,13 +158,14 @@ def _paths(extractor: Extractor) -> dict[str, Path]:
     return {key: value.expanduser() for key, value in extractor if isinstance(value, Path)}
 
 
-def _portable_settings(extractor: Extractor) -> dict[str, Any]:
+def _portable_settings(extractor: Extractor, weights: Weights) -> dict[str, Any]:
     """Settings that mean the same from any working directory."""
     paths = _paths(extractor)
     if isinstance(extractor, Pretrained):
         if extractor.weights not in (None, RANDOM):
             paths["weights"] = Path(str(extractor.weights)).expanduser()
-        if (model := Path(extractor.model).expanduser()).exists():
+        model = Path(extractor.model).expanduser().absolute()
+        if model in (weights.folder, *weights.files.values()):  # not a name that a folder shares
             paths["model"] = model
     absolute = {key: str(path.absolute()) for key, path in paths.items()}
     return extractor.model_dump(mode="json") | absolute

@@ -62,7 +62,7 @@ class Detectron2Detector(Detector):
     def load(self, weights: Weights, runtime: "Runtime") -> _Model:
         from reelcache.extract.networks.detectron2_rcnn import build_detector
 
-        # The zoo's files are part of detectron2 and may run code, as RetinaNet's does. No other may.
+        # Only the zoo's files, as part of detectron2, may run code. RetinaNet's does.
         network, resize = build_detector(
             weights.files[_CONFIG], self._in_zoo, weights, self.min_score
         )

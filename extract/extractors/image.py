@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from reelcache.extract.runtime import Runtime
 
 _ENLARGEMENT = 1.25
-_OUTLINE_PIXELS = 2  # on a frame whose short side is 720
+_FRAME_SIDE = 720  # the short side of PACS's frames
 
 
 class BoxedImage(ReadsFrames):
@@ -52,8 +52,10 @@ class BoxedImage(ReadsFrames):
         if box is not None:
             x0, y0, x1, y1 = _in_pixels(box, *image.size)
             if self.outline:
-                line = max(round(_OUTLINE_PIXELS * min(image.size) / 720), 1)
-                ImageDraw.Draw(image).rectangle((x0, y0, x1, y1), outline="red", width=line)
+                # OpenCV's line of thickness 2 covers the edge and one pixel on either side.
+                spread = round(min(image.size) / _FRAME_SIDE)
+                outer = (x0 - spread, y0 - spread, x1 + spread, y1 + spread)
+                ImageDraw.Draw(image).rectangle(outer, outline="red", width=2 * spread + 1)
             if self.zoom:
                 side = round(max(x1 - x0, y1 - y0) * _ENLARGEMENT)
                 left, right = _slid_inside(x0, x1, side, image.width)

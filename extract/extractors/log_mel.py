@@ -41,7 +41,7 @@ class LogMel(ReadsSound):
         power_BT = librosa.feature.melspectrogram(
             y=at_least(window, _FFT), sr=_RATE, n_fft=_FFT, hop_length=_HOP, n_mels=self.bands
         )
-        return librosa.power_to_db(power_BT, top_db=None).T.astype(np.float64)
+        return np.asarray(librosa.power_to_db(power_BT, top_db=None).T, np.float64)
 
 
 def _mean_and_deviation(moments: Array) -> Array:

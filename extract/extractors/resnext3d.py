@@ -8,9 +8,7 @@ from reelcache.extract.weights import Library, Weights
 if TYPE_CHECKING:
     from reelcache.extract.runtime import Runtime
 
-_SOURCE = (
-    "the Google Drive folder linked at github.com/kenshohara/video-classification-3d-cnn-pytorch"
-)
+_SOURCE = "the Google Drive folder linked at github.com/thaolmk54/hcrn-videoqa"
 
 
 class ResNeXt3D(EncodesClips):

@@ -28,6 +28,7 @@ class FusedConvolution(nn.Module):
         self.register_buffer("bias", bias)
         self.stride, self.padding, self.dilation = layer.stride, layer.padding, layer.dilation
         self.groups, self.relu = layer.groups, relu
+        self.overwrites_summand = False  # saves filling fresh memory, where nothing reads it later
         self._on_onednn = device.type == "cpu" and torch.backends.mkldnn.is_available()
         self._by_winograd = device.type == "cpu" and winograd.suits(layer)
         self._prepared: Tensor | None = None  # the weight, as this layer's CPU kernel wants it
@@ -63,9 +64,11 @@ class FusedConvolution(nn.Module):
             result = kernels._convolution_pointwise(maps, *operands, activation, [], "")
         elif summand.shape == self._result_shape(maps):
             summand = summand.contiguous(memory_format=self.layout)
-            result = kernels._convolution_pointwise.binary(
-                maps, summand, *operands, "add", 1.0, "relu" if self.relu else None, [], ""
-            )
+            adding = ("add", 1.0, "relu" if self.relu else None, [], "")
+            if self.overwrites_summand:
+                result = kernels._convolution_pointwise_.binary(summand, maps, *operands, *adding)
+            else:
+                result = kernels._convolution_pointwise.binary(maps, summand, *operands, *adding)
         else:  # the sum broadcasts
             result = kernels._convolution_pointwise(maps, *operands, "none", [], "")
             result = self._finished(result, summand)

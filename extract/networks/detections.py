@@ -3,12 +3,30 @@
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 # Scores are compared between precisions. Cutting them at the stage's own threshold would turn
 # a rounding error into a missing detection there.
 LOW_SCORE = 0.05
+
+
+class ScoreWatch:
+    """Detectors drop a NaN score with the low ones, so a broken pass would look like no objects."""
+
+    def __init__(self, detector: nn.Module) -> None:
+        self._sums: list[Tensor] = []
+        for name, layer in detector.named_modules():
+            if name.endswith(("cls_score", "cls_logits", "objectness_logits")):
+                layer.register_forward_hook(lambda _layer, _inputs, logits: self.see(logits))
+
+    def see(self, logits: Tensor) -> None:
+        self._sums.append(logits.sum(dtype=torch.float32))
+
+    def mark(self, found: dict[str, Tensor]) -> dict[str, Tensor]:
+        """All scores become NaN if any logit since the last call was not finite."""
+        sums, self._sums = self._sums, []
+        return found | {"scores": found["scores"] + 0 * sum(sums)}
 
 
 def stack_detections(

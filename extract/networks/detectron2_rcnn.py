@@ -13,7 +13,7 @@ from detectron2.modeling import build_model
 from torch import Tensor, nn
 
 from reelcache.extract.networks.checkpoints import fill_from, read_tensors
-from reelcache.extract.networks.detections import LOW_SCORE, stack_detections
+from reelcache.extract.networks.detections import LOW_SCORE, ScoreWatch, stack_detections
 from reelcache.extract.weights import CHECKPOINT, Weights
 from reelcache.features.errors import UsageError
 
@@ -33,7 +33,7 @@ _MOST_DETECTIONS = 300  # of any config in the zoo
 class _BoxesOnly(nn.Module):
     def __init__(self, model: Any, blue_first: bool) -> None:
         super().__init__()
-        self.model, self.blue_first = model, blue_first
+        self.model, self.blue_first, self.watch = model, blue_first, ScoreWatch(model)
 
     def forward(self, frames_BHW3: Tensor) -> dict[str, Tensor]:
         images_B3HW = frames_BHW3.permute(0, 3, 1, 2).float()
@@ -43,7 +43,7 @@ class _BoxesOnly(nn.Module):
             {"scores": each.scores, "boxes": each.pred_boxes.tensor, "labels": each.pred_classes}
             for each in (output["instances"] for output in outputs)
         ]
-        return stack_detections(found, _MOST_DETECTIONS, frames_BHW3.shape[1:3])
+        return self.watch.mark(stack_detections(found, _MOST_DETECTIONS, frames_BHW3.shape[1:3]))
 
 
 def build_detector(
@@ -93,8 +93,8 @@ def _unwrap_convolutions(model: nn.Module) -> None:
         if type(module) is layers.Conv2d:
             plain = nn.Conv2d(1, 1, 1)
             vars(plain).update(vars(module) | {"_modules": {}})
-            followers = (module.norm, module.activation)
-            if all(f is None or isinstance(f, nn.Module) for f in followers):
+            followers: list[Any] = [module.norm, module.activation]
+            if all(f is None or isinstance(f, nn.Module) for f in followers):  # not a bare function
                 replacements[module] = nn.Sequential(plain, *filter(None, followers))
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):

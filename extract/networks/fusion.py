@@ -39,14 +39,10 @@ def fuse(module: nn.Module, device: torch.device) -> nn.Module:
     if not _holds_convolution(module):
         return module
     if traced := _traced(module):
-        for node in list(traced.graph.nodes):
-            if type(_module_of(node)) in _CONVOLUTIONS:
-                _absorb_followers(traced, node, device)
-        traced.delete_all_unused_submodules()
-        traced.recompile()
+        _rewrite(traced, device)
         # The module itself stays, since its parent may read its attributes.
         module.add_module("fused", traced)
-        module.forward = traced.forward  # type: ignore[method-assign]
+        module.forward = traced.forward
         return module
     for child in module.children():
         fuse(child, device)
@@ -65,6 +61,21 @@ def _traced(module: nn.Module) -> fx.GraphModule | None:
     except Exception:  # the module's own code met a proxy that it could not handle
         return None
     return traced
+
+
+def _rewrite(traced: fx.GraphModule, device: torch.device) -> None:
+    for node in list(traced.graph.nodes):
+        if type(_module_of(node)) is nn.Identity and node.args:
+            node.replace_all_uses_with(node.args[0])
+            traced.graph.erase_node(node)
+    for node in list(traced.graph.nodes):
+        if type(_module_of(node)) in _CONVOLUTIONS:
+            _absorb_followers(traced, node, device)
+    for node in traced.graph.nodes:
+        if isinstance(layer := _module_of(node), FusedConvolution):
+            layer.overwrites_summand = _may_overwrite_summand(node)
+    traced.delete_all_unused_submodules()
+    traced.recompile()
 
 
 def _absorb_followers(traced: fx.GraphModule, convolution: fx.Node, device: torch.device) -> None:
@@ -95,13 +106,17 @@ def _absorb_followers(traced: fx.GraphModule, convolution: fx.Node, device: torc
 
 
 def _sole_user(chain: list[fx.Node]) -> fx.Node | None:
-    """The next step, past identities, if nothing else reads the result so far."""
-    while len(chain[-1].users) == 1:
-        user = next(iter(chain[-1].users))
-        if type(_module_of(user)) is not nn.Identity:
-            return user
-        chain.append(user)
-    return None
+    """The next step, if nothing else reads the result so far."""
+    return next(iter(chain[-1].users)) if len(chain[-1].users) == 1 else None
+
+
+def _may_overwrite_summand(fused: fx.Node) -> bool:
+    """Whether only earlier fused convolutions ever saw it: any other step might keep a view."""
+    maps, summand = fused.args
+    if not isinstance(summand, fx.Node) or summand is maps:
+        return False
+    steps = (summand, *summand.users)
+    return all(isinstance(_module_of(step), FusedConvolution) and step <= fused for step in steps)
 
 
 def _module_of(node: fx.Node) -> Any:

@@ -135,4 +135,4 @@ class TdnEncoder(nn.Module):
     def forward(self, videos_BSFHW3: Tensor) -> Tensor:
         frames_NHWF3 = self.normalize(videos_BSFHW3).flatten(0, 1).permute(0, 2, 3, 1, 4)
         features_ND: Tensor = self.trunk(frames_NHWF3.flatten(3).permute(0, 3, 1, 2))
-        return features_ND.unflatten(0, videos_BSFHW3.shape[:2])
+        return features_ND.view(*videos_BSFHW3.shape[:2], -1)

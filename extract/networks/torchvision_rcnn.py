@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torchvision import models
 
 from reelcache.extract.networks.checkpoints import fill
-from reelcache.extract.networks.detections import LOW_SCORE, stack_detections
+from reelcache.extract.networks.detections import LOW_SCORE, ScoreWatch, stack_detections
 from reelcache.extract.weights import Weights
 
 
@@ -25,6 +25,7 @@ class TorchvisionRcnn(nn.Module):
             box_score_thresh=min(min_score, LOW_SCORE),
         )
         fill(self.model, weights, unused=["roi_heads.mask_"])
+        self.watch = ScoreWatch(self.model)
         if not name.endswith("_v2"):  # trained so, and loaded so by torchvision
             for module in self.model.modules():
                 if isinstance(module, nn.BatchNorm2d):
@@ -33,4 +34,4 @@ class TorchvisionRcnn(nn.Module):
     def forward(self, frames_BHW3: Tensor) -> dict[str, Tensor]:
         found = self.model(list(frames_BHW3.permute(0, 3, 1, 2) / 255))
         most = self.model.roi_heads.detections_per_img
-        return stack_detections(found, most, frames_BHW3.shape[1:3])
+        return self.watch.mark(stack_detections(found, most, frames_BHW3.shape[1:3]))

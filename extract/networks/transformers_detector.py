@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import MODEL_FOR_OBJECT_DETECTION_MAPPING
 
-from reelcache.extract.networks.detections import stack_detections
+from reelcache.extract.networks.detections import ScoreWatch, stack_detections
 from reelcache.extract.networks.pretrained import load_model
 from reelcache.extract.weights import Weights
 
@@ -14,13 +14,11 @@ class BoxPredictor(nn.Module):
     def __init__(self, weights: Weights, processor: Any) -> None:
         super().__init__()
         self.model = load_model(weights, MODEL_FOR_OBJECT_DETECTION_MAPPING)
-        self.processor = processor
+        self.processor, self.watch = processor, ScoreWatch(self.model)
 
     def forward(self, images_B3HW: Tensor) -> dict[str, Tensor]:
         outputs = self.model(pixel_values=images_B3HW)
         outputs.logits, outputs.pred_boxes = outputs.logits.float(), outputs.pred_boxes.float()
         found = self.processor.post_process_object_detection(outputs, threshold=-1)
-        stacked = stack_detections(found, count=outputs.logits.shape[1])
-        # The processor's threshold drops a NaN score, which must not pass for an empty frame.
-        broken_B1 = outputs.logits.isnan().flatten(1).any(1, keepdim=True)
-        return stacked | {"scores": stacked["scores"].masked_fill(broken_B1, float("nan"))}
+        self.watch.see(outputs.logits)
+        return self.watch.mark(stack_detections(found, count=outputs.logits.shape[1]))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AutoImageProcessor, AutoVideoProcessor
 
@@ -24,8 +25,10 @@ class _Trunk(nn.Module):
         class_tokens = 1 if self.family in ("timesformer", "vivit") else 0
         patches_BDL = tokens_BLD[:, class_tokens:].transpose(1, 2)
         if self.family == "timesformer":  # its time runs fastest
-            return patches_BDL.unflatten(2, (self.side, self.side, -1)).permute(0, 1, 4, 2, 3)
-        return patches_BDL.unflatten(2, (-1, self.side, self.side))
+            return torch.unflatten(patches_BDL, 2, (self.side, self.side, -1)).permute(
+                0, 1, 4, 2, 3
+            )
+        return torch.unflatten(patches_BDL, 2, (-1, self.side, self.side))
 
 
 def build_video_network(weights: Weights, size: int | None) -> tuple[ClipEncoder, int]:

@@ -1,5 +1,6 @@
 """Recipes: YAML files of named stages. The built-in ones lie beside this file."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -90,7 +91,7 @@ def _anchored(spec: Spec, folder: Path) -> Spec:
             (key == "weights" and value != RANDOM)
             or (key == "extractor" and ".py:" in value)
             or (key == "model" and value.startswith("."))
-            or ("." in value and (folder / value).is_file())
+            or (not {".", "/"}.isdisjoint(value) and os.path.lexists(folder / value))
         )
         if is_path:
             anchored[key] = str(folder / Path(value).expanduser())

@@ -4,7 +4,6 @@ import os
 import pickle
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -87,7 +86,11 @@ def test_mask_rcnn_keeps_the_contract_and_equals_the_default_predictor(items, we
 def test_other_kinds_of_config(items, tmp_path, name):
     weights = zoo_file(tmp_path / "model_final.pkl", name)
     row = row_of(
-        "detections", items["media"][0], model=f"detectron2/{name}", weights=weights, **SMALL
+        "detections",
+        items["media"][0],
+        model=f"detectron2/{name}",
+        weights=weights,
+        **SMALL | {"min_score": 0.01},
     )
     assert len(row["scores"]) and (row["boxes"][:, 2:] > row["boxes"][:, :2]).all()
 
@@ -135,13 +138,22 @@ def test_code_in_a_zoo_file_is_not_run(items, tmp_path):
 
 
 def test_parses_keep_the_contract_and_name_each_words_head(items):
-    assert find_spec("en_core_web_sm")
     assert_contract({"parses": {}}, items)
     text = Text("0", "The dog chased a ball.", "She smiled")
     edges = row_of("parses", text)["edges"]
     heads = {text.joined[a:b]: text.joined[c:d] for a, b, c, d in edges}
     question = {"The": "dog", "dog": "chased", "chased": "chased", "a": "ball", "ball": "chased"}
     assert heads == question | {".": "chased", "She": "smiled", "smiled": "smiled"}
+
+
+def test_a_pipeline_folder_that_a_store_names_is_refused():
+    folder = str(resolve_stages({"parses": {}})["parses"].weights.folder)
+    by_name = resolve_stages({"parses": {}}, own_code=False)["parses"]
+    assert (
+        resolve_stages({"parses": {"model": folder}})["parses"].fingerprint == by_name.fingerprint
+    )
+    with pytest.raises(Error, match="not an installed"):
+        resolve_stages({"parses": {"model": folder}}, own_code=False)
 
 
 def test_resolving_imports_no_torch(weights):

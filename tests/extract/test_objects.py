@@ -95,8 +95,9 @@ def test_the_square_around_a_box(box, window):
     clean = BoxedImage(model="", outline=False).picture(frame, fractions, 100)
     np.testing.assert_array_equal(clean, frame[top:bottom, left:right])
     drawn = BoxedImage(model="").picture(frame, fractions, 100)
-    x, y = box[0] - left, box[1] - top + 10
-    assert drawn[y, x : x + 3].tolist() == [[255, 0, 0], [255, 0, 0], clean[y, x + 2].tolist()]
+    x, y = box[2] - left, box[1] - top + 10
+    assert np.flatnonzero((drawn[y] == (255, 0, 0)).all(1))[-3:].tolist() == [x - 1, x, x + 1]
+    np.testing.assert_array_equal(drawn[y, x - 9 : x - 1], clean[y, x - 9 : x - 1])
 
 
 def test_a_square_larger_than_the_frame_is_clipped_and_then_centre_cropped():

@@ -104,6 +104,19 @@ class Residual(nn.Module):
         return self.norm(read_twice) * read_twice + self.shared(overwritten)
 
 
+class Stacked(nn.Module):
+    """Only the last sum may overwrite its summand."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c, self.d = (nn.Conv2d(128, 128, 1) for _ in range(4))
+
+    def forward(self, maps):
+        first = self.a(maps) + maps
+        second = self.b(maps) + first
+        return first * maps + (self.d(self.c(second)) + second)
+
+
 class Branching(nn.Module):
     def __init__(self):
         super().__init__()
@@ -113,7 +126,7 @@ class Branching(nn.Module):
         return self.inner(maps) if maps.shape[0] > 1 else maps
 
 
-@pytest.mark.parametrize("network", [Residual, Branching])
+@pytest.mark.parametrize("network", [Residual, Stacked, Branching])
 def test_fusing_keeps_the_outputs(network):
     plain = seeded(network())
     fused = fuse(copy.deepcopy(plain), CPU)
@@ -129,6 +142,7 @@ def test_winograd_equals_a_direct_convolution(batch, height, width, values_at_on
     maps = torch.tensor(uniform("maps", (batch, 4, height, width))).float()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(winograd, "_VALUES_AT_ONCE", values_at_once)
+        patch.setattr(winograd, "_FEWEST_TILES", 1)
         found = winograd.convolve(maps, winograd.transform_weight(layer.weight), layer.bias)
     assert_close(found, layer(maps), 2e-5)
 

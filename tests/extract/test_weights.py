@@ -224,3 +224,23 @@ def test_a_model_of_the_wrong_kind_is_refused(video):
     for extractor in ("appearance", "audio", "detections"):
         with pytest.raises(Error, match="cannot load"):
             row_of(extractor, video, model=models.bert())
+
+
+def test_a_detector_that_computes_nan_fails_and_is_not_taken_for_an_empty_scene(tmp_path, video):
+    state = torch.load(models.mask_rcnn())
+    state["backbone.body.bn1.bias"][0] = float("inf")
+    torch.save(state, tmp_path / "broken.pth")
+    settings = {"weights": str(tmp_path / "broken.pth"), "clips": 1, "size": 32}
+    result = row_of("detections", video, model="torchvision/maskrcnn_resnet50_fpn", **settings)
+    assert "not finite" in result.reason
+
+
+def test_a_folder_that_shares_a_models_name_is_not_taken_for_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(models.bert(), "glove")
+    shutil.copy(models.glove(), "glove/words.txt")
+    stage = resolve_stages({"text": {"model": "glove", "weights": "glove/words.txt"}})["text"]
+    assert stage.recipe["model"] == "glove"
+    assert stage.recipe["weights"] == str(tmp_path / "glove" / "words.txt")
+    stage = resolve_stages({"text": {"model": "./glove"}})["text"]
+    assert stage.recipe["model"] == str(tmp_path / "glove")
