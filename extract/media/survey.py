@@ -83,9 +83,11 @@ class Survey:
         with ExitStack() as stack:
             errors = stack.enter_context(_logged_errors()) if skips else []
             end = yield from self._scan()
-        skipped = skips and container.format.name in {name for _, name, _ in self._errors + errors}
-        _check_complete(container, self.stream, self.packets, end, skipped)
-        _check_continuous(self.packets, skipped)
+        logged = self._errors + errors if skips else []
+        complaints = [message for _, name, message in logged if name == container.format.name]
+        _check_complete(container, self.stream, self.packets, end, bool(complaints))
+        # A recording that merely stops short may have holes of its own, from a variable rate.
+        _check_continuous(self.packets, any("ended prematurely" not in text for text in complaints))
 
     def _scan(self) -> Generator["av.Packet[Any]", None, float]:
         """Returns the second at which the last of all streams ends."""

@@ -127,6 +127,12 @@ def test_a_recording_that_starts_and_stops_anywhere(awkward, tmp_path):
     assert shown[:70] == list(range(25, 95))
 
 
+def test_a_browser_recording_with_a_variable_rate_that_stops_short(awkward, tmp_path):
+    data = ffmpeg("-i", awkward("vfr.mp4"), "-c copy -f matroska -live 1 -")
+    (tmp_path / "a.webm").write_bytes(data[:-10])
+    assert_reads(tmp_path / "a.webm", PLAYABLE["vfr.mp4"][:-1])
+
+
 def test_recordings_joined_end_to_end(awkward, tmp_path):
     (tmp_path / "a.ts").write_bytes(awkward("transport.ts").read_bytes() * 2)
     assert_reads(tmp_path / "a.ts", [*range(100)] * 2)
