@@ -23,6 +23,7 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters["thousands"] = "{:,}".format
 _TEMPLATES.filters["fixed"] = lambda number, digits=1: f"{number:.{digits}f}".replace("-", "−")
+_TEMPLATES.filters["significant"] = lambda number: f"{number:#.3g}".rstrip(".").replace("-", "−")
 _TEMPLATES.filters["signed"] = lambda number: f"{number:+.1f}".replace("-", "−")
 _TEMPLATES.filters["css_percent"] = lambda number: f"{min(max(number, 0), 100):.2f}%"
 

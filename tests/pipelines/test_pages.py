@@ -272,7 +272,7 @@ def test_the_report_of_cfpacr_needs_no_store(tmp_path):
 
     assert len(report(tmp_path / "run")["pages"]) == 2
     page = Page(run.folder / "report.html")
-    assert f"Without debiasing, τ = 0{run.result['without_cf']['accuracy']:.2f}%" in page.text
+    assert f"Accuracy at τ = 0{run.result['without_cf']['accuracy']:.2f}%" in page.text
     assert f"Rows dropped from train{run.result['dropped']['train']}" in page.text
     assert "Accuracy by τ" in [img["alt"] for img in page.tags["img"]]
     assert "glass and wood123 50.075.0+25.0 5.0 to 45.0" in page.text
