@@ -212,7 +212,7 @@ def test_a_hard_negative_gets_the_three_strongest_keywords_at_either_end():
     plan = plan_insertion(
         Selection(chosen, margins), scores, spans, valid, torch.zeros(rows).long()
     )
-    assert plan.count.tolist() == [0] + [3] * (rows - 1)
+    assert plan.length.tolist() == [0] + [3] * (rows - 1)
     assert set(plan.source.tolist()) == {1}
     assert plan.tokens.unique(dim=0).tolist() == [[1, 4, 5]]
     places = zip(plan.target[1:].tolist(), plan.position[1:].tolist(), strict=True)

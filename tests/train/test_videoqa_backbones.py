@@ -24,7 +24,7 @@ def layout(request, monkeypatch):
     """The CPU's way with padding, in several groups, and the GPU's."""
     monkeypatch.setattr(padding, "_GROUP_OVERHEAD", 4)
     if request.param == "masked":
-        monkeypatch.setattr(padding, "CUT_ON", frozenset())
+        monkeypatch.setattr(padding, "CPU_DEVICES", frozenset())
 
 
 def all_losses(network, batch):
@@ -134,7 +134,7 @@ def test_both_ways_with_padding_give_mcr_the_same_losses(name, monkeypatch):
     batch = TINY.batch()
     network, found = tiny_network(f"mcr+{name}", batch), []
     for devices in (frozenset({"cpu"}), frozenset()):
-        monkeypatch.setattr(padding, "CUT_ON", devices)
+        monkeypatch.setattr(padding, "CPU_DEVICES", devices)
         torch.manual_seed(0)
         found.append(all_losses(network, batch))
     assert_close(*found, atol=1e-4, rtol=1e-4)
@@ -151,7 +151,7 @@ def test_few_clips_and_frames_are_enough(name, clips, frames):
 @pytest.mark.parametrize("model", [m for m in MODELS if "+" in m and m != "igv+blind"])
 def test_the_gpu_path_runs_under_autocast(model, monkeypatch):
     """The CPU's autocast stands in for CUDA's."""
-    monkeypatch.setattr(padding, "CUT_ON", frozenset())
+    monkeypatch.setattr(padding, "CPU_DEVICES", frozenset())
     batch = replace(TINY, questions=3, clips=3, frames=3).batch()
     network = tiny_network(model, batch)
     with torch.autocast("cpu", torch.bfloat16):

@@ -126,4 +126,4 @@ class _Pool(nn.Module):
         hidden_VBKW = functional.linear(keys_VBKW * self.query(texts_BKW), joint_WW)
         hidden_VBKW = hidden_VBKW + functional.linear(keys_VBKW, alone_WW, self.hidden.bias)
         shares_VBK1: Tensor = self.out(functional.elu(hidden_VBKW)).softmax(0)
-        return (shares_VBK1 * vectors_VBKW).sum(0)
+        return torch.sum(shares_VBK1 * vectors_VBKW, 0)

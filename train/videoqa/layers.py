@@ -96,7 +96,7 @@ class MaskedBatchNorm(nn.BatchNorm1d):
         updates = (count_K1 > 1).sum()
         share_K1 = (count_K1 > 1) / updates.clamp(min=1)
         unbiased_KW = variance_KW * count_K1 / (count_K1 - 1).clamp(min=1)
-        momentum = 1 - 0.9 ** updates.float()
+        momentum = 1 - torch.pow(0.9, updates.float())
         self.running_mean.lerp_((mean_KW * share_K1).sum(0), momentum)
         self.running_var.lerp_((unbiased_KW * share_K1).sum(0), momentum)
 

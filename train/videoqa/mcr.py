@@ -129,7 +129,7 @@ class MCR(Answerer):
             "keywords": cross_entropy(keywords_BK, valid_BK, answer_B).mean(),
             "other_words": distance_from_neutral(others_BK, valid_BK, original_BK).mean(),
             "hard_negatives": mean_where(
-                cross_entropy(hard_BK, valid_BK, answer_B), insertion.count > 0
+                cross_entropy(hard_BK, valid_BK, answer_B), insertion.length > 0
             ),
         }
 

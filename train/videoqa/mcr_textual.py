@@ -17,8 +17,8 @@ class Insertion(NamedTuple):
     """Which tokens of which candidate go where. Each is (B,) but `tokens`."""
 
     source: Tensor
-    tokens: Tensor  # (B, MOST_KEYWORDS), in reading order; those past `count` mean nothing
-    count: Tensor  # 0 where the question has no candidate to alter
+    tokens: Tensor  # (B, MOST_KEYWORDS), in reading order; those past `length` mean nothing
+    length: Tensor  # 0 where the question has no candidate to alter
     target: Tensor
     position: Tensor
 
@@ -56,7 +56,7 @@ def insert(words: Words, insertion: Insertion) -> Words:
     rows, candidates, longest, width = words.vectors.shape
     device = words.vectors.device
     is_target_BK = torch.arange(candidates, device=device) == insertion.target[:, None]
-    count_BK1 = (is_target_BK * insertion.count[:, None])[..., None]
+    count_BK1 = (is_target_BK * insertion.length[:, None])[..., None]
     time_L = torch.arange(longest + MOST_KEYWORDS, device=device)
     past_B1L = time_L - insertion.position[:, None, None]
     is_new_BKL = (past_B1L >= 0) & (past_B1L < count_BK1)

@@ -10,24 +10,24 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-CUT_ON = frozenset({"cpu"})
+CPU_DEVICES = frozenset({"cpu"})  # tests empty this, to run the GPU's path without one
 _GROUP_OVERHEAD = 128  # one more group costs about as much as this many padded tokens
 
 
-def cuts_padding(tensor: Tensor) -> bool:
-    return tensor.device.type in CUT_ON
+def on_cpu(tensor: Tensor) -> bool:
+    return tensor.device.type in CPU_DEVICES
 
 
 def on_real(layer: Callable[[Tensor, Tensor], Tensor], rows: Tensor, real: Tensor) -> Tensor:
     """`layer(rows, which are real)` for the real rows, and zeros for the others."""
     flat, real_R = rows.flatten(0, real.ndim - 1), real.flatten()
-    if cuts_padding(real):
+    if on_cpu(real):
         index = real_R.nonzero()[:, 0]
         found = layer(flat.index_select(0, index), real_R[index])
         whole = found.new_zeros(len(flat), found.shape[1]).index_copy_(0, index, found)
     else:
         whole = layer(flat, real_R) * real_R[:, None]
-    return whole.unflatten(0, real.shape)
+    return torch.unflatten(whole, 0, real.shape)
 
 
 class Packing:
@@ -38,7 +38,7 @@ class Packing:
 
     def __init__(self, lengths: Tensor, longest: int) -> None:
         self.shape = (*lengths.shape, longest)
-        self._cut = cuts_padding(lengths)
+        self._cut = on_cpu(lengths)
         lengths_S = lengths.flatten()
         sequences_S = torch.arange(len(lengths_S), device=lengths.device)
         order_S = lengths_S.argsort(descending=True, stable=True) if self._cut else sequences_S
@@ -66,14 +66,14 @@ class Packing:
         """The inverse of `pack`, with zeros past each length."""
         rows_RW = rows_RW if self._cut else rows_RW * self._real
         padded = rows_RW.new_zeros(len(self._real), rows_RW.shape[1])
-        return padded.index_copy_(0, self._slots, rows_RW).unflatten(0, self.shape)
+        return padded.index_copy_(0, self._slots, rows_RW).view(*self.shape, -1)
 
     def repeat(self, per_sequence: Tensor) -> Tensor:
         """For each row, its sequence's vector."""
         return per_sequence.flatten(0, -2).index_select(0, self._slots // self.shape[-1])
 
     def last(self, rows_RW: Tensor) -> Tensor:
-        return rows_RW.index_select(0, self._last).unflatten(0, self.shape[:-1])
+        return rows_RW.index_select(0, self._last).view(*self.shape[:-1], -1)
 
     def reverse(self, rows_RW: Tensor) -> Tensor:
         return rows_RW.index_select(0, self._mirror)
@@ -88,7 +88,7 @@ class Groups:
     def __init__(self, lengths_BK: Tensor, longest: int) -> None:
         self._shape = lengths_BK.shape
         lengths_S = lengths_BK.flatten()
-        if cuts_padding(lengths_S):
+        if on_cpu(lengths_S):
             self._order = lengths_S.argsort(descending=True, stable=True)
             self._counts, self._longests = _divide(lengths_S.tolist())
         else:
@@ -119,7 +119,7 @@ class Groups:
         """(B, K, W) from each group's (S, W)."""
         rows_SW = torch.cat(list(parts))
         ordered_SW = torch.empty_like(rows_SW).index_copy_(0, self._order, rows_SW)
-        return ordered_SW.unflatten(0, self._shape)
+        return ordered_SW.view(*self._shape, -1)
 
 
 def _divide(lengths: list[int]) -> tuple[list[int], list[int]]:

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from reelcache.train.videoqa.backbone import Encoding, Words
 from reelcache.train.videoqa.layers import Dropout
-from reelcache.train.videoqa.padding import Packing, cuts_padding
+from reelcache.train.videoqa.padding import Packing, on_cpu
 
 Cell: TypeAlias = Literal["gru", "lstm"]
 
@@ -23,11 +23,11 @@ class Recurrent(nn.Module):
     def forward(self, steps_STD: Tensor) -> Tensor:
         count, length, _ = steps_STD.shape
         rows_RW = self.packed(steps_STD.transpose(0, 1).flatten(0, 1), [count] * length)
-        return rows_RW.unflatten(0, (length, count)).transpose(0, 1)
+        return torch.unflatten(rows_RW, 0, (length, count)).transpose(0, 1)
 
     def packed(self, rows_RD: Tensor, steps: list[int]) -> Tensor:
         """The states of rows that are laid out as by `Packing`, so many at each step."""
-        if cuts_padding(rows_RD):
+        if on_cpu(rows_RD):
             return self._scan(rows_RD, steps)
         # Autocast would take cuDNN to float16, whose gradients need a loss scale.
         with torch.autocast(rows_RD.device.type, enabled=False):

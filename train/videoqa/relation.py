@@ -46,8 +46,7 @@ class RelationUnit(nn.Module):
         noise = torch.rand(self.outputs, self.groups, draws, self.items, device=self.sizes.device)
         sizes = self.sizes[:, None, None, None]
         members = (noise.argsort(-1) < sizes).float()
-        same = members.bool()[:, :, :, None] == members.bool()[:, :, None]
-        repeated = same.all(-1).tril(-1).any(-1)
+        repeated = (members @ members.mT == sizes).tril(-1).any(-1)  # all of an earlier draw
         kept = repeated.int().argsort(dim=-1, stable=True)[..., : self.subsets]
         counts = (~repeated).gather(-1, kept)
         members = members.take_along_dim(kept[..., None], 2)
