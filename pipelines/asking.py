@@ -14,6 +14,8 @@ from reelcache.features.sources.boxes import fit_boxes, parse_box
 from reelcache.features.store import StageRecord
 from reelcache.features.store.commits import changed_settings
 from reelcache.pipelines.cluster import local_devices
+from reelcache.pipelines.pages import write_answer
+from reelcache.pipelines.pages.rendering import page_path
 from reelcache.pipelines.plan import recorded_revisions, stage_records
 from reelcache.train.inference import predict
 from reelcache.train.registry import trusted_files
@@ -37,7 +39,7 @@ def ask(
 
     `settings` says where the extractors' weights lie now. They must be those of the training data.
     """
-    opened = Run.open(run)
+    opened, page = Run.open(run), page_path(out) if out else None
     paths = [Path(path) for path in (video, video2) if path is not None]
     # One file may show both objects.
     ids = [f"{paths[0]} (1)", f"{paths[0]} (2)"] if video == video2 else map(str, paths)
@@ -47,14 +49,13 @@ def ask(
     )
     _check(opened, asked, videos, box2)
     items = _media_items(videos, [box, box2])
-    names = opened.stages if out else opened.scoring_stages
+    names = opened.stages if page else opened.scoring_stages
     stages = _rebuild_stages(opened, list(names), settings or {}, code)
     rows = _extract(stages, items, asked)
     prediction = predict(opened, asked, rows, code)
-    if out:
-        from reelcache.pipelines.pages import write_answer
-
-        write_answer(Path(out), opened, asked, prediction, videos, rows)
+    if page:
+        boxes = {item.id: item.box for item in items}
+        write_answer(page, opened, asked, prediction, videos, rows, boxes)
     best = max(range(len(prediction["scores"])), key=prediction["scores"].__getitem__)
     warnings = opened.result["warnings"] if opened.is_finished else ["The run is unfinished."]
     answer = prediction["choices"][best]

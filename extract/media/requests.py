@@ -73,5 +73,5 @@ Decoded: TypeAlias = dict[Request, Frames | Sound | Absent | Failure]
 def check_decoder(decoder: Decoder) -> None:
     if decoder == "decord" and find_spec("decord") is None:
         raise UsageError(
-            "decoder=decord needs decord: pip install 'reelcache[decord]', or use decoder=pyav."
+            "decoder=decord needs decord: pip install decord, or use decoder=pyav."
         )

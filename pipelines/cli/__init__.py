@@ -1,5 +1,6 @@
 """The `reelcache` command. Each module adds its commands and imports its work only when run."""
 
+import io
 import signal
 import sys
 
@@ -23,6 +24,8 @@ for module in (extraction, training, studies, exchange, pages, stores):
 def main() -> None:
     # Docker and SLURM stop a job with SIGTERM; it keeps finished work just as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job's locale may lack "×" and "→"
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="reelcache")
     except Error as error:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from reelcache.features.digests import remembered_digests
 from reelcache.features.errors import UsageError
-from reelcache.features.hashing import digest_json
 from reelcache.features.rows import Absent
 from reelcache.features.store import Dataset
+from reelcache.features.store.snapshots import DIGESTS
 
 _WAY_OUT = "name the folder of videos with --videos"
 
@@ -39,12 +39,5 @@ class VideoFolder:
 
     def _was_extracted(self, id: str, path: Path) -> bool:
         """Otherwise a store could point at any private picture, and a shared page would leak it."""
-        digest = remembered_digests([path])[path]
-        if isinstance(digest, OSError):
-            return False
-        # As `Stage.item_key` makes them, for a stage that reads the file alone or with its box.
-        keys = {
-            digest_json([[digest], box]) for box in (None, self._data.annotations.media[id].box)
-        }
-        stages = (name for name, record in self._data.stages.items() if record.reads == "media")
-        return any(self._data.keys(stage).get(id) in keys for stage in stages)
+        recorded = self._data.contents.table(DIGESTS).get(id, {})
+        return remembered_digests([path])[path] in recorded.values()
