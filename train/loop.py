@@ -90,7 +90,7 @@ def fit(
 
 
 def score(network: Network, batches: Batches, kind: Kind, batch_size: int) -> Scored:
-    """In float32 and without labels."""
+    """Without half precision, and without labels."""
     network.eval()
     pieces: dict[str, list[Tensor]] = defaultdict(list)
     with torch.no_grad():

@@ -93,7 +93,7 @@ class Scored:
             Question(**{**row, "media": tuple(row["media"]), "choices": tuple(row["choices"])})
             for row in document["questions"]
         ]
-        outputs = {name: np.array(rows, np.float32) for name, rows in document["outputs"].items()}
+        outputs = {name: np.array(rows, float) for name, rows in document["outputs"].items()}
         return cls(document["kind"], questions, outputs)
 
 

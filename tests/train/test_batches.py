@@ -74,6 +74,12 @@ def test_a_batch_is_the_same_wherever_its_tables_lie(data, device, budget, strea
     assert (batch["text"].dtype, batch["tag_count"].dtype) == (torch.float32, torch.int64)
 
 
+def test_rows_that_are_all_absent_keep_their_width(data):
+    inputs, shapes = {"tags": INPUTS["tags"]}, {"tags": (1,)}
+    batches = Batches(QUESTIONS[:1], inputs, data, data.stages, torch.device("cpu"), shapes)
+    assert next(batches.in_order(1))["tags"].shape == (1, 1, 1)
+
+
 def test_scoring_batches_hold_no_labels(data):
     batches = Batches(QUESTIONS, INPUTS, data, data.stages, torch.device("cpu"))
     assert [batch["answer"].tolist() for batch in batches.in_order(2)] == [[-1, -1], [-1]]

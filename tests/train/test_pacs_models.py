@@ -69,7 +69,7 @@ def test_swapping_the_objects_swaps_the_scores(store, name, values):
         network.d.data.normal_()
     scores = network.eval()(batch_of(questions))
     swapped = network(batch_of([q._replace(media=q.media[::-1]) for q in questions]))
-    torch.testing.assert_close(swapped, scores.flip(1))
+    torch.testing.assert_close(swapped, scores.flip(1), atol=1e-5, rtol=0)
     assert not torch.allclose(scores[:, 0], scores[:, 1])
 
 
@@ -100,6 +100,13 @@ def test_the_visual_branch_is_deaf(store, name, values):
     before, after = (network.eval().outputs(b) for b in (batch, batch | {"audio": -batch["audio"]}))
     assert torch.equal(before["counterfactual"], after["counterfactual"])
     assert not torch.allclose(before["audiovisual"], after["audiovisual"])
+
+
+def test_two_confident_scores_do_not_round_to_a_tie(store):
+    network, questions, batch_of = built(store, "cfpacr+late-fusion", {"fusion": "hm", "tau": 0})
+    network.visual.forward = network.audiovisual.forward = lambda _: torch.tensor([[20.0, 22.0]])
+    [[first, second]] = network(batch_of(questions[:1]))
+    assert first < second
 
 
 def test_loss_weights_scale_their_terms(store):

@@ -35,8 +35,7 @@ class LateFusion(Scorer):
 class _ProductHead(nn.Module):
     """One function scores each object, so swapping the objects swaps the scores.
 
-    The question weighs the object's hidden units. Merely concatenated, it would add the same
-    amount to both scores and decide next to nothing.
+    The question weighs the object's hidden units. Added to them, it would raise both scores alike.
     """
 
     def __init__(self, setup: Setup, shapes: Shapes) -> None:

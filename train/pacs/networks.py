@@ -79,19 +79,19 @@ class Cfpacr(_OnBranches):
         # One number for a pair: a value for each place would make answers depend on the order.
         self.d = nn.Parameter(torch.zeros(classes or 1))
         tau = effects.PAPER_TAU if settings.tau is None else settings.tau
-        self.register_buffer("tau", torch.tensor(tau))
+        self.register_buffer("tau", torch.tensor(tau, dtype=torch.float64))
 
     @property
     def chosen_tau(self) -> float:
-        return round(self.tau.item(), 6)
+        return float(self.tau)
 
     def forward(self, batch: Batch) -> Tensor:
         return self.outputs(batch)["scores"]
 
     def outputs(self, batch: Batch) -> dict[str, Tensor]:
-        return effects.effect_outputs(
-            self.visual(batch), self.audiovisual(batch), self.d, self.tau, self.settings.fusion
-        )
+        # The fusions flatten large logits, and float32 would round two confident scores to a tie.
+        logits = self.visual(batch).double(), self.audiovisual(batch).double()
+        return effects.effect_outputs(*logits, self.d, self.tau, self.settings.fusion)
 
     def losses(self, batch: Batch, phase: None) -> dict[str, Tensor]:
         settings = self.settings
