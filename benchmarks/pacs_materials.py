@@ -2,7 +2,7 @@
 
     python -m benchmarks.pacs_materials PACS_FOLDER
 
-The questions go through the `light` recipe's text encoder. Settings are the defaults, but for `HEADS`.
+The questions go through the `light` recipe's text encoder.
 """
 
 import argparse

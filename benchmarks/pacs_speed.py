@@ -147,7 +147,7 @@ def _plain_loop(store: Path, out: Path, epochs: int, device: str) -> list[float]
 
 
 def run(device: str, quick: bool = False) -> Iterator[Comparison]:
-    epochs = 1 if quick else _EPOCHS
+    epochs = 3 if quick else _EPOCHS
     settings = {"epochs": epochs, "select_split": "val", "device": device}
     with tempfile.TemporaryDirectory() as scratch:
         store, folders = Path(scratch, "store"), []
@@ -161,7 +161,10 @@ def run(device: str, quick: bool = False) -> Iterator[Comparison]:
             return [epoch["loss"] for epoch in Run.open(folders[-1]).history]
 
         def agree(expected: list[float], found: list[float]) -> None:
-            np.testing.assert_allclose(found, expected, rtol=0.05)
+            # Rounding differences grow over thousands of steps, and CUDA trains in bfloat16.
+            exact = quick and device == "cpu"
+            np.testing.assert_allclose(found[0], expected[0], rtol=1e-3 if exact else 0.05)
+            np.testing.assert_allclose(found, expected, rtol=0.01 if exact else 0.3)
 
         comparison = compare(
             f"CF-PACR, {epochs} epochs at PACS's size, from the store to scores",
