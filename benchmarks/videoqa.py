@@ -78,6 +78,8 @@ def _compare(case: Case, device: torch.device, settings: dict[str, Any]) -> Comp
         found = without_dropout(lambda rows: sum(network.losses(rows, phase).values()))
         torch.testing.assert_close(found, expected, rtol=5e-3, atol=5e-3)
 
+    if device.type == "cuda":
+        plain_step()  # cuDNN may move the shared weights, which must not follow the capture
     for _ in range(_CUDA_WARM_UP_STEPS if device.type == "cuda" else 1):
         stepper.step(batch, phase)
     work = f"Training step, `{case.model}` as for {case.kind}, batch {case.data.questions}"
