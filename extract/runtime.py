@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from reelcache.extract.networks.fusion import fuse
+from reelcache.extract.streams import map_batches
 from reelcache.features.progress import notify
 from reelcache.features.rows import Array
 
@@ -39,7 +40,7 @@ class Runtime:
         """Put `network` on the device. `batch_sizes` are its defaults on a CPU and on a GPU.
 
         The network takes one batch and returns a tensor or named tensors, the batch axis first.
-        With `fixed_shape`, it is worth compiling.
+        On a CPU several threads call it at once. With `fixed_shape`, it is worth compiling.
         """
         on_gpu = self.device.type == "cuda"
         network = fuse(network.eval().requires_grad_(False), self.device).to(self.device)
@@ -86,8 +87,8 @@ class Runner:
                 alike[stack.shape[1:], stack.dtype].append(index)
         results: list[Outputs] = [{} for _ in stacks]
         started = time.perf_counter()
-        for indices in alike.values():
-            outputs = self._run([unit for index in indices for unit in stacks[index]], keep)
+        groups = [[unit for i in indices for unit in stacks[i]] for indices in alike.values()]
+        for indices, outputs in zip(alike.values(), self._run_groups(groups, keep), strict=True):
             start = 0
             for index in indices:
                 end = start + len(stacks[index])
@@ -97,6 +98,16 @@ class Runner:
         if self._compile_after is not None and self._seconds > self._compile_after:
             self._compile_after, self._compiled = None, torch.compile(self.network)
         return results
+
+    def _run_groups(self, groups: list[list[Array]], keep: Collection[str]) -> list[Outputs]:
+        if self.device.type != "cpu":
+            return [self._run(units, keep) for units in groups]
+        return [
+            {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+            for batches in map_batches(
+                lambda units: self._run(units, keep), groups, self.batch_size
+            )
+        ]
 
     @torch.inference_mode()
     def _run(self, units: list[Array], keep: Collection[str]) -> Outputs:

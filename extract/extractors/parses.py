@@ -26,7 +26,7 @@ class Parses(Pretrained):
 
     def locate(self, library: Library) -> Weights:
         if find_spec("spacy") is None:
-            raise UsageError(f"{library.stage} needs spaCy: pip install 'reelcache[spacy]'.")
+            raise UsageError(f"{library.stage} needs spaCy: pip install spacy.")
         root = Path(self.model).expanduser()
         package = find_spec(self.model) if self.model.isidentifier() else None
         if package and package.origin:

@@ -1,6 +1,7 @@
 """detectron2's detectors, without their mask and keypoint heads: only boxes are used."""
 
 import pickle
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from detectron2 import layers
 from detectron2.config import LazyConfig, get_cfg, instantiate
 from detectron2.data.transforms import ResizeShortestEdge
 from detectron2.modeling import build_model
+from detectron2.utils.file_io import PathManager
 from torch import Tensor, nn
 
 from reelcache.extract.networks.checkpoints import fill_from, read_tensors
@@ -50,6 +52,8 @@ def build_detector(
     config: Path, trusted: bool, weights: Weights, min_score: float
 ) -> tuple[nn.Module, Any]:
     """The network, and detectron2's resizing for it."""
+    PathManager.set_logging(False)  # its telemetry is missing from public builds, and says so
+    warnings.filterwarnings("ignore", "torch.meshgrid: in an upcoming release")
     model, colours, resize = _lazy(config) if config.suffix == ".py" else _yaml(config, trusted)
     if not hasattr(model, "roi_heads") and not hasattr(model, "test_score_thresh"):
         raise UsageError("it predicts no objects.")

@@ -3,6 +3,7 @@ from itertools import count, islice
 import numpy as np
 import pytest
 
+from reelcache.extract import streams
 from reelcache.extract.engine import Engine
 from reelcache.extract.extractor import Extractor
 from reelcache.extract.media.pool import DecoderPool
@@ -53,7 +54,8 @@ def test_a_file_is_decoded_once_for_all_stages(specs, videos, monkeypatch):
     assert len(rows) == 15 and not any("maps" in row for row in rows.values())
 
 
-def test_batches_span_videos_and_their_size_changes_nothing(specs, videos):
+def test_batches_span_videos_and_their_size_changes_nothing(specs, videos, monkeypatch):
+    monkeypatch.setattr(streams, "_MOST_STREAMS", 1)
     stages, sizes = resolve_stages({"motion": specs["motion"]}), []
     with Engine(stages, batch_size={"motion": 16}, decoders=1) as engine:
         results_of(engine, videos[:1])
@@ -61,7 +63,7 @@ def test_batches_span_videos_and_their_size_changes_nothing(specs, videos):
         runner.network.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
         together = results_of(engine, videos)
         assert engine.provenance()["precision"] == {"motion": "float32"}
-    assert sizes == [16, 2]  # three videos of six differences
+    assert sizes == [9, 9]  # three videos of six differences
     for key, row in run({"motion": specs["motion"]}, videos, batch_size=1).items():
         assert_close(together[key]["features"], row["features"])
 

@@ -1,6 +1,8 @@
 """The GPU's policies, exercised on a CPU, and the rewriting of networks."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from reelcache.extract import streams
 from reelcache.extract.networks import winograd
 from reelcache.extract.networks.convolution import FusedConvolution
 from reelcache.extract.networks.fusion import fuse
@@ -29,6 +32,32 @@ class Function(nn.Module):
 
     def forward(self, inputs):
         return self.function(inputs)
+
+
+@pytest.fixture(autouse=True)
+def _one_stream(monkeypatch):
+    """As on a GPU."""
+    monkeypatch.setattr(streams, "_MOST_STREAMS", 1)
+
+
+def test_on_a_cpu_batches_run_side_by_side_with_a_thread_each(monkeypatch):
+    monkeypatch.setattr(streams, "_MOST_STREAMS", 8)
+    before, both, seen = torch.get_num_threads(), Barrier(2, timeout=60), []
+
+    def meet(inputs):
+        both.wait()
+        seen.append((len(inputs), torch.get_num_threads()))
+        return -inputs
+
+    torch.set_num_threads(2)
+    try:
+        [outputs] = Runner("stage", Function(meet), CPU, 8)([INPUTS])
+        with ThreadPoolExecutor() as later:
+            assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
+    np.testing.assert_array_equal(outputs["features"], -INPUTS)
+    assert sorted(seen) == [(2, 1), (3, 1)]
 
 
 def test_stacks_of_different_shapes_come_back_in_order():
