@@ -11,6 +11,7 @@ from typing import Any
 
 from reelcache.features.annotations import Annotations, Kind
 from reelcache.features.digests import cache_folder
+from reelcache.features.documents import read_bytes
 from reelcache.features.errors import UsageError, unknown
 from reelcache.features.hashing import digest_bytes
 from reelcache.train.interface import Family, Model
@@ -56,7 +57,7 @@ def with_files_in(folder: Path, name: str) -> str:
 
 
 def code_digest(file: Path) -> str:
-    return digest_bytes(_source(file))
+    return digest_bytes(read_bytes(file))
 
 
 def trusted_files(code: Sequence[tuple[str, str]], named: Sequence[str | Path]) -> list[Path]:
@@ -102,19 +103,12 @@ def _no_such_model(name: str, task: str) -> UsageError:
     return UsageError(f"{hint} Your own backbone is written FILE.py:CLASS.")
 
 
-def _source(file: Path) -> bytes:
-    try:
-        return file.read_bytes()
-    except OSError as error:
-        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
-
-
 def _trust_mark(digest: str) -> Path:
     return cache_folder() / "trusted-code" / digest
 
 
 def _load_class(file: Path, class_name: str, family: Family) -> type[Any]:
-    source = _source(file)
+    source = read_bytes(file)
     digest = digest_bytes(source)
     module_name = f"reelcache_backbone_{digest}"
     if module_name not in sys.modules:
