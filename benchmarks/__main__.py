@@ -2,20 +2,20 @@
 
 import argparse
 import importlib
-import pkgutil
-from pathlib import Path
 
 from benchmarks.harness import Comparison
 
-
-def _benchmark_names() -> list[str]:
-    folder = Path(__file__).parent
-    modules = (module.name for module in pkgutil.iter_modules([str(folder)]) if not module.ispkg)
-    return [
-        name
-        for name in modules
-        if name != "__main__" and "\ndef run(" in (folder / f"{name}.py").read_text()
-    ]
+NAMES = (
+    "decoding",
+    "extraction",
+    "store",
+    "videoqa",
+    "pacs",
+    "memory_cap",
+    "exchange",
+    "scale",
+    "commands",
+)
 
 
 def _table_row(row: Comparison) -> str:
@@ -28,12 +28,12 @@ def _table_row(row: Comparison) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(_benchmark_names())}")
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(NAMES)}")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--quick", action="store_true", help="small inputs, to check that all runs")
     arguments = parser.parse_args()
     print("| Work | reelcache | Baseline | Ratio | Note |\n|---|---|---|---|---|")
-    for name in arguments.names or _benchmark_names():
+    for name in arguments.names or NAMES:
         module = importlib.import_module(f"benchmarks.{name}")
         for row in module.run(arguments.device, arguments.quick):
             print(_table_row(row), flush=True)

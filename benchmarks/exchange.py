@@ -4,8 +4,6 @@ import csv
 import json
 import os
 import pickle
-import subprocess
-import sys
 from collections.abc import Iterator
 from functools import partial
 from itertools import count
@@ -18,7 +16,7 @@ import torch
 import transformers
 
 import reelcache
-from benchmarks.harness import Comparison, compare, measure
+from benchmarks.harness import Comparison, command, compare, measure
 from reelcache.features.annotations import Question
 from reelcache.features.sources import read_questions, read_source
 from reelcache.features.sources.causal_vidqa import ITEMS
@@ -87,8 +85,7 @@ def sources(root: Path, shrink: int) -> Iterator[Comparison]:
     yield measure(f"Read NExT-QA, {len(questions):,} questions", partial(read_source, nextqa), 3)
     predictions = root / "predictions.json"
     predictions.write_text(json.dumps({id: 0 for id, q in questions.items() if q.split == "val"}))
-    command = [sys.executable, "-m", "reelcache", "score", str(nextqa), str(predictions)]
-    score = partial(subprocess.run, command, check=True, capture_output=True)
+    score = partial(command, "score", nextqa, predictions)
     yield measure("`score` on 4,996 questions, whole command", score, 3)
 
     own, rows = root / "own.csv", 100_000 // shrink

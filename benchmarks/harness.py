@@ -1,10 +1,12 @@
 """Times a baseline and reelcache in turn, and checks that their outputs agree."""
 
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 Baseline = TypeVar("Baseline")
@@ -43,6 +45,13 @@ def compare(
 
 def measure(work: str, ours: Callable[[], object], repeats: int = 1) -> Comparison:
     return Comparison(work, statistics.median(_timed(ours)[1] for _ in range(repeats)))
+
+
+def command(*arguments: object) -> str:
+    """Run `reelcache` in a process of its own, so that its start-up counts. Returns its output."""
+    words = [sys.executable, "-m", "reelcache", *map(str, arguments)]
+    checkout = Path(__file__).parent.parent
+    return subprocess.run(words, cwd=checkout, check=True, capture_output=True, text=True).stdout
 
 
 def _timed(call: Callable[[], Ours]) -> tuple[Ours, float]:

@@ -1,20 +1,15 @@
 """Whole commands on 27,000 cached videos."""
 
 import json
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.harness import Comparison, measure
+from benchmarks.harness import Comparison, command, measure
 from benchmarks.support.large_store import extract_many
-
-ROOT = Path(__file__).parent.parent
 
 
 def run(device: str, quick: bool = False) -> Iterator[Comparison]:
-    yield measure("`reelcache --help`", lambda: _command("--help"), repeats=3)
     if device != "cpu":  # none of this touches a GPU
         return
     videos = 500 if quick else 27_000
@@ -30,17 +25,12 @@ def _commands(folder: Path, videos: int, texts: int) -> Iterator[Comparison]:
 
     def rerun() -> None:
         options = ["--store", store, "--recipe", recipe, "--name", "clips", "--json"]
-        result = json.loads(_command("extract", source, *options))
+        result = json.loads(command("extract", source, *options))
         assert not any(stage["computed"] for stage in result["stages"].values())
 
     rerun()  # the first remembers the digests
     yield measure(f"`reelcache extract`, {size}, all cached", rerun, repeats=3)
-    yield measure(f"`reelcache ls`, {size}", lambda: _command("ls", store), repeats=3)
-    yield measure(f"`reelcache verify`, {size}, tiny rows", lambda: _command("verify", store))
+    yield measure(f"`reelcache ls`, {size}", lambda: command("ls", store), repeats=3)
+    yield measure(f"`reelcache verify`, {size}, tiny rows", lambda: command("verify", store))
     page = ["--dataset", "clips", "--out", folder / "page.html"]
-    yield measure(f"`reelcache show`, {size}", lambda: _command("show", store, *page))
-
-
-def _command(*arguments: object) -> str:
-    command = [sys.executable, "-m", "reelcache", *map(str, arguments)]
-    return subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
+    yield measure(f"`reelcache show`, {size}", lambda: command("show", store, *page))

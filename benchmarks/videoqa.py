@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.harness import Comparison, compare
-from benchmarks.videoqa_batches import Generated, network_for
-from benchmarks.videoqa_plain import Plain
+from benchmarks.support.videoqa_batches import Generated, network_for
+from benchmarks.support.videoqa_plain import Plain
 from reelcache.features.annotations import Kind
 from reelcache.train.interface import Batch
 from reelcache.train.steps import make_stepper

@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from benchmarks import memory_cap, pacs_materials, pacs_shift, pacs_sounds, pacs_speed
+from benchmarks import memory_cap, pacs
+from benchmarks.evidence import pacs_materials, pacs_shift, pacs_sounds
 from reelcache.features.sources import read_questions
 
 
@@ -49,7 +50,7 @@ def test_from_clips_with_real_sound_to_scores(shared, tmp_path):
 
 
 def test_the_loop_agrees_with_a_plain_one():
-    [comparison] = pacs_speed.run("cpu", quick=True)  # it compares each epoch's loss
+    [comparison] = pacs.run("cpu", quick=True)  # it compares each epoch's loss
     assert comparison.baseline_seconds is not None
 
 

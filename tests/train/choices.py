@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from benchmarks.videoqa_batches import Generated, network_for
+from benchmarks.support.videoqa_batches import Generated, network_for
 from reelcache.features.annotations import Annotations, Media, Question
 from reelcache.features.rows import Absent
 from reelcache.features.store import DatasetWriter, Store

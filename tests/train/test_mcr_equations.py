@@ -8,7 +8,7 @@ from torch import tensor
 from torch.nn import functional
 from torch.testing import assert_close
 
-from benchmarks.videoqa_batches import LABELS
+from benchmarks.support.videoqa_batches import LABELS
 from reelcache.features.annotations import Question
 from reelcache.features.errors import UsageError
 from reelcache.train.videoqa.backbone import Backbone, Encoding, Words

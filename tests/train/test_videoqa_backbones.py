@@ -8,8 +8,8 @@ from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 from torch.testing import assert_close
 
-from benchmarks.videoqa_batches import Generated, network_for
-from benchmarks.videoqa_plain import Plain
+from benchmarks.support.videoqa_batches import Generated, network_for
+from benchmarks.support.videoqa_plain import Plain
 from reelcache.train.steps import make_stepper
 from reelcache.train.videoqa import padding
 from tests.train.choices import BACKBONES, TINY, tiny_network

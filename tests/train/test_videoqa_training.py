@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import videoqa, videoqa_confounders
+from benchmarks import videoqa
+from benchmarks.evidence import videoqa_confounders
 from reelcache.features.annotations import Question
 from reelcache.features.errors import Error, UsageError
 from reelcache.pipelines.extraction import extract_features

@@ -1,6 +1,6 @@
 """From media files to scores: real sounds of ESC-10 under generated pictures that mislead.
 
-    python -m benchmarks.pacs_sounds ESC10_FOLDER
+    python -m benchmarks.evidence.pacs_sounds ESC10_FOLDER
 
 The folder holds the sounds and labels.csv (file, label, fold). Each class has a pattern. A training
 clip shows its own class's nine times in ten; a val or test clip shows any. Needs ffmpeg.
@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.pacs_shift import SEEDS, figures_of, print_means
+from benchmarks.evidence.pacs_shift import SEEDS, figures_of, print_means
 from reelcache.features.spreadsheets import write_csv
 from reelcache.pipelines.extraction import extract_features
 from reelcache.pipelines.training import train_model

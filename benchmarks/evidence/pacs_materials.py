@@ -1,6 +1,6 @@
 """Can the heads use a perfect encoder? PACS's real questions, with true materials as features.
 
-    python -m benchmarks.pacs_materials PACS_FOLDER
+    python -m benchmarks.evidence.pacs_materials PACS_FOLDER
 
 The questions go through the `light` recipe's text encoder.
 """
@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.pacs_shift import SEEDS, multi_hot, print_means
+from benchmarks.evidence.pacs_shift import SEEDS, multi_hot, print_means
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.extraction import extract_features
 from reelcache.pipelines.training import train_model

@@ -1,6 +1,6 @@
 """Does MCR resist a planted confounder? Generated data, through the product's own trainer.
 
-    python -m benchmarks.videoqa_confounders
+    python -m benchmarks.evidence.videoqa_confounders
 
 Each video holds a cup, three other things and a scene, each in one of four colours, and its
 features are their mean. The question asks for the cup's colour. In training, and in the unshifted

@@ -1,6 +1,6 @@
 """Does CF-PACR undo a misleading visual cue? PACS's real 18-way rows, with generated features.
 
-    python -m benchmarks.pacs_shift PACS_FOLDER
+    python -m benchmarks.evidence.pacs_shift PACS_FOLDER
 
 Picture and sound each show an object's materials through noise. The picture also carries a cue,
 which is the first-listed material 95% of the time; under shift it is random in val and test.

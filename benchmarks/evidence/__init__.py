@@ -1,0 +1,1 @@
+"""Experiments on whether the methods work. Each is a program, and its page gives the results."""
