@@ -197,7 +197,7 @@ def ast():
 @cache
 def whisper():
     """Its window is 2 seconds."""
-    small = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 100}
+    small = {"d_model": 32, "encoder_layers": 2, "decoder_layers": 1, "max_source_positions": 100}
     small |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
     model = hf.WhisperForConditionalGeneration(hf.WhisperConfig(**small))
     return _saved("whisper", model, hf.WhisperFeatureExtractor(chunk_length=2))

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 import transformers as hf
 
 from reelcache.features.rows import Absent
@@ -48,6 +49,20 @@ def test_whisper_hears_every_window_and_none_of_the_padding(sound):
     assert_close(row["features"], steps.mean(0))
     assert_close(row["windows"], steps.view(3, 50, -1).mean(1))
     np.testing.assert_allclose(row["times"], [[0, 1], [1, 2], [2, 3]])
+
+
+@pytest.mark.parametrize("pad", [True, False])
+def test_whisper_on_a_short_sound_with_and_without_its_padding(sound, pad):
+    item, samples = sound(0.8)
+    model, inputs = plain(models.whisper(), samples)
+    encoder, spectrogram = model.encoder, inputs["input_features"]
+    if not pad:  # an encoder whose window is one second
+        encoder.embed_positions = torch.nn.Embedding.from_pretrained(
+            encoder.embed_positions.weight[:50]
+        )
+        encoder.config.max_source_positions, spectrogram = 50, spectrogram[..., :100]
+    expected = encoder(spectrogram).last_hidden_state[0, :40].mean(0)
+    assert_close(row_of("audio", item, model=models.whisper(), pad=pad)["features"], expected)
 
 
 def test_a_long_sound_costs_a_bounded_number_of_windows(sound):

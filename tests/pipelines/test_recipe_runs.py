@@ -88,8 +88,8 @@ def test_light_with_real_weights(shared, tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.long
-def test_a_linear_probe_on_lights_audio_features(shared, tmp_path):
+@pytest.mark.parametrize("pad", [True, False])
+def test_a_linear_probe_on_lights_audio_features(shared, tmp_path, pad):
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import PredefinedSplit, cross_val_score
     from sklearn.pipeline import make_pipeline
@@ -97,7 +97,8 @@ def test_a_linear_probe_on_lights_audio_features(shared, tmp_path):
 
     with (shared / "esc10" / "labels.csv").open() as file:
         sounds = list(csv.DictReader(file))
-    data = extracted(tmp_path, (shared / "esc10").glob("*.ogg"), recipe="light", stages=["audio"])
+    options = {"recipe": "light", "stages": ["audio"], "settings": {"pad": pad}}
+    data = extracted(tmp_path, (shared / "esc10").glob("*.ogg"), **options)
     features = data["audio"].batch([sound["file"] for sound in sounds]).astype(np.float32)
     probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
     folds = PredefinedSplit([int(sound["fold"]) for sound in sounds])
