@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -65,7 +65,7 @@ class Engine:
         self._pool = DecoderPool(decoders)
         self._loaded: dict[str, LoadedStage] = {}
 
-    def run(self, jobs: Iterable[Job]) -> Iterator[Outcome]:
+    def run(self, jobs: Iterable[Job]) -> Generator[Outcome, None, None]:
         """One outcome for each wanted stage of each job. Jobs are pulled a bounded number ahead."""
         for wave in self._waves(iter(jobs)):
             for name in self.stages:

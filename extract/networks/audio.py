@@ -116,7 +116,7 @@ def _attend(layer: Any, steps_BTD: Tensor, wanted: int | None) -> Tensor:
     mixed_BTD = functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
     steps_BTD = steps_BTD[:, :wanted] + attention.out_proj(mixed_BTD)
     hidden_BTH = layer.activation_fn(layer.fc1(layer.final_layer_norm(steps_BTD)))
-    return steps_BTD.add(layer.fc2(hidden_BTH))
+    return torch.add(steps_BTD, layer.fc2(hidden_BTH))
 
 
 def build_audio_network(weights: Weights, pad: bool) -> AudioNetwork:

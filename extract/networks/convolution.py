@@ -64,7 +64,7 @@ class FusedConvolution(nn.Module):
             result = kernels._convolution_pointwise(maps, *operands, activation, [], "")
         elif summand.shape == self._result_shape(maps):
             summand = summand.contiguous(memory_format=self.layout)
-            adding = ("add", 1.0, "relu" if self.relu else None, [], "")
+            adding: tuple[Any, ...] = ("add", 1.0, "relu" if self.relu else None, [], "")
             if self.overwrites_summand:
                 result = kernels._convolution_pointwise_.binary(summand, maps, *operands, *adding)
             else:
