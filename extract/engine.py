@@ -71,21 +71,20 @@ class Engine:
             for name in self.stages:
                 yield from self._run_stage(name, [work for work in wave if name in work.stages])
 
-    def provenance(self) -> dict[str, Any]:
-        runners = {
-            name: runner for name, stage in self._loaded.items() for runner in stage.runtime.runners
+    def provenance(self, stage: str) -> dict[str, Any]:
+        """How a stage's rows were computed, beyond what its fingerprint holds."""
+        on_gpu = self.device.type == "cuda"
+        facts: dict[str, Any] = {
+            "device": torch.cuda.get_device_name(self.device) if on_gpu else self.device.type,
+            "libraries": {},
         }
-        libraries = {}
+        for runner in self._loaded[stage].runtime.runners if stage in self._loaded else ():
+            facts["precision"] = "float16" if runner.half else "float32"
+            facts["batch_size"] = runner.batch_size
         for library in _LIBRARIES:
             with suppress(PackageNotFoundError):
-                libraries[library] = version(library)
-        on_gpu = self.device.type == "cuda"
-        return {
-            "device": torch.cuda.get_device_name(self.device) if on_gpu else self.device.type,
-            "precision": {name: "float16" if r.half else "float32" for name, r in runners.items()},
-            "batch_size": {name: runner.batch_size for name, runner in runners.items()},
-            "libraries": libraries,
-        }
+                facts["libraries"][library] = version(library)
+        return facts
 
     def close(self) -> None:
         self._pool.close()

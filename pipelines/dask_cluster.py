@@ -38,7 +38,7 @@ class DaskCluster:
     def map(
         self, function: Callable[[Task, str], Result], tasks: Iterable[Task]
     ) -> Iterator[tuple[Task, Result]]:
-        running: dict[Future, tuple[str, Task]] = {}
+        running: dict[Future[Result], tuple[str, Task]] = {}
         try:
             yield from self._keep_busy(function, iter(tasks), running)
         except KilledWorker:
@@ -58,7 +58,7 @@ class DaskCluster:
         self,
         function: Callable[[Task, str], Result],
         tasks: Iterator[Task],
-        running: dict[Future, tuple[str, Task]],
+        running: dict[Future[Result], tuple[str, Task]],
     ) -> Iterator[tuple[Task, Result]]:
         exhausted = said_waiting = False
         while running or not exhausted:
@@ -87,7 +87,7 @@ class DaskCluster:
             for future in [future for future in running if future.done()]:
                 yield running.pop(future)[1], future.result()
 
-    def _stop(self, futures: Sequence[Future]) -> None:
+    def _stop(self, futures: Sequence[Future[Any]]) -> None:
         """Let running tasks store what they have finished."""
         self.on_each_worker(_request_stop)
         with suppress(Exception):  # the error that brought us here is the one to report

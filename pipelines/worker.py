@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 from reelcache.extract.stages import Job, MediaItem, Outcome, Stage, resolve_stages
@@ -77,7 +77,7 @@ class _Worker:
                 writers[name] = self._store.part_writer(
                     name,
                     self._stages[name].fingerprint,
-                    self._engine.provenance,
+                    partial(self._engine.provenance, name),
                     self._rows(name).schema,
                 )
                 stack.callback(writers[name].flush)

@@ -72,6 +72,4 @@ Decoded: TypeAlias = dict[Request, Frames | Sound | Absent | Failure]
 
 def check_decoder(decoder: Decoder) -> None:
     if decoder == "decord" and find_spec("decord") is None:
-        raise UsageError(
-            "decoder=decord needs decord: pip install decord, or use decoder=pyav."
-        )
+        raise UsageError("decoder=decord needs decord: pip install decord, or use decoder=pyav.")

@@ -76,8 +76,10 @@ class Contents:
             for id, (box, labels) in self.table(MEDIA).items()
         }
         questions = {
-            id: Question(id, split, text, tuple(ids), tuple(choices), *rest, origins.get(id, ""))
-            for id, (split, text, ids, choices, *rest) in self.table(QUESTIONS).items()
+            id: Question(
+                id, split, text, tuple(ids), tuple(choices), answer, type, origins.get(id, "")
+            )
+            for id, (split, text, ids, choices, answer, type) in self.table(QUESTIONS).items()
         }
         return Annotations(self.kind, media, questions)
 

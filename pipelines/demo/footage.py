@@ -49,7 +49,7 @@ def write_video(scene: Scene, path: Path) -> None:
         picture.width, picture.height, picture.pix_fmt = _WIDTH, _HEIGHT, "yuv420p"
         sound = container.add_stream("aac", _SAMPLE_RATE, layout="mono")
         for image in _draw(scene, random):
-            container.mux(picture.encode(av.VideoFrame.from_image(image)))
+            container.mux(picture.encode(av.VideoFrame.from_ndarray(np.asarray(image))))
         container.mux(picture.encode())
         samples = av.AudioFrame.from_ndarray(_knocks(scene.material, random)[None], "fltp", "mono")
         samples.sample_rate, samples.pts = _SAMPLE_RATE, 0
@@ -80,8 +80,8 @@ def _photograph(name: str, height: int) -> Image.Image:
 
 
 def _knocks(material: str, random: np.random.Generator) -> Array:
-    pitch, decay_seconds = MATERIALS[material]
-    pitch *= random.uniform(0.85, 1.15)
+    usual_pitch, decay_seconds = MATERIALS[material]
+    pitch = usual_pitch * random.uniform(0.85, 1.15)
     seconds = np.arange(_SECONDS * _SAMPLE_RATE) / _SAMPLE_RATE
     sound = random.normal(0, 0.003, len(seconds))
     for start in random.uniform(0, _SECONDS - 0.4, 3):

@@ -62,7 +62,8 @@ def test_batches_span_videos_and_their_size_changes_nothing(specs, videos, monke
         [runner] = engine._loaded["motion"].runtime.runners
         runner.network.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
         together = results_of(engine, videos)
-        assert engine.provenance()["precision"] == {"motion": "float32"}
+        assert engine.provenance("motion")["precision"] == "float32"
+        assert "precision" not in engine.provenance("appearance")  # it was never loaded
     assert sizes == [9, 9]  # three videos of six differences
     for key, row in run({"motion": specs["motion"]}, videos, batch_size=1).items():
         assert_close(together[key]["features"], row["features"])
@@ -75,7 +76,8 @@ def test_objects_added_later_use_stored_detections_and_give_the_same_row(specs, 
     job = Job(video, frozenset(["objects"]), {"detections": fused[video.id, "detections"]})
     with Engine(stages, decoders=1) as engine:
         [outcome] = engine.run([job])
-        assert engine.provenance()["precision"].keys() == {"appearance", "motion"}
+        loaded = {name for name in engine.stages if "precision" in engine.provenance(name)}
+        assert loaded == {"appearance", "motion"}
     for name, array in fused[video.id, "objects"].items():
         np.testing.assert_array_equal(outcome.result[name], array)
 
