@@ -69,6 +69,9 @@ def _picture_rows(groups: dict[str, list[Path]], repeats: int) -> Iterator[Compa
     yield compare(work, "decord + Pillow", baseline, ours, closely, repeats)
     yield measure("The same frames, not resized", _each(_unsized, paths), repeats)
 
+    every_core = _each(partial(_decord, threads=0), paths), _each(partial(_ours, threads=0), paths)
+    yield compare(work.replace("one core", "`Video` on all cores"), "decord", *every_core, loosely)
+
     with DecoderPool() as pool, ThreadPoolExecutor(pool.processes) as threads:
         many = paths * pool.processes
         _pooled(pool, many)  # a run starts its processes once
@@ -86,8 +89,8 @@ def _each(read: Callable[[Path], Any], paths: Sequence[Path]) -> Callable[[], li
     return lambda: [read(path) for path in paths]
 
 
-def _ours(path: Path) -> Array:
-    with Video(path, threads=1) as video:
+def _ours(path: Path, threads: int = 1) -> Array:
+    with Video(path, threads) as video:
         return video.frames(Clips()(len(video)).ravel(), (_SIDE, _SIDE))
 
 
@@ -102,10 +105,10 @@ def _pooled(pool: DecoderPool, paths: Sequence[Path]) -> list[Frames]:
     return [frames for frames in results if isinstance(frames, Frames)]
 
 
-def _decord(path: Path, side: int = _SIDE) -> Array:
+def _decord(path: Path, side: int = _SIDE, threads: int = 1) -> Array:
     import decord
 
-    video = decord.VideoReader(str(path), width=side, height=side, num_threads=1)
+    video = decord.VideoReader(str(path), width=side, height=side, num_threads=threads)
     frames: Array = video.get_batch(Clips()(len(video)).ravel()).asnumpy()
     return frames
 

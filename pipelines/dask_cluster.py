@@ -137,7 +137,12 @@ def _call(
 
 
 def _device_by_name(devices: Sequence[str]) -> str:
-    return devices[int(str(get_worker().name))]
+    import torch
+
+    device = devices[int(str(get_worker().name))]
+    if device != "cpu":  # or every worker would also hold memory on GPU 0
+        torch.cuda.set_device(device)
+    return device
 
 
 def _first_device(gpus: str | None) -> str:

@@ -90,10 +90,10 @@ def demux(container: InputContainer, *streams: Stream) -> Iterator["av.Packet[An
             yield packet
 
 
-def decode_strictly(stream: Any, threads: int = 1) -> None:
+def decode_strictly(stream: Any) -> None:
     """Make the decoder report damage where it would conceal it."""
     codec = stream.codec_context
-    codec.thread_count, codec.thread_type = threads, "FRAME"
+    codec.thread_count = 1  # with more, H.264 now and then fails to flag a concealed frame
     # H.264 flags the frames that it conceals. With `explode` it would also stop at harmless faults,
     # such as a clip cut from a longer one releasing a reference frame that it never had.
     checks = "crccheck" if codec.name == "h264" else "crccheck+explode"

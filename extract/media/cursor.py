@@ -3,9 +3,10 @@
 from collections import deque
 from collections.abc import Container, Iterator
 from contextlib import suppress
+from copy import copy
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import av
 import numpy as np
@@ -29,8 +30,8 @@ _READ_THROUGH = 64  # packets: a shorter way is read, not sought
 class Cursor:
     """Packets are known from the survey, so a seek that lands elsewhere is noticed."""
 
-    def __init__(self, path: Path, threads: int) -> None:
-        self._path, self._threads = path, threads
+    def __init__(self, path: Path) -> None:
+        self._path = path
         survey = Survey(path, "video")
         self.container = survey.container
         try:
@@ -44,6 +45,13 @@ class Cursor:
 
     def close(self) -> None:
         self.container.close()
+
+    def twin(self) -> Self:
+        """Another cursor on the file, with a decoder of its own, that needs no new survey."""
+        twin = copy(self)
+        twin.container = open_media(self._path)
+        twin._attach()
+        return twin
 
     def reopen(self) -> None:
         """Start at the first packet, with a decoder that remembers nothing."""
@@ -79,7 +87,7 @@ class Cursor:
         self.stream = main_stream(self.container, "video")
         if self.stream is None:
             raise _changed()
-        decode_strictly(self.stream, self._threads)
+        decode_strictly(self.stream)
         self._unread = demux(self.container, self.stream)
         self.position = 0
 

@@ -1,5 +1,6 @@
 """Turns a decoded frame into upright RGB pixels of the wanted size."""
 
+import threading
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Self
@@ -64,7 +65,7 @@ class Colours:
 
 
 class Canvas:
-    """Room for `count` upright frames of one size."""
+    """Room for `count` upright frames of one size. Several threads may paint at once."""
 
     def __init__(self, geometry: Geometry, count: int, size: Size, filter: Filter) -> None:
         self._geometry = geometry
@@ -96,7 +97,7 @@ def _resize_with_pillow(pixels_HWC: Array, height: int, width: int) -> Array:
     return np.asarray(Image.fromarray(pixels_HWC).resize((width, height), Image.Resampling.BICUBIC))
 
 
-class _SimdResizer:
+class _SimdResizer(threading.local):
     """Pillow's kernel (Catmull-Rom, widened to antialias), apart from rounding.
 
     FFmpeg's own scaler is no faster, and moves ResNet features to a cosine of 0.994.

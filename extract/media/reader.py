@@ -3,8 +3,10 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import copy
 from itertools import groupby
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from av import VideoFrame
@@ -20,8 +22,8 @@ from reelcache.features.rows import Array
 class Reader:
     """It either jumps from keyframe to keyframe, or walks through every frame in order."""
 
-    def __init__(self, path: Path, threads: int = 1) -> None:
-        self.cursor = Cursor(path, threads)
+    def __init__(self, path: Path) -> None:
+        self.cursor = Cursor(path)
         try:
             self.timeline = read_timeline(self.cursor)
             aspect = self.cursor.stream.sample_aspect_ratio
@@ -37,6 +39,19 @@ class Reader:
 
     def close(self) -> None:
         self.cursor.close()
+
+    def twin(self) -> Self:
+        """A reader of the same file for another thread."""
+        twin = copy(self)
+        twin.cursor, twin._colours = self.cursor.twin(), Colours()
+        twin._walk, twin._upcoming = None, -1
+        return twin
+
+    def independent_runs(self, indices: Array) -> list[Array]:
+        """Distinct ascending frames, cut into runs that need nothing of each other."""
+        if self._keyframes is None or self.timeline.kept:
+            return [indices]
+        return np.split(indices, np.flatnonzero(np.diff(self._keyframes[indices])) + 1)
 
     def read(self, indices: Array) -> Iterator[tuple[int, Array]]:
         """The RGB pixels, as stored, of distinct ascending frames."""

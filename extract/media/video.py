@@ -3,7 +3,9 @@
 import operator
 import os
 import threading
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Self, SupportsIndex, get_args
@@ -12,10 +14,13 @@ import numpy as np
 
 from reelcache.extract.media.container import naming
 from reelcache.extract.media.picture import Canvas
+from reelcache.extract.media.pool import usable_cores
 from reelcache.extract.media.reader import Reader
 from reelcache.extract.media.requests import Filter, Size
 from reelcache.features.errors import UsageError, unknown
 from reelcache.features.rows import Array
+
+_MOST_THREADS = 8
 
 
 class FrameIndexError(UsageError, IndexError):
@@ -25,16 +30,17 @@ class FrameIndexError(UsageError, IndexError):
 class Video:
     """The frames that really decode, upright and in RGB. Raises `MediaError` for a broken file.
 
-    `threads` decode together; 0 is one for each core.
+    Up to `threads` groups of pictures are decoded at once; 0 is one for each core.
     """
 
     def __init__(self, path: str | Path, threads: int = 0) -> None:
         self.path = Path(path)
-        self._open = partial(Reader, self.path.absolute(), threads)
+        self._open = partial(Reader, self.path.absolute())
+        self._threads = threads or min(usable_cores(), _MOST_THREADS)
         with naming(self.path):
             reader = self._open()
         # By process. A forked child shares its parent's file position and lacks its threads.
-        self._readers = {os.getpid(): reader}
+        self._readers = {os.getpid(): [reader]}
         self._lock = threading.Lock()
         self._closed = False
         self.times = reader.times  # of each frame, in seconds from the file's start
@@ -52,20 +58,22 @@ class Video:
         wanted_N = np.array([self._resolve(index) for index in indices], np.int64)
         order_N = np.argsort(wanted_N)
         distinct_U, starts_U = np.unique(wanted_N[order_N], return_index=True)
-        positions = iter(np.split(order_N, starts_U[1:]))
+        positions = dict(zip(distinct_U.tolist(), np.split(order_N, starts_U[1:]), strict=False))
         with self._lock, naming(self.path):
             if self._closed:
                 raise UsageError(f"{self.path} is closed; read frames inside the `with` block.")
-            reader = self._readers[os.getpid()] = self._readers.get(os.getpid()) or self._open()
-            canvas = Canvas(reader.geometry, len(wanted_N), _checked(size), filter)
-            for _, stored_HWC in reader.read(distinct_U):
-                canvas.paint(next(positions), stored_HWC)
+            readers = self._readers[os.getpid()] = self._readers.get(os.getpid()) or [self._open()]
+            canvas = Canvas(readers[0].geometry, len(wanted_N), _checked(size), filter)
+            runs = readers[0].independent_runs(distinct_U) if self._threads > 1 else [distinct_U]
+            threads = min(self._threads, len(runs))
+            readers += [readers[0].twin() for _ in range(threads - len(readers))]
+            _paint(canvas, positions, runs, readers[:threads])
         return canvas.pixels
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            if reader := self._readers.pop(os.getpid(), None):
+            for reader in self._readers.pop(os.getpid(), ()):
                 reader.close()
 
     def __enter__(self) -> Self:
@@ -83,6 +91,33 @@ class Video:
             ) from None
         except TypeError:
             raise UsageError(f"A frame index is a whole number, not {index!r}.") from None
+
+
+def _paint(
+    canvas: Canvas, positions: Mapping[int, Array], runs: list[Array], readers: list[Reader]
+) -> None:
+    """Each reader takes runs of frames, on a thread of its own, until none is left."""
+    pending = deque(runs)
+
+    def work(reader: Reader) -> None:
+        try:
+            while (run := _next_run(pending)) is not None:
+                for index, stored_HWC in reader.read(run):
+                    canvas.paint(positions[index], stored_HWC)
+        finally:
+            pending.clear()  # after an error or an interrupt, the others stop too
+
+    with ThreadPoolExecutor(len(readers)) as pool:
+        others = pool.map(work, readers[1:])
+        work(readers[0])
+        list(others)
+
+
+def _next_run(pending: deque[Array]) -> Array | None:
+    try:
+        return pending.popleft()
+    except IndexError:
+        return None
 
 
 def _checked(size: Size) -> Size:

@@ -9,6 +9,7 @@ from reelcache.features.errors import MediaError, UsageError
 from reelcache.pipelines.demo.footage import Scene, write_video
 from reelcache.train.runs import Run
 from tests.pipelines.toy import write_files
+from tests.train.pairs import train, write_pairs
 
 SMALL = {"epochs": 1, "width": 16, "holdout": 0}
 EXTRACTOR = """
@@ -113,3 +114,11 @@ def test_other_weights_are_refused_and_moved_ones_can_be_named(pairs):
         reelcache.ask("run", "c.mp4", "d.mp4", code=["own.py"])
     settings = {"image.table": "moved.bin"}
     assert reelcache.ask("run", "c.mp4", "d.mp4", code=["own.py"], settings=settings)["answer"]
+
+
+def test_a_run_on_imported_features_says_why_it_cannot_answer(tmp_path):
+    write_pairs(tmp_path / "store")
+    train(tmp_path / "store", tmp_path / "run", "late-fusion")
+    videos = sorted(write_files(tmp_path / "videos", "ab").iterdir())
+    with pytest.raises(UsageError, match="features were imported"):
+        reelcache.ask(tmp_path / "run", *videos, question="heavier")
