@@ -12,6 +12,7 @@ NAMES = (
     "videoqa",
     "pacs",
     "memory_cap",
+    "extraction_memory",
     "exchange",
     "scale",
     "commands",

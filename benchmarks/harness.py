@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+CHECKOUT = Path(__file__).parent.parent
+
 Baseline = TypeVar("Baseline")
 Ours = TypeVar("Ours")
 
@@ -50,8 +52,7 @@ def measure(work: str, ours: Callable[[], object], repeats: int = 1) -> Comparis
 def command(*arguments: object) -> str:
     """Run `reelcache` in a process of its own, so that its start-up counts. Returns its output."""
     words = [sys.executable, "-m", "reelcache", *map(str, arguments)]
-    checkout = Path(__file__).parent.parent
-    return subprocess.run(words, cwd=checkout, check=True, capture_output=True, text=True).stdout
+    return subprocess.run(words, cwd=CHECKOUT, check=True, capture_output=True, text=True).stdout
 
 
 def _timed(call: Callable[[], Ours]) -> tuple[Ours, float]:

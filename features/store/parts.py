@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -63,8 +64,7 @@ def write_part(
             items = [row[name] for row in rows.values()]
             layouts.append(ArrayLayout.of(name, items))
             for path, blocks in encode_array(layouts[-1], items).items():
-                storage.write(f"{folder}/{path}", blocks)
-                files[path] = FileDigest(sum(map(len, blocks)), digest_blocks(blocks))._asdict()
+                files[path] = _write_file(storage, f"{folder}/{path}", blocks)._asdict()
     except StoreError:
         with suppress(StoreError, OSError):  # on a full disk, give the room back
             storage.remove(folder)
@@ -79,6 +79,13 @@ def write_part(
     manifest = bytearray(group_metadata({"checksum": _BLANK_CHECKSUM, "part": contents}))
     manifest[_CHECKSUM] = digest_bytes(bytes(manifest)).encode()
     storage.write(f"{folder}/{METADATA}", [bytes(manifest)])
+
+
+def _write_file(storage: Storage, path: str, blocks: list[memoryview]) -> FileDigest:
+    with ThreadPoolExecutor(1) as thread:  # hashes while the disk is waited for
+        digest = thread.submit(digest_blocks, blocks)
+        storage.write(path, blocks)
+    return FileDigest(sum(map(len, blocks)), digest.result())
 
 
 def read_part(storage: Storage, folder: str) -> Part | None:

@@ -101,14 +101,21 @@ def encode_array(layout: ArrayLayout, items: Sequence[Array]) -> dict[str, list[
 
 def _shard_blocks(layout: ArrayLayout, items: Sequence[Array]) -> Iterator[memoryview]:
     count, size = layout.chunk_count, layout.chunk_bytes
-    data = np.zeros(count * size, np.uint8)
-    values = data[: layout.shape[0] * layout.row_bytes].view(layout.dtype)
-    np.concatenate(items, out=values.reshape(-1, *layout.inner_shape))
     starts = np.arange(count) * (size + CRC_BYTES)
     index = np.stack([starts, np.full(count, size + CRC_BYTES)], axis=1).astype("<u8")
-    for block in (*data.reshape(count, size), index.reshape(-1).view(np.uint8)):
+    for block in (*_chunks(layout, items), index.reshape(-1).view(np.uint8)):
         yield block.data
         yield memoryview(crc32c(block).to_bytes(CRC_BYTES, "little"))
+
+
+def _chunks(layout: ArrayLayout, items: Sequence[Array]) -> list[Array]:
+    """Each chunk's bytes. The last is filled up with zeros."""
+    if layout.offsets is None and layout.chunk_rows == 1:  # large rows are chunks as they stand
+        return [item.reshape(-1).view(np.uint8) for item in items]
+    data = np.zeros((layout.chunk_count, layout.chunk_bytes), np.uint8)
+    values = data.reshape(-1)[: layout.shape[0] * layout.row_bytes].view(layout.dtype)
+    np.concatenate(items, out=values.reshape(-1, *layout.inner_shape))
+    return list(data)
 
 
 def _zarr_metadata(layout: ArrayLayout) -> bytes:
