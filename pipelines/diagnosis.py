@@ -21,7 +21,7 @@ from reelcache.features.errors import Error
 from reelcache.features.rows import Absent, Failure
 from reelcache.features.store import Store
 from reelcache.features.store.storage import TEMPORARY_PREFIX, LocalStorage
-from reelcache.pipelines.recipes import BUILT_IN, load_recipe
+from reelcache.pipelines.recipes import BUILT_IN, load_for_any_source
 
 _EXTRAS = {
     "decord": "decoder=decord",
@@ -92,12 +92,7 @@ def _extras() -> Iterator[Check]:
 
 def _weights() -> Iterator[Check]:
     for recipe in BUILT_IN:
-        specs = {
-            name: spec
-            for task in ("choices", "pairs", "media")
-            for name, spec in load_recipe(recipe, task).items()
-        }
-        lacking = stages_without_weights(specs)
+        lacking = stages_without_weights(load_for_any_source(recipe))
         if lacking:
             advice = f"`reelcache fetch-weights --recipe {recipe}` gets them or says how"
             yield Check(

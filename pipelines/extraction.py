@@ -19,7 +19,7 @@ from reelcache.pipelines.cluster import open_cluster, parse_gpus
 from reelcache.pipelines.execution import Tally, execute
 from reelcache.pipelines.forecast import forecast
 from reelcache.pipelines.plan import Plan, Shard, make_plan, recorded_revisions, stage_records
-from reelcache.pipelines.recipes import load_recipe
+from reelcache.pipelines.recipes import load_for_any_source, load_recipe
 
 
 def extract_features(
@@ -107,10 +107,7 @@ def fetch_weights(
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Download a recipe's weights, so that `extract` needs no network later."""
-    specs: dict[str, Any] = {}
-    for task in ("choices", "pairs", "media"):
-        specs |= load_recipe(recipe, task, stages, settings or {})
-    resolved = resolve_stages(specs)
+    resolved = resolve_stages(load_for_any_source(recipe, stages, settings))
     return {"stages": {name: stage.recipe for name, stage in resolved.items()}}
 
 

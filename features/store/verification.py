@@ -94,6 +94,10 @@ class _Check:
                 self._sound[folder] = served if self.repair else served - lost
 
     def dataset(self, history: History) -> None:
+        if not self.storage.sizes(history.folder):
+            self._found(history.folder, "the dataset has no snapshot")
+            if self.repair:
+                self.storage.remove(history.folder)
         history.check_tables(history.snapshots)
         for names, problem in ((history.damaged, "is damaged"), (history.missing, "is missing")):
             for name in list(names):

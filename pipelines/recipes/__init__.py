@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -13,6 +14,10 @@ from reelcache.features.settings import Settings, read_yaml
 Spec: TypeAlias = dict[str, Any]
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+
+
+class _NoStageError(UsageError):
+    pass
 
 
 class _RecipeFile(Settings):
@@ -58,8 +63,21 @@ def load_recipe(
             raise UsageError(f"{name} reads {some(lacking)}, which {name_or_file} does not have.")
         chosen += [source for source in extractors[name].inputs if source not in chosen]
     if not chosen:
-        raise UsageError(f"The recipe {name_or_file} has no stage for this source.")
+        raise _NoStageError(f"The recipe {name_or_file} has no stage for this source.")
     return {name: spec for name, spec in specs.items() if name in chosen}
+
+
+def load_for_any_source(
+    name_or_file: str | Path,
+    stages: Sequence[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, Spec]:
+    """The specs of `stages`, or of every stage that some task needs."""
+    specs: dict[str, Spec] = {}
+    for task in ("choices",) if stages else _Schedule().tasks:
+        with suppress(_NoStageError):
+            specs |= load_recipe(name_or_file, task, stages, settings)
+    return specs
 
 
 def _read(name: str, folder: Path, extending: tuple[Path, ...]) -> dict[str, Spec]:

@@ -164,3 +164,9 @@ def test_a_manifest_that_names_a_path_outside_its_part_is_never_used(tmp_path):
     assert reelcache.copy(tmp_path / "store", tmp_path / "copy")["failures"]
     assert not (tmp_path / "copy" / "payload").exists()
     assert not Store.open(tmp_path / "store").dataset("clips")["motion"].ids
+
+
+def test_a_dataset_whose_only_snapshot_was_deleted_is_reported(tmp_path):
+    fill(tmp_path, "a")
+    next((tmp_path / "datasets" / "clips").iterdir()).unlink()
+    assert [entry["path"] for entry in reelcache.verify(tmp_path)["damage"]] == ["datasets/clips"]

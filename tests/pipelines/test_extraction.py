@@ -238,3 +238,8 @@ def test_a_cache_that_cannot_be_written_costs_only_time(job, monkeypatch):
     monkeypatch.setenv("REELCACHE_CACHE", str(job.recipe / "not a folder"))
     assert len(digests.remembered_digest(job.recipe)) == 32
     assert job.extract(stages=["bytes"]) == {"bytes": 3}
+
+
+def test_weights_can_be_fetched_for_a_whole_recipe_or_a_text_stage(job):
+    assert len(reelcache.fetch_weights(job.recipe)["stages"]) == 4
+    assert list(reelcache.fetch_weights(job.recipe, stages=["letters"])["stages"]) == ["letters"]
