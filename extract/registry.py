@@ -2,17 +2,16 @@
 
 import importlib
 import inspect
-import sys
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from reelcache.extract.extractor import Extractor
 from reelcache.extract.media.requests import check_decoder
 from reelcache.features.errors import UsageError, unknown
 from reelcache.features.hashing import digest_bytes
+from reelcache.features.user_code import run_file
 
 # A recipe names a kind, and the first pattern that fits its `model` picks the extractor: so
 # changing `model` is all that it takes to change a network. Values are `module:Class` under
@@ -95,7 +94,7 @@ def _own_extractor(stage: str, reference: str) -> Entry:
         if where.endswith(".py"):
             where = str(Path(where).expanduser().absolute())
             source = Path(where).read_bytes()
-            module = _run_file(where, source)
+            module = run_file(Path(where), source)
         else:
             module = importlib.import_module(where)
             source = inspect.getsource(module).encode()
@@ -108,17 +107,3 @@ def _own_extractor(stage: str, reference: str) -> Entry:
     if inspect.isabstract(extractor):
         raise UsageError(f"{stage}.extractor: {name} needs an `extract` method.")
     return Entry(extractor, name, f"{where}:{name}", source_digest=digest_bytes(source))
-
-
-def _run_file(path: str, source: bytes) -> ModuleType:
-    """Runs the very bytes that are hashed: an import might use stale bytecode instead."""
-    name = f"reelcache_extractor_{digest_bytes(path.encode() + source)}"
-    if name not in sys.modules:
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = path
-        try:
-            exec(compile(source, path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]

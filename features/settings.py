@@ -7,6 +7,7 @@ from typing import Any, Self
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from reelcache.features.documents import read_bytes
 from reelcache.features.errors import UsageError, unknown
 
 
@@ -47,10 +48,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """Read a YAML file whose top level is a mapping."""
-    try:
-        document = _load(path.read_bytes(), str(path))
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    document = _load(read_bytes(path), str(path))
     if not isinstance(document, dict):
         raise UsageError(f"{path} must hold `key: value` lines at its top level.")
     return document

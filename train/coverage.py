@@ -47,7 +47,8 @@ def check_stages(model: str, inputs: Mapping[str, Input], data: Dataset, store: 
         raise UsageError(
             f"{model} needs {' and '.join(missing)}, which the dataset {data.name!r} lacks. With "
             f"its videos at hand, add that by `{shlex.join(command)} --recipe light --stages "
-            f"{','.join(missing)}`, or with --recipe {recipe} for the paper's networks."
+            f"{','.join(missing)}`, or with --recipe {recipe} for the paper's networks. Repeat any "
+            "--set that the dataset was extracted with."
         )
     for name in {name for spec in inputs.values() for name in spec.arrays}:
         if data.arrays(stage_of(name)) and name not in data:

@@ -2,11 +2,9 @@
 
 import importlib
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from reelcache.features.annotations import Annotations, Kind
@@ -14,6 +12,7 @@ from reelcache.features.digests import cache_folder
 from reelcache.features.documents import read_bytes
 from reelcache.features.errors import UsageError, unknown
 from reelcache.features.hashing import digest_bytes
+from reelcache.features.user_code import run_file
 from reelcache.train.interface import Family, Model
 
 _FAMILIES = {"choices": "reelcache.train.videoqa.models", "pairs": "reelcache.train.pacs.models"}
@@ -109,23 +108,18 @@ def _trust_mark(digest: str) -> Path:
 
 def _load_class(file: Path, class_name: str, family: Family) -> type[Any]:
     source = read_bytes(file)
-    digest = digest_bytes(source)
-    module_name = f"reelcache_backbone_{digest}"
-    if module_name not in sys.modules:
-        module = sys.modules[module_name] = ModuleType(module_name)
-        module.__file__ = str(file)
-        try:
-            exec(compile(source, file, "exec"), vars(module))  # the very bytes that were hashed
-        except Exception as error:
-            del sys.modules[module_name]
-            raise UsageError(f"{file} failed to load: {type(error).__name__}: {error}") from error
-        with suppress(OSError):  # without the mark, `evaluate` asks for --code
-            _trust_mark(digest).parent.mkdir(parents=True, exist_ok=True)
-            _trust_mark(digest).touch()
+    try:
+        module = run_file(file.absolute(), source)
+    except Exception as error:
+        raise UsageError(f"{file} failed to load: {type(error).__name__}: {error}") from error
+    with suppress(OSError):  # without the mark, `evaluate` asks for --code
+        mark = _trust_mark(digest_bytes(source))
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
     base = family.backbone_type
     classes = {
         name: value
-        for name, value in vars(sys.modules[module_name]).items()
+        for name, value in vars(module).items()
         if isinstance(value, type) and issubclass(value, base) and value is not base
     }
     if class_name not in classes:

@@ -11,6 +11,7 @@ from reelcache.pipelines.cli.output import (
     Json,
     Scheduler,
     StoreOption,
+    print_failures,
     print_json,
     print_table,
     say,
@@ -53,8 +54,7 @@ def sweep(
         print_table(*table_cells(result))
         for line in protocol_lines(result):
             say(line)
-        for failure in result["failures"]:
-            say(f"FAILED {failure['id']}: {failure['reason']}")
+        print_failures(result["failures"])
         say(f"The table is in {result['markdown']} and {result['csv']}.")
     if result["failures"]:
         raise typer.Exit(1)
