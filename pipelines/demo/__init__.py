@@ -11,22 +11,13 @@ from reelcache.pipelines.extraction import extract_features
 from reelcache.pipelines.pages import report, show
 from reelcache.pipelines.training import train_model
 
-_SEED = 0
+_SEED = 0  # the settings below were chosen on the scenes of seed 1
 # Fewer frames and a smaller detector input than the recipe's, so that two cores suffice.
 _EXTRACTION = {"clips": 3, "frames": 2, "detections.size": 256}
+_SMALL_HGA = {"width": 96, "word_width": 96, "block_chunks": 2, "block_width": 32, "block_rank": 4}
+_FEW_ROWS = {"epochs": 50, "batch_size": 16, "lr": 5e-4, "decay_after": [40], "clip_norm": 1}
 _TRAINING: dict[str, dict[str, Any]] = {
-    "choices": {
-        "epochs": 30,
-        "lr": 3e-3,
-        "batch_size": 16,
-        "decay_every": 15,
-        "dropout_scale": 0.3,
-        "width": 32,
-        "word_width": 32,
-        "block_chunks": 2,
-        "block_width": 16,
-        "block_rank": 4,
-    },
+    "choices": {**_SMALL_HGA, **_FEW_ROWS, "dropout_scale": 0.1, "holdout": 0},
     "pairs": {"epochs": 10, "width": 32},
 }
 _MODELS = {"choices": ("hga", "mcr+hga"), "pairs": ("late-fusion", "cfpacr+late-fusion")}
