@@ -10,6 +10,7 @@ NAMES = (
     "extraction",
     "store",
     "videoqa",
+    "epoch",
     "pacs",
     "memory_cap",
     "extraction_memory",

@@ -31,10 +31,11 @@ def run(device: str, quick: bool = False) -> Iterator[Comparison]:
     with TemporaryDirectory() as scratch:
         root = Path(scratch)
         write_encoder(root / "bert", layers=1 if quick else 6)
-        yield from sources(root, shrink)
-        for videos in (4,) if quick else (4, 300):
-            yield from video_files(root / f"hcrn-{videos}", videos)
-        yield from text_files(root / "text", root / "bert", 500 // shrink)
+        if device == "cpu":  # only tuning uses a GPU
+            yield from sources(root, shrink)
+            for videos in (4,) if quick else (4, 300):
+                yield from video_files(root / f"hcrn-{videos}", videos)
+            yield from text_files(root / "text", root / "bert", 500 // shrink)
         yield tuning(root, device, 16 if quick else 96)
 
 

@@ -8,16 +8,15 @@ import tempfile
 import traceback
 from pathlib import Path
 
-import boto3
 import numpy as np
 import pytest
-from moto.server import ThreadedMotoServer
 
 import reelcache
 from reelcache.features.errors import UsageError
 from reelcache.features.store import removal
-from reelcache.features.store.s3 import S3Storage
 from tests.features.stores import files_of, fill, served, true_row
+from tests.pipelines.toy import check_rows, write_files, write_recipe
+from tests.train.pairs import train, write_pairs
 
 SECRET = "dummy-secret-that-must-not-leak"
 GROUP = 61000
@@ -25,6 +24,9 @@ GROUP = 61000
 
 @pytest.fixture
 def bucket(monkeypatch, tmp_path):
+    import boto3  # here, so that `make gpu-check` collects this file without the S3 packages
+    from moto.server import ThreadedMotoServer
+
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     endpoint = "http://{}:{}".format(*server.get_host_and_port())
@@ -45,6 +47,8 @@ def bucket(monkeypatch, tmp_path):
 
 @pytest.fixture
 def downloads(monkeypatch):
+    from reelcache.features.store.s3 import S3Storage
+
     paths, blocks = [], S3Storage.blocks
     monkeypatch.setattr(S3Storage, "blocks", lambda s, path: paths.append(path) or blocks(s, path))
     return paths
@@ -111,6 +115,22 @@ def test_the_cache_stays_within_its_limit_without_thrashing(
         read_epochs(bucket, ids)
         assert sum(map(len, files_of(tmp_path / "cache" / "parts").values())) == 2 * 4824
     assert len(downloads) == 4
+
+
+def test_extraction_writes_to_s3_and_training_reads_from_it(bucket, downloads, tmp_path):
+    videos, recipe = write_files(tmp_path / "clips", "abc"), write_recipe(tmp_path)
+    for count in ("computed", "cached"):
+        result = reelcache.extract_features(videos, bucket, recipe=recipe, gpus="none")
+        assert result["stages"]["negated"][count] == 3
+    assert len(check_rows(bucket)) == 3
+
+    write_pairs(tmp_path / "local")
+    reelcache.copy(tmp_path / "local", bucket)
+    downloads.clear()
+    remote = train(bucket, tmp_path / "run", memory_gb=0)
+    assert remote["accuracy"] == train(tmp_path / "local", tmp_path / "local-run")["accuracy"]
+    assert 0 < len(downloads) == len(set(downloads))
+    assert not any(SECRET.encode() in content for content in files_of(tmp_path / "run").values())
 
 
 def test_mistakes_with_s3_are_explained_without_quoting_credentials(bucket):
