@@ -24,7 +24,7 @@ from reelcache.extract.media.reader import Reader
 from reelcache.extract.media.requests import FrameRequest, Frames
 from reelcache.extract.media.sampling import Clips
 from reelcache.extract.media.video import Video
-from reelcache.features.rows import Array
+from reelcache.features.common.rows import Array
 
 _DATA = Path(__file__).parents[2] / "shared" / "data"
 _SIDE, _RATE = 224, 16000

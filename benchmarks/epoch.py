@@ -10,7 +10,7 @@ import reelcache
 from benchmarks.harness import Comparison
 from reelcache.features.annotations import Annotations, Media, Question
 from reelcache.features.store import DatasetWriter, Store
-from reelcache.train.runs import Run
+from reelcache.train.runs.folder import Run
 
 _VIDEOS, _QUESTIONS, _CLIPS = 3870, 34_132, 8
 _TOKENS = (10, 25)  # the shortest and longest text, for NExT-QA's mean of about 17

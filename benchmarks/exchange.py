@@ -18,8 +18,8 @@ import transformers
 import reelcache
 from benchmarks.harness import Comparison, command, compare, measure
 from reelcache.features.annotations import Question
-from reelcache.features.sources import read_questions, read_source
-from reelcache.features.sources.causal_vidqa import ITEMS
+from reelcache.features.datasets import read_questions, read_source
+from reelcache.features.datasets.causal_vidqa import ITEMS
 from reelcache.train.text_tuning import TextTuner, TuningSettings, bucketed_batches
 
 WORDS = [f"w{n}" for n in range(2000)]

@@ -19,7 +19,7 @@ import transformers
 import reelcache
 from benchmarks.harness import Comparison, compare
 from benchmarks.support import plain_extraction as plain
-from reelcache.features.sources import read_source
+from reelcache.features.datasets import read_source
 from tests.extract import models
 from tests.extract.seeded import chirp, cosine, pictures, seeded, write_media
 

@@ -14,7 +14,7 @@ from benchmarks.harness import Comparison
 from reelcache.features.annotations import Annotations, Media, Question
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.training import train_model
-from reelcache.train.runs import Run
+from reelcache.train.runs.folder import Run
 
 _CAP_BYTES = 200 * 10**6  # beyond what Python and torch have taken before training starts
 _APPEARANCE = (8, 16, 2048)  # as in NExT-QA: 512 KB a video

@@ -13,9 +13,9 @@ from benchmarks.support.videoqa_batches import Generated, network_for
 from benchmarks.support.videoqa_plain import Plain
 from reelcache.features.annotations import Kind
 from reelcache.train.interface import Batch
-from reelcache.train.steps import make_stepper
-from reelcache.train.videoqa.mcr_visual import objects_of
-from reelcache.train.videoqa.selection import draw_partners
+from reelcache.train.loop.steps import make_stepper
+from reelcache.train.videoqa.methods.mcr_visual import objects_of
+from reelcache.train.videoqa.methods.selection import draw_partners
 
 
 class Case(NamedTuple):

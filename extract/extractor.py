@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from reelcache.extract.items import MediaItem, Reads, Result
 from reelcache.extract.media.requests import Frames, Request, Sound
-from reelcache.extract.weights import Library, Weights
+from reelcache.extract.weights.library import Library, Weights
 from reelcache.features.annotations import Box, Text
-from reelcache.features.rows import Row
-from reelcache.features.settings import Settings
+from reelcache.features.common.rows import Row
+from reelcache.features.common.settings import Settings
 
 if TYPE_CHECKING:
-    from reelcache.extract.runtime import Runtime
+    from reelcache.extract.engine.runtime import Runtime
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Sample:
 class Extractor(Settings):
     """A subclass's fields are its settings. A `Path` among them is hashed by its contents."""
 
+    stored_as: ClassVar[str]  # a built-in one's name in fingerprints, which must never change
     reads: ClassVar[Reads] = "video"
     version: ClassVar[int] = 1  # raise it when the same settings give other rows
     # Settings added since the first release, each with the value that gives the old behaviour.

@@ -1,12 +1,13 @@
 """What goes into the engine and what comes out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
 from reelcache.features.annotations import Box, MediaFiles, Text
-from reelcache.features.rows import Absent, Failure, Row
+from reelcache.features.common.hashing import digest_json
+from reelcache.features.common.rows import Absent, Failure, Row
 
 Reads: TypeAlias = Literal["video", "image", "audio", "text"]
 Result: TypeAlias = Row | Absent | Failure
@@ -24,6 +25,15 @@ class MediaItem(NamedTuple):
 
     def digest(self, reads: str) -> str | None:
         return self.digests.get(reads) or self.digests.get("video")
+
+
+def item_key(item: MediaItem | Text, sources: Sequence[Reads]) -> str:
+    """The hash of exactly what a stage with these `sources` reads of the item."""
+    if isinstance(item, Text):
+        return digest_json([item.question, item.candidate])
+    # An item without the file fails, and must not share that fate through a common key.
+    digests = [item.digest(source) or ["no file", item.id] for source in sources]
+    return digest_json([digests, item.box if "image" in sources else None])
 
 
 @dataclass(frozen=True)

@@ -9,35 +9,35 @@ from typing import Any, NamedTuple
 
 from reelcache.extract.extractor import Extractor
 from reelcache.extract.media.requests import check_decoder
-from reelcache.features.errors import UsageError, unknown
-from reelcache.features.hashing import digest_bytes
-from reelcache.features.user_code import run_file
+from reelcache.features.common.errors import UsageError, unknown
+from reelcache.features.common.hashing import digest_bytes
+from reelcache.features.common.user_code import run_file
 
 # A recipe names a kind, and the first pattern that fits its `model` picks the extractor: so
 # changing `model` is all that it takes to change a network. Values are `module:Class` under
-# `extractors`. Module names are hashed, so renaming one invalidates its rows in every store.
+# `extractors`.
 BUILT_IN: Mapping[str, Mapping[str, str]] = {
-    "appearance": {"*": "appearance:Appearance"},
+    "appearance": {"*": "appearance.clips:Appearance"},
     "motion": {
-        "resnext3d*": "resnext3d:ResNeXt3D",
-        "tdn-*": "tdn:TDN",
-        "timm/*": "differences:FrameDifferences",
-        "torchvision/*": "torchvision_motion:TorchvisionMotion",
-        "*": "transformers_motion:TransformersMotion",
+        "resnext3d*": "motion.resnext3d:ResNeXt3D",
+        "tdn-*": "motion.tdn:TDN",
+        "timm/*": "motion.differences:FrameDifferences",
+        "torchvision/*": "motion.torchvision_motion:TorchvisionMotion",
+        "*": "motion.transformers_motion:TransformersMotion",
     },
-    "differences": {"*": "differences:FrameDifferences"},
+    "differences": {"*": "motion.differences:FrameDifferences"},
     "detections": {
-        "torchvision/*": "torchvision_detector:TorchvisionDetector",
-        "detectron2/*": "detectron2_detector:Detectron2Detector",
-        "*.yaml": "detectron2_detector:Detectron2Detector",
-        "*": "transformers_detector:TransformersDetector",
+        "torchvision/*": "detection.torchvision_detector:TorchvisionDetector",
+        "detectron2/*": "detection.detectron2_detector:Detectron2Detector",
+        "*.yaml": "detection.detectron2_detector:Detectron2Detector",
+        "*": "detection.transformers_detector:TransformersDetector",
     },
-    "objects": {"*": "objects:Objects"},
-    "image": {"*": "image:BoxedImage"},
-    "audio": {"log-mel": "log_mel:LogMel", "*": "audio:AudioEncoder"},
-    "text": {"glove": "glove:GloVe", "*": "text:TextEncoder"},
-    "clip_text": {"*": "clip_text:ClipText"},
-    "parses": {"*": "parses:Parses"},
+    "objects": {"*": "detection.objects:Objects"},
+    "image": {"*": "appearance.boxed_image:BoxedImage"},
+    "audio": {"log-mel": "audio.log_mel:LogMel", "*": "audio.encoder:AudioEncoder"},
+    "text": {"glove": "text.glove:GloVe", "*": "text.encoder:TextEncoder"},
+    "clip_text": {"*": "text.clip_text:ClipText"},
+    "parses": {"*": "text.parses:Parses"},
 }
 # Small hub models, offered when other weights cannot be had.
 _ALTERNATIVES = {
@@ -85,7 +85,9 @@ def find_extractor(stage: str, spec: Mapping[str, Any], own_code: bool = True) -
     module, _, name = target.partition(":")
     extractor = getattr(importlib.import_module(f"reelcache.extract.extractors.{module}"), name)
     alternative = _ALTERNATIVES.get(reference, "")
-    return Entry(extractor, module, reference, "" if alternative == model else alternative)
+    return Entry(
+        extractor, extractor.stored_as, reference, "" if alternative == model else alternative
+    )
 
 
 def _own_extractor(stage: str, reference: str) -> Entry:

@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from reelcache.extract.extractor import Extractor, Pretrained
-from reelcache.extract.items import Job, MediaItem, Outcome, Reads
+from reelcache.extract.items import Job, MediaItem, Outcome, Reads, item_key
 from reelcache.extract.registry import Entry, build_extractor
-from reelcache.extract.weights import RANDOM, DownloadNeeded, Library, Weights
-from reelcache.features.annotations import Text
-from reelcache.features.digests import remembered_digest
-from reelcache.features.errors import UsageError, unknown
-from reelcache.features.hashing import digest_json
+from reelcache.extract.weights.library import RANDOM, DownloadNeeded, Library, Weights
+from reelcache.features.annotations import Per, Text
+from reelcache.features.common.digests import remembered_digest
+from reelcache.features.common.errors import UsageError, unknown
+from reelcache.features.common.hashing import digest_json
 
 __all__ = ["Job", "MediaItem", "Outcome", "Stage", "resolve_stages", "stages_without_weights"]
 
@@ -31,15 +31,11 @@ class Stage:
     weights: Weights = field(repr=False)
 
     @property
-    def reads(self) -> Literal["media", "text"]:
+    def per(self) -> Per:
         return "text" if "text" in self.sources else "media"
 
     def item_key(self, item: MediaItem | Text) -> str:
-        if isinstance(item, Text):
-            return digest_json([item.question, item.candidate])
-        # An item without the file fails, and must not share that fate through a common key.
-        digests = [item.digest(source) or ["no file", item.id] for source in self.sources]
-        return digest_json([digests, item.box if "image" in self.sources else None])
+        return item_key(item, self.sources)
 
     def extractor(self) -> Extractor:
         """Built from the recipe, since a class from a user's file cannot be pickled."""

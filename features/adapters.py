@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from reelcache.features.annotations import Question
-from reelcache.features.errors import UsageError, some, unknown
-from reelcache.features.rows import Array
+from reelcache.features.common.errors import UsageError, some, unknown
+from reelcache.features.common.rows import Array
 from reelcache.features.store import Dataset, Feature
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def _ids_of(data: Dataset, name: str, item: Question | str) -> tuple[Sequence[st
     """The rows that an item reads, and whether they get an axis: its choices, or its pair."""
     if isinstance(item, str):
         return [item], False
-    if data.stages[data[name].stage].reads == "text":
+    if data.stages[data[name].stage].per == "text":
         return [text.id for text in item.texts], bool(item.choices)
     return item.media, len(item.media) > 1
 

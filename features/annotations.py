@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 # "choices" and "pairs" are one's own CSV: multiple choice, or which of two objects.
 Kind: TypeAlias = Literal["nextqa", "causal-vidqa", "pacs", "choices", "pairs", "media"]
+Per: TypeAlias = Literal["media", "text"]  # what a stage or an input has one row for
 Box: TypeAlias = tuple[float, float, float, float]  # x0, y0, x1, y1 as fractions of the frame
 
 

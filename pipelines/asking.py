@@ -4,22 +4,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from reelcache.extract.engine import Engine
+from reelcache.extract.engine.pipeline import Engine
 from reelcache.extract.stages import Job, MediaItem, Stage, resolve_stages
 from reelcache.features.annotations import Box, Media, MediaFiles, Question
-from reelcache.features.errors import MediaError, UsageError, some, unknown
-from reelcache.features.progress import notify
-from reelcache.features.rows import Absent, Failure, Row
-from reelcache.features.sources.boxes import fit_boxes, parse_box
+from reelcache.features.common.errors import MediaError, UsageError, some, unknown
+from reelcache.features.common.progress import notify
+from reelcache.features.common.rows import Absent, Failure, Row
+from reelcache.features.datasets.boxes import fit_boxes, parse_box
 from reelcache.features.store import StageRecord
 from reelcache.features.store.commits import changed_settings
-from reelcache.pipelines.cluster import local_devices
+from reelcache.pipelines.cluster.devices import local_devices
+from reelcache.pipelines.extraction.plan import recorded_revisions, stage_records
 from reelcache.pipelines.pages import write_answer
 from reelcache.pipelines.pages.rendering import page_path
-from reelcache.pipelines.plan import recorded_revisions, stage_records
-from reelcache.train.inference import predict
 from reelcache.train.registry import trusted_files
-from reelcache.train.runs import Run
+from reelcache.train.runs.folder import Run
+from reelcache.train.runs.inference import predict
 
 
 def ask(
@@ -73,7 +73,7 @@ def _check(run: Run, asked: Question, videos: Mapping[str, Path], box2: object) 
         raise UsageError(f"{run.model} takes one video and at least two --choice options.")
     if box2 and len(videos) < 2:
         raise UsageError("--box2 marks the object in a second video, and there is none.")
-    if not asked.text and any(run.stages[name].reads == "text" for name in run.scoring_stages):
+    if not asked.text and any(run.stages[name].per == "text" for name in run.scoring_stages):
         raise UsageError("Give the question with --question.")
 
 
@@ -142,8 +142,8 @@ def _extract(
     stages: Mapping[str, Stage], items: Sequence[MediaItem], asked: Question
 ) -> dict[str, dict[str, Row | Absent | Failure]]:
     jobs = []
-    for reads, group in (("media", items), ("text", asked.texts)):
-        if wanted := frozenset(name for name, stage in stages.items() if stage.reads == reads):
+    for per, group in (("media", items), ("text", asked.texts)):
+        if wanted := frozenset(name for name, stage in stages.items() if stage.per == per):
             jobs += [Job(item, wanted) for item in group]
     rows: dict[str, dict[str, Row | Absent | Failure]] = {name: {} for name in stages}
     with Engine(stages, local_devices(None)[0], decoders=len(items)) as engine:

@@ -8,15 +8,15 @@ from typing import Any, TypeAlias
 import torch
 
 from reelcache.features.annotations import Annotations, Question
-from reelcache.features.errors import UsageError, some, unknown
-from reelcache.features.folders import new_folder
-from reelcache.features.predictions import read_scores
-from reelcache.features.sources import read_questions
-from reelcache.features.sources.splitting import SPLIT_NAMES
+from reelcache.features.common.errors import UsageError, some, unknown
+from reelcache.features.common.folders import new_folder
+from reelcache.features.datasets import read_questions
+from reelcache.features.datasets.splitting import SPLIT_NAMES
+from reelcache.features.tasks.predictions import read_scores
+from reelcache.train.data.splits import by_split, describe_slice, labelled, slice_off
 from reelcache.train.pacs import analysis, effects, tasks
-from reelcache.train.pacs.settings import EffectSettings, Task
-from reelcache.train.scored import Scored, candidate_count
-from reelcache.train.splits import by_split, describe_slice, labelled, slice_off
+from reelcache.train.pacs.settings import EffectSettings, QuestionSet
+from reelcache.train.runs.scored import Scored, candidate_count
 
 Files: TypeAlias = str | Path | Sequence[str | Path]
 Scores: TypeAlias = Mapping[str, list[float]]
@@ -108,7 +108,7 @@ def _read_logits(files: Files, option: str) -> dict[str, list[float]]:
     return logits
 
 
-def _task_of(scores: Scores, data: Annotations) -> Task:
+def _task_of(scores: Scores, data: Annotations) -> QuestionSet:
     if strays := [id for id in scores if id not in data.questions]:
         raise UsageError(
             f"--visual scores {len(strays):,} unknown questions: {some(strays)}. "

@@ -16,9 +16,9 @@ from reelcache.extract.media.pool import DecoderPool
 from reelcache.extract.media.requests import FrameRequest
 from reelcache.extract.media.sampling import Spread
 from reelcache.extract.stages import stages_without_weights
-from reelcache.features.digests import cache_folder
-from reelcache.features.errors import Error
-from reelcache.features.rows import Absent, Failure
+from reelcache.features.common.digests import cache_folder
+from reelcache.features.common.errors import Error
+from reelcache.features.common.rows import Absent, Failure
 from reelcache.features.store import Store
 from reelcache.features.store.storage import TEMPORARY_PREFIX, LocalStorage
 from reelcache.pipelines.recipes import BUILT_IN, load_for_any_source

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from reelcache.features.annotations import Annotations
-from reelcache.features.errors import UsageError, some
+from reelcache.features.common.errors import UsageError, some
+from reelcache.features.common.folders import new_folder
+from reelcache.features.common.progress import notify, progress
+from reelcache.features.common.rows import Absent, Failure
+from reelcache.features.datasets import read_questions
 from reelcache.features.exchange.incoming import Incoming, StagePlan
 from reelcache.features.exchange.layouts import open_files, write_layout
 from reelcache.features.exchange.outgoing import Export
-from reelcache.features.folders import new_folder
-from reelcache.features.progress import notify, progress
-from reelcache.features.rows import Absent, Failure
-from reelcache.features.sources import read_questions
 from reelcache.features.store import DatasetWriter, Store
 
 
@@ -74,8 +74,8 @@ def _merged_plans(incoming: Sequence[Incoming]) -> dict[str, StagePlan]:
 def _covered(annotations: Annotations, plans: dict[str, StagePlan]) -> Annotations:
     """Without the annotation files that no feature is for: a split not imported is absent."""
     ids = {
-        reads: {id for plan in plans.values() if plan.reads == reads for id in plan.ids}
-        for reads in ("media", "text")
+        per: {id for plan in plans.values() if plan.per == per for id in plan.ids}
+        for per in ("media", "text")
     }
     origins = {
         question.origin
@@ -99,14 +99,14 @@ def _write(
     for stage, plan in plans.items():
         # Features from random weights or a tuned encoder must not pass for others of their shape.
         identity = plan.identity | ({"info": dict(plan.info)} if plan.info else {})
-        writer.add_stage(stage, identity, plan.reads, {**plan.info, "imported": True})
+        writer.add_stage(stage, identity, plan.per, {**plan.info, "imported": True})
     outcomes: dict[str, dict[str, str]] = {stage: {} for stage in plans}
     failures = []
     for file in incoming:
         total = sum(len(plan.ids) for plan in file.stages.values())
         with progress(file.path.name, total, "rows") as advance:
             for stage, id, result in file.arrivals:
-                if id not in wanted[plans[stage].reads]:
+                if id not in wanted[plans[stage].per]:
                     continue
                 if isinstance(result, Failure):
                     writer.fail(stage, id, result.reason)
@@ -128,7 +128,7 @@ def _write(
         counts = defaultdict(int, imported=0, cached=0, absent=0, failed=0)
         for outcome in by_id.values():
             counts[outcome] += 1
-        stages[stage] = {**counts, "missing": len(wanted[plans[stage].reads]) - len(by_id)}
+        stages[stage] = {**counts, "missing": len(wanted[plans[stage].per]) - len(by_id)}
     return {"stages": stages, "failures": failures}
 
 

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from reelcache.features.annotations import Annotations, Question
-from reelcache.features.errors import UsageError, unknown
-from reelcache.features.metrics import bootstrap_interval, score_predictions
-from reelcache.features.predictions import read_predictions
-from reelcache.features.progress import notify
-from reelcache.features.sources import read_questions
-from reelcache.features.sources.splitting import SPLIT_NAMES
+from reelcache.features.common.errors import UsageError, unknown
+from reelcache.features.common.progress import notify
+from reelcache.features.datasets import read_questions
+from reelcache.features.datasets.splitting import SPLIT_NAMES
+from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
+from reelcache.features.tasks.predictions import read_predictions
 
 
 def score(

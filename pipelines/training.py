@@ -8,12 +8,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from reelcache.features.errors import UsageError, some
-from reelcache.features.metrics import bootstrap_interval
-from reelcache.features.progress import notify
-from reelcache.features.sources.splitting import SPLIT_NAMES
+from reelcache.features.common.errors import UsageError, some
+from reelcache.features.common.progress import notify
+from reelcache.features.datasets.splitting import SPLIT_NAMES
 from reelcache.features.store import Store
-from reelcache.train.runs import RECORD, Record, Run, run_folders, seed_folder
+from reelcache.features.tasks.metrics import bootstrap_interval
+from reelcache.train.runs.folder import RECORD, Run, RunRecord, run_folders, seed_folder
 from reelcache.train.settings import MACHINE_SETTINGS
 
 _WAY_OUT = "Give a new --out, or delete that folder."
@@ -98,7 +98,7 @@ def evaluate(
     data = runs[0].open_dataset(store)
     split = split and SPLIT_NAMES.get(split.lower(), split)
 
-    from reelcache.train.inference import evaluate_run
+    from reelcache.train.runs.inference import evaluate_run
 
     results = []
     for each in runs:
@@ -139,7 +139,7 @@ def check_vacant(out: Path) -> None:
         )
 
 
-def _check_same(run: Run, wanted: Record) -> None:
+def _check_same(run: Run, wanted: RunRecord) -> None:
     """A folder is only ever continued, never overwritten."""
     found = run.record
     if found.model != wanted.model:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from reelcache.features.annotations import Annotations, Question
-from reelcache.features.documents import read_json
-from reelcache.features.errors import UsageError, some
-from reelcache.features.folders import new_folder
-from reelcache.features.hashing import digest_json
-from reelcache.features.metrics import bootstrap_interval, score_predictions
-from reelcache.features.progress import notify
-from reelcache.features.sources import read_questions
+from reelcache.features.common.documents import read_json
+from reelcache.features.common.errors import UsageError, some
+from reelcache.features.common.folders import new_folder
+from reelcache.features.common.hashing import digest_json
+from reelcache.features.common.progress import notify
+from reelcache.features.datasets import read_questions
+from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
 
 _RECORD = "tuning.json"  # the text stage copies it into the store
 

@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from reelcache.features.errors import Error as Error
+from reelcache.features.common.errors import Error as Error
 
 if TYPE_CHECKING:
     from reelcache.extract.extractor import Extractor as Extractor
@@ -28,12 +28,12 @@ if TYPE_CHECKING:
     from reelcache.pipelines.diagnosis import doctor as doctor
     from reelcache.pipelines.exchange import export_features as export_features
     from reelcache.pipelines.exchange import import_features as import_features
-    from reelcache.pipelines.extraction import extract_features as extract_features
-    from reelcache.pipelines.extraction import fetch_weights as fetch_weights
+    from reelcache.pipelines.extraction.command import extract_features as extract_features
+    from reelcache.pipelines.extraction.command import fetch_weights as fetch_weights
     from reelcache.pipelines.pages import report as report
     from reelcache.pipelines.pages import show as show
     from reelcache.pipelines.scoring import score as score
-    from reelcache.pipelines.sweep import sweep as sweep
+    from reelcache.pipelines.sweep.command import sweep as sweep
     from reelcache.pipelines.training import evaluate as evaluate
     from reelcache.pipelines.training import train_model as train_model
     from reelcache.pipelines.tuning import tune_text as tune_text
@@ -52,15 +52,15 @@ _MODULES = {
     "doctor": "pipelines.diagnosis",
     "evaluate": "pipelines.training",
     "export_features": "pipelines.exchange",
-    "extract_features": "pipelines.extraction",
-    "fetch_weights": "pipelines.extraction",
+    "extract_features": "pipelines.extraction.command",
+    "fetch_weights": "pipelines.extraction.command",
     "gc": "features.store.removal",
     "import_features": "pipelines.exchange",
     "ls": "features.store.listing",
     "report": "pipelines.pages",
     "score": "pipelines.scoring",
     "show": "pipelines.pages",
-    "sweep": "pipelines.sweep",
+    "sweep": "pipelines.sweep.command",
     "torch_dataset": "features.adapters",
     "train_model": "pipelines.training",
     "tune_text": "pipelines.tuning",

@@ -28,9 +28,9 @@ def _own_cache_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shared():
     """Third-party clips, sounds and annotations, which the repository does not carry."""
-    folder = ROOT.parent / "shared" / "data"
+    folder = Path(os.environ.get("REELCACHE_TEST_DATA") or ROOT.parent / "shared" / "data")
     if not folder.is_dir():
-        pytest.skip("../shared/data is absent")
+        pytest.skip(f"{folder} is absent; REELCACHE_TEST_DATA names that folder")
     return folder
 
 

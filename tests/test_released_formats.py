@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import reelcache
-from reelcache.features.rows import Absent, Failure
-from reelcache.train.inference import predict
-from reelcache.train.runs import Run
+from reelcache.features.common.rows import Absent, Failure
+from reelcache.train.runs.folder import Run
+from reelcache.train.runs.inference import predict
 from tests.conftest import ROOT
 from tests.features.stores import fill, served
 

@@ -7,20 +7,23 @@ from typing import Any
 import torch
 
 from reelcache.features.annotations import Question
-from reelcache.features.hashing import digest_json
-from reelcache.features.progress import notify
+from reelcache.features.common.hashing import digest_json
+from reelcache.features.common.progress import notify
 from reelcache.features.store import Store
-from reelcache.train import cautions, coverage, registry, runs
-from reelcache.train.batches import Batches
-from reelcache.train.checkpoints import load_best
-from reelcache.train.columns import ids_read
-from reelcache.train.inference import explain_stored
+from reelcache.train import registry
+from reelcache.train.data import coverage
+from reelcache.train.data.batches import Batches
+from reelcache.train.data.columns import ids_read
+from reelcache.train.data.splits import by_split, check_roles, make_splits
 from reelcache.train.interface import Network
-from reelcache.train.loop import fit, score
-from reelcache.train.machine import feature_budget, find_device, on_device
-from reelcache.train.runs import Record, Run
-from reelcache.train.scored import Scored
-from reelcache.train.splits import by_split, check_roles, make_splits
+from reelcache.train.loop.fitting import fit, score
+from reelcache.train.loop.machine import feature_budget, find_device, on_device
+from reelcache.train.runs import cautions
+from reelcache.train.runs import folder as runs
+from reelcache.train.runs.checkpoints import load_best
+from reelcache.train.runs.folder import Run, RunRecord
+from reelcache.train.runs.inference import explain_stored
+from reelcache.train.runs.scored import Scored
 
 _EXPLAINED = 12  # of the worst mistakes, and as many other rows
 
@@ -66,8 +69,8 @@ class Experiment:
         self._train = Batches(self._splits.train, self._inputs, data, self._index, self._device)
         self._build(settings.seed)  # a backbone may refuse these shapes
 
-    def record(self, seed: int) -> Record:
-        return Record(
+    def record(self, seed: int) -> RunRecord:
+        return RunRecord(
             model=self._name,
             code=self._code,
             settings={**self.settings.model_dump(mode="json"), "seed": seed},
@@ -144,7 +147,7 @@ class Experiment:
         rows = {}
         for stage, record in self._stages.items():
             keys = self._data.keys(stage)
-            ids = (id for question in self._questions for id in ids_read(question, record.reads))
+            ids = (id for question in self._questions for id in ids_read(question, record.per))
             rows[stage] = [record.fingerprint, digest_json([keys.get(id) for id in ids])]
         questions = [question._replace(origin="") for question in self._questions]
         return digest_json([questions, rows])

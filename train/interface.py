@@ -10,15 +10,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
-from reelcache.features.annotations import Annotations, Kind, Question
-from reelcache.features.predictions import write_predictions
-from reelcache.features.rows import Array, Row
+from reelcache.features.annotations import Annotations, Kind, Per, Question
+from reelcache.features.common.rows import Array, Row
 from reelcache.features.store import StageRecord
-from reelcache.train.scored import Scored
+from reelcache.features.tasks.predictions import write_predictions
+from reelcache.train.runs.scored import Scored
 from reelcache.train.settings import TrainSettings
 
 # One tensor for each `Input`, floats as float32 and integers as int64. Its leading axes are
@@ -51,7 +51,7 @@ class Input:
     """
 
     arrays: tuple[str, ...]
-    per: Literal["media", "text"] = "media"
+    per: Per = "media"
     convert: Callable[..., Array] | None = None
     ragged: bool = False
     training_only: bool = False  # left out when scoring; given to `explain` where it is at hand

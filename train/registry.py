@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from reelcache.features.annotations import Annotations, Kind
-from reelcache.features.digests import cache_folder
-from reelcache.features.documents import read_bytes
-from reelcache.features.errors import UsageError, unknown
-from reelcache.features.hashing import digest_bytes
-from reelcache.features.user_code import run_file
+from reelcache.features.common.digests import cache_folder
+from reelcache.features.common.documents import read_bytes
+from reelcache.features.common.errors import UsageError, unknown
+from reelcache.features.common.hashing import digest_bytes
+from reelcache.features.common.user_code import run_file
 from reelcache.train.interface import Family, Model
 
 _FAMILIES = {"choices": "reelcache.train.videoqa.models", "pairs": "reelcache.train.pacs.models"}

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from reelcache.features.settings import Settings
+from reelcache.features.common.settings import Settings
 
 # How a run is carried out, not what it is: a run resumes under other values of these.
 MACHINE_SETTINGS = frozenset({"device", "memory_gb", "precision", "cuda_graphs"})

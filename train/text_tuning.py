@@ -13,11 +13,11 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from reelcache.features.annotations import Question
-from reelcache.features.errors import Error, UsageError
-from reelcache.features.progress import progress
-from reelcache.features.rows import Array
-from reelcache.features.settings import Settings
-from reelcache.train.machine import find_device
+from reelcache.features.common.errors import Error, UsageError
+from reelcache.features.common.progress import progress
+from reelcache.features.common.rows import Array
+from reelcache.features.common.settings import Settings
+from reelcache.train.loop.machine import find_device
 
 _BERT_LR, _BERT_WIDTH = 5e-5, 768
 _BATCHES_PER_POOL = 50

@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.evidence.pacs_shift import SEEDS, multi_hot, print_means
 from reelcache.features.store import DatasetWriter, Store
-from reelcache.pipelines.extraction import extract_features
+from reelcache.pipelines.extraction.command import extract_features
 from reelcache.pipelines.training import train_model
 
 HEADS: dict[str, dict[str, Any]] = {

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from reelcache.features.annotations import Annotations
-from reelcache.features.rows import Array
-from reelcache.features.sources import read_questions
+from reelcache.features.common.rows import Array
+from reelcache.features.datasets import read_questions
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.training import mean_and_deviation, train_model
 from reelcache.train.pacs.tasks import MATERIALS, material_class

@@ -20,8 +20,8 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.evidence.pacs_shift import SEEDS, figures_of, print_means
-from reelcache.features.spreadsheets import write_csv
-from reelcache.pipelines.extraction import extract_features
+from reelcache.features.common.spreadsheets import write_csv
+from reelcache.pipelines.extraction.command import extract_features
 from reelcache.pipelines.training import train_model
 
 _SPLIT_OF_FOLD = {"1": "train", "2": "train", "3": "train", "4": "val", "5": "test"}

@@ -20,16 +20,16 @@ import numpy as np
 import torch
 
 from reelcache.features.annotations import Annotations, Media, Question
-from reelcache.features.rows import Array, Row
-from reelcache.features.settings import parse_assignments
+from reelcache.features.common.rows import Array, Row
+from reelcache.features.common.settings import parse_assignments
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.training import train_model
-from reelcache.train.batches import Batches
-from reelcache.train.coverage import stage_index
-from reelcache.train.inference import load_run
-from reelcache.train.runs import Run
-from reelcache.train.videoqa.mcr import MCR
-from reelcache.train.videoqa.mcr_visual import objects_of
+from reelcache.train.data.batches import Batches
+from reelcache.train.data.coverage import stage_index
+from reelcache.train.runs.folder import Run
+from reelcache.train.runs.inference import load_run
+from reelcache.train.videoqa.methods.mcr import MCR
+from reelcache.train.videoqa.methods.mcr_visual import objects_of
 
 THINGS = ["cup", "ball", "chair", "kite"]
 COLOURS = ["red", "green", "blue", "white"]
@@ -89,7 +89,7 @@ def write_dataset(location: Path, world: World, seed: int) -> None:
     with DatasetWriter(Store.create(location), "planted", annotations) as writer:
         for stage in ("appearance", "motion", "objects"):
             writer.add_stage(stage, {"generated": stage}, info={"labels": [*THINGS, "scene"]})
-        writer.add_stage("text", {"generated": "text"}, reads="text")
+        writer.add_stage("text", {"generated": "text"}, per="text")
         for question, colours in drawn:
             for stage, row in _video_rows(looks, colours, world, rng).items():
                 writer.add(stage, question.id, row)

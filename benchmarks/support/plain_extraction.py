@@ -8,8 +8,8 @@ import transformers
 from PIL import Image
 from torchvision.transforms.functional import normalize
 
+from reelcache.extract.extractors.motion.resnext3d_network import resnext3d_101
 from reelcache.extract.media.sampling import Clips
-from reelcache.extract.networks.resnext3d import resnext3d_101
 
 
 def read_frames(path, sampling, size=None):

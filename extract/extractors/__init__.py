@@ -1,1 +1,4 @@
-"""One file for each built-in extractor. `reelcache.extract.registry` lists them."""
+"""The built-in extractors, by family. `reelcache.extract.registry` lists them.
+
+An extractor imports without torch. Its network lies beside it, in a file named `*_network.py`.
+"""

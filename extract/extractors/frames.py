@@ -10,10 +10,10 @@ from pydantic import Field, PositiveFloat
 from reelcache.extract.extractor import Pretrained, Sample
 from reelcache.extract.media.requests import Decoder, Filter, FrameRequest, Frames
 from reelcache.extract.media.sampling import Clips
-from reelcache.features.rows import Array, Row
+from reelcache.features.common.rows import Array, Row
 
 if TYPE_CHECKING:
-    from reelcache.extract.runtime import Runner
+    from reelcache.extract.engine.runtime import Runner
 
 Count: TypeAlias = Annotated[int, Field(ge=1, le=1024)]
 Pixels: TypeAlias = Annotated[int, Field(ge=32, le=4096)]

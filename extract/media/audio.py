@@ -22,8 +22,8 @@ from reelcache.extract.media.container import (
 )
 from reelcache.extract.media.requests import Sound, SoundRequest
 from reelcache.extract.media.survey import NoStreamError, Survey
-from reelcache.features.errors import AbsentError, MediaError
-from reelcache.features.rows import Array
+from reelcache.features.common.errors import AbsentError, MediaError
+from reelcache.features.common.rows import Array
 
 _BLOCK = 2**16  # samples converted at a time
 _IN_MEMORY = 2**25  # bytes of samples; longer sound waits in a temporary file

@@ -11,7 +11,7 @@ import av
 from av.container import InputContainer
 from av.stream import Disposition, Stream
 
-from reelcache.features.errors import MediaError
+from reelcache.features.common.errors import MediaError
 
 MAX_HOURS = 24
 MAX_PACKETS = 10_000_000  # of one stream

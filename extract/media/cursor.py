@@ -20,7 +20,7 @@ from reelcache.extract.media.container import (
     open_media,
 )
 from reelcache.extract.media.survey import Survey
-from reelcache.features.errors import MediaError
+from reelcache.features.common.errors import MediaError
 
 Numbered: TypeAlias = Iterator[tuple[int, VideoFrame]]
 

@@ -21,9 +21,9 @@ from reelcache.extract.media.requests import (
     SoundRequest,
 )
 from reelcache.extract.media.survey import NoStreamError
-from reelcache.features.errors import MediaError
-from reelcache.features.rows import Absent, Failure
-from reelcache.features.sources.files import AUDIO_EXTENSIONS
+from reelcache.features.common.errors import MediaError
+from reelcache.features.common.rows import Absent, Failure
+from reelcache.features.datasets.files import AUDIO_EXTENSIONS
 
 _READERS: dict[str, Callable[[Path], Reader]] = {"pyav": Reader, "decord": DecordReader}
 

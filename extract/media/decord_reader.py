@@ -8,8 +8,8 @@ import numpy as np
 from reelcache.extract.media.container import format_name
 from reelcache.extract.media.picture import Geometry
 from reelcache.extract.media.reader import Reader
-from reelcache.features.errors import MediaError
-from reelcache.features.rows import Array
+from reelcache.features.common.errors import MediaError
+from reelcache.features.common.rows import Array
 
 _TOLERANCE = 2  # levels, on average: decord's older FFmpeg rounds colours differently
 

@@ -12,8 +12,8 @@ from PIL import Image
 
 from reelcache.extract.media.container import check_pixels
 from reelcache.extract.media.requests import Filter, ShortSide, Size
-from reelcache.features.errors import MediaError
-from reelcache.features.rows import Array
+from reelcache.features.common.errors import MediaError
+from reelcache.features.common.rows import Array
 
 try:
     import cykooz_resizer as simd

@@ -17,7 +17,7 @@ from typing import Self
 
 from reelcache.extract.media import channel
 from reelcache.extract.media.requests import Decoded, Request
-from reelcache.features.rows import Failure
+from reelcache.features.common.rows import Failure
 
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",

@@ -15,8 +15,8 @@ from reelcache.extract.media.container import damaged
 from reelcache.extract.media.cursor import Cursor, Numbered
 from reelcache.extract.media.picture import Colours, Geometry
 from reelcache.extract.media.timeline import read_timeline
-from reelcache.features.errors import MediaError
-from reelcache.features.rows import Array
+from reelcache.features.common.errors import MediaError
+from reelcache.features.common.rows import Array
 
 
 class Reader:

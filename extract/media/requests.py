@@ -5,8 +5,8 @@ from importlib.util import find_spec
 from typing import Literal, TypeAlias
 
 from reelcache.extract.media.sampling import Sampling
-from reelcache.features.errors import UsageError
-from reelcache.features.rows import Absent, Array, Failure
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.rows import Absent, Array, Failure
 
 Decoder: TypeAlias = Literal["pyav", "decord"]
 Filter: TypeAlias = Literal["fast", "pillow"]

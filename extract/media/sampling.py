@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from reelcache.features.rows import Array
+from reelcache.features.common.rows import Array
 
 
 @dataclass(frozen=True)
@@ -14,12 +14,10 @@ class Clips:
 
     clips: int = 8
     frames: int = 16
-    only: int | None = None  # keep this frame of each clip alone; `frames // 2` is the centre
 
     def __call__(self, frame_count: int) -> Array:
         centres_C = np.arange(1, self.clips + 1) * frame_count // (self.clips + 1)
-        steps_F = np.arange(self.frames) if self.only is None else np.array([self.only])
-        return _runs(centres_C - self.frames // 2, steps_F, frame_count)
+        return _runs(centres_C - self.frames // 2, np.arange(self.frames), frame_count)
 
 
 @dataclass(frozen=True)

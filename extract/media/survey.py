@@ -26,8 +26,8 @@ from reelcache.extract.media.container import (
     open_media,
 )
 from reelcache.extract.media.nal import BrokenUnitError, UnitInspector
-from reelcache.features.errors import MediaError
-from reelcache.features.rows import Array
+from reelcache.features.common.errors import MediaError
+from reelcache.features.common.rows import Array
 
 _LOG_LOCK = threading.RLock()
 

@@ -8,8 +8,8 @@ from av import VideoFrame
 
 from reelcache.extract.media.container import format_name
 from reelcache.extract.media.cursor import Cursor
-from reelcache.features.errors import MediaError
-from reelcache.features.rows import Array
+from reelcache.features.common.errors import MediaError
+from reelcache.features.common.rows import Array
 
 # These store when each frame is shown, and these codecs show exactly one frame for each packet.
 _TIMED_FORMATS = {"mov", "matroska", "mpegts", "flv"}

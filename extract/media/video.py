@@ -17,8 +17,8 @@ from reelcache.extract.media.picture import Canvas
 from reelcache.extract.media.pool import usable_cores
 from reelcache.extract.media.reader import Reader
 from reelcache.extract.media.requests import Filter, Size
-from reelcache.features.errors import UsageError, unknown
-from reelcache.features.rows import Array
+from reelcache.features.common.errors import UsageError, unknown
+from reelcache.features.common.rows import Array
 
 _MOST_THREADS = 8
 

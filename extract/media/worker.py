@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from reelcache.extract.media import channel, container
 from reelcache.extract.media.decoding import decode
-from reelcache.features.rows import Failure
+from reelcache.features.common.rows import Failure
 
 _PULSE_SECONDS = 0.25
 

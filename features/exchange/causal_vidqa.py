@@ -8,7 +8,10 @@ import h5py
 import numpy as np
 
 from reelcache.features.annotations import Annotations, Text
-from reelcache.features.errors import UsageError
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.pickles import read_id_list, read_pickle
+from reelcache.features.common.rows import Absent, Array, Failure, Row
+from reelcache.features.datasets.causal_vidqa import CHOICES, ITEMS
 from reelcache.features.exchange import graphs, hdf5, tokens
 from reelcache.features.exchange.incoming import (
     Arrival,
@@ -19,9 +22,6 @@ from reelcache.features.exchange.incoming import (
     imported,
 )
 from reelcache.features.exchange.videos import one_stage, read_videos
-from reelcache.features.pickles import read_id_list, read_pickle
-from reelcache.features.rows import Absent, Array, Failure, Row
-from reelcache.features.sources.causal_vidqa import CHOICES, ITEMS
 
 ORDER_FILE = "idx2vid.pkl"
 LENGTHS_FILE = "text_seq_length.pkl"

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from reelcache.features.annotations import Text
+from reelcache.features.common.pickles import portable_array, write_pickle, write_pickled_dict
+from reelcache.features.common.progress import progress
+from reelcache.features.common.rows import Array
+from reelcache.features.datasets.causal_vidqa import CHOICES, ITEMS
 from reelcache.features.exchange import causal_vidqa, graphs, hdf5
 from reelcache.features.exchange.halves import to_single
 from reelcache.features.exchange.outgoing import Export, split_rows, write_feature
-from reelcache.features.pickles import portable_array, write_pickle, write_pickled_dict
-from reelcache.features.progress import progress
-from reelcache.features.rows import Array
-from reelcache.features.sources.causal_vidqa import CHOICES, ITEMS
 from reelcache.features.store import Dataset
 
 

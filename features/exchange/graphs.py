@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from reelcache.features.rows import Array
+from reelcache.features.common.rows import Array
 
 
 def matrix_of_edges(edges_E4: Array, offsets_L2: Array) -> Array:

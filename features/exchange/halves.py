@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from reelcache.features.rows import Array
+from reelcache.features.common.rows import Array
 
 INFINITY_BITS = 0x7C00
 _BLOCK = 2**15  # values; the temporaries stay in the processor's cache

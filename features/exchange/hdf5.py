@@ -9,8 +9,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from reelcache.features.errors import UsageError
-from reelcache.features.rows import Array
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.rows import Array
 
 _BLOCK_BYTES = 2**22
 _MAX_BLOCK_BYTES = 2**28

@@ -9,14 +9,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from reelcache.features.annotations import Annotations
-from reelcache.features.errors import UsageError, some
+from reelcache.features.common.errors import UsageError, some
+from reelcache.features.common.rows import Absent, Array, Failure, Row
+from reelcache.features.datasets.files import without_extension
 from reelcache.features.exchange.halves import INFINITY_BITS, to_half
-from reelcache.features.rows import Absent, Array, Failure, Row
-from reelcache.features.sources.files import without_extension
 
 
 class StagePlan(NamedTuple):
-    reads: Literal["media", "text"]
+    per: Literal["media", "text"]
     identity: dict[str, Any]  # equal for files whose rows can share a stage
     info: Mapping[str, Any]
     ids: list[str]

@@ -7,7 +7,7 @@ from pathlib import Path
 import h5py
 
 from reelcache.features.annotations import Annotations
-from reelcache.features.errors import UsageError, some, unknown
+from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.exchange import causal_vidqa, causal_vidqa_export, hcrn, hdf5, nextqa
 from reelcache.features.exchange.incoming import Incoming
 from reelcache.features.exchange.outgoing import Export

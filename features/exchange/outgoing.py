@@ -8,11 +8,11 @@ from typing import Any
 import h5py
 import numpy as np
 
-from reelcache.features.errors import UsageError
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.progress import progress
+from reelcache.features.common.rows import Array
 from reelcache.features.exchange.halves import to_single
 from reelcache.features.exchange.incoming import stem
-from reelcache.features.progress import progress
-from reelcache.features.rows import Array
 from reelcache.features.store import Dataset, Feature
 
 _BLOCK_BYTES = 2**22

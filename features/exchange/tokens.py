@@ -10,8 +10,8 @@ from unicodedata import normalize
 import numpy as np
 
 from reelcache.features.annotations import Text
-from reelcache.features.errors import UsageError
-from reelcache.features.rows import Array
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.rows import Array
 
 _SPECIAL = re.compile(r"\[(CLS|SEP|PAD|UNK)\]|<(/?s|start|end|pad|unk)>", re.IGNORECASE)
 _LOOK_AHEAD = 40  # characters; an unknown word is passed over

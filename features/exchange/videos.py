@@ -7,7 +7,8 @@ import h5py
 import numpy as np
 
 from reelcache.features.annotations import Annotations
-from reelcache.features.errors import UsageError
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.rows import Array
 from reelcache.features.exchange import hdf5
 from reelcache.features.exchange.incoming import (
     Arrival,
@@ -17,7 +18,6 @@ from reelcache.features.exchange.incoming import (
     feature_row,
     imported,
 )
-from reelcache.features.rows import Array
 
 Cut = Callable[[Array], Array]  # from a row of the file to a row of one stage
 

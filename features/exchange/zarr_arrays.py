@@ -11,11 +11,11 @@ from pydantic import BaseModel
 from zarr.codecs import Crc32cCodec
 
 from reelcache.features.annotations import Annotations
-from reelcache.features.errors import UsageError
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.progress import progress
+from reelcache.features.common.rows import Absent, Array, Failure, Row
 from reelcache.features.exchange.incoming import Arrival, Incoming, StagePlan, feature_row
 from reelcache.features.exchange.outgoing import Export
-from reelcache.features.progress import progress
-from reelcache.features.rows import Absent, Array, Failure, Row
 from reelcache.features.store import Feature
 
 _CHUNK_BYTES = 2**23
@@ -38,7 +38,7 @@ def write(export: Export) -> None:
     data, stages = export.data, {}
     root = zarr.open_group(export.folder, mode="w-")
     for stage, record in data.stages.items():
-        wanted = data.annotations.media if record.reads == "media" else _text_ids(data.annotations)
+        wanted = data.annotations.media if record.per == "media" else _text_ids(data.annotations)
         ids = export.stored(wanted, stage)
         if not ids:
             continue
@@ -52,7 +52,7 @@ def write(export: Export) -> None:
             _write_feature(root, name, data[name], ids, coordinate)
         gaps = data[stage].gaps(export.skipped.get(stage, ()))
         stages[stage] = _Stage(
-            reads=record.reads,
+            reads=record.per,
             fingerprint=record.fingerprint,
             info=record.info,
             ids=coordinate,

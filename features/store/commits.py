@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from reelcache.features.annotations import Annotations, Kind
-from reelcache.features.errors import UsageError, some
-from reelcache.features.hashing import canonical_json
-from reelcache.features.progress import notify
+from reelcache.features.common.errors import UsageError, some
+from reelcache.features.common.hashing import canonical_json
+from reelcache.features.common.progress import notify
 from reelcache.features.store.history import History
 from reelcache.features.store.merging import drop_orphaned_stages, outdated_ids
 from reelcache.features.store.snapshots import (
@@ -112,7 +112,7 @@ def _apply(current: Contents, update: Update) -> Contents:
         notify(f"Left out {some(dropped)}, made from the replaced features: extract it again.")
     outdated = outdated_ids(current, contents)
     for stage, record in contents.stages.items():
-        stale, fresh = outdated[record.reads], update.keys.get(stage, {})
+        stale, fresh = outdated[record.per], update.keys.get(stage, {})
         keys_table, failures_table = record.keys_table(stage), record.failures_table(stage)
         old_keys, old_failures = current.table(keys_table), current.table(failures_table)
         keys = {id: key for id, key in old_keys.items() if id in fresh or id not in stale} | fresh

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from reelcache.features.annotations import Annotations
-from reelcache.features.errors import UsageError, some, unknown
-from reelcache.features.progress import progress
+from reelcache.features.common.errors import UsageError, some, unknown
+from reelcache.features.common.progress import progress
 from reelcache.features.store.commits import Update, check_extends, commit, latest
 from reelcache.features.store.dataset import Dataset
 from reelcache.features.store.history import History
@@ -96,7 +96,7 @@ def _select(data: Dataset, stages: Sequence[str], splits: Sequence[str], replace
     update.digests = {id: d for id, d in data.contents.table(DIGESTS).items() if id in ids["media"]}
     for stage, record in data.stages.items():
         if annotations.media and (stage in stages or not stages):
-            kept = ids[record.reads]
+            kept = ids[record.per]
             update.stages[stage] = record
             update.keys[stage] = {id: key for id, key in data.keys(stage).items() if id in kept}
             update.failures[stage] = {id: r for id, r in data.failures(stage).items() if id in kept}

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from reelcache.features.annotations import Annotations
-from reelcache.features.errors import unknown
+from reelcache.features.common.errors import unknown
 from reelcache.features.store.feature import Feature
 from reelcache.features.store.history import History
 from reelcache.features.store.layout import stage_folder
@@ -61,7 +61,7 @@ class Dataset:
     @cached_property
     def ids(self) -> list[str]:
         """The media that are stored. `annotations.media` also has those that failed or wait."""
-        stored = [self.keys(stage) for stage, r in self.stages.items() if r.reads == "media"]
+        stored = [self.keys(stage) for stage, r in self.stages.items() if r.per == "media"]
         listed = self.contents.table(MEDIA)
         return [id for id in listed if not stored or any(id in keys for keys in stored)]
 

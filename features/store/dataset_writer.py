@@ -7,9 +7,9 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from reelcache.features.annotations import Annotations
-from reelcache.features.errors import UsageError
-from reelcache.features.hashing import digest_blocks, digest_json
-from reelcache.features.rows import Absent, Row
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.hashing import digest_blocks, digest_json
+from reelcache.features.common.rows import Absent, Row
 from reelcache.features.store.commits import Update, check_extends, commit, latest
 from reelcache.features.store.part_writer import BadRowError, PartWriter
 from reelcache.features.store.snapshots import StageRecord
@@ -48,11 +48,11 @@ class DatasetWriter:
         self,
         stage: str,
         identity: Mapping[str, Any],
-        reads: Literal["media", "text"] = "media",
+        per: Literal["media", "text"] = "media",
         info: Mapping[str, Any] | None = None,
     ) -> None:
         """`identity` says what kind of features these are; its digest is the fingerprint."""
-        record = StageRecord(digest_json(identity), dict(identity), reads, info=dict(info or {}))
+        record = StageRecord(digest_json(identity), dict(identity), per, info=dict(info or {}))
         self._update.stages[stage] = record
         check_extends(*self._latest, self._update)
         self._store.add_stage(stage, record)

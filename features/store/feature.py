@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from reelcache.features.errors import AbsentError, Error, NotFoundError
-from reelcache.features.rows import Absent, Array, Failure
+from reelcache.features.common.errors import AbsentError, Error, NotFoundError
+from reelcache.features.common.rows import Absent, Array, Failure
 from reelcache.features.store.layout import damaged
 from reelcache.features.store.stage_rows import StageRows
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from reelcache.features.errors import UsageError, some
+from reelcache.features.common.errors import UsageError, some
 from reelcache.features.store.layout import DamageError, dataset_folder, is_digest
 from reelcache.features.store.merging import merge
 from reelcache.features.store.snapshots import Contents, Snapshot

@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-from reelcache.features.errors import StoreError, UsageError
-from reelcache.features.hashing import DIGEST_LENGTH, DIGEST_PATTERN, canonical_json
+from reelcache.features.common.errors import StoreError, UsageError
+from reelcache.features.common.hashing import DIGEST_LENGTH, DIGEST_PATTERN, canonical_json
 from reelcache.features.store.storage import Blocks, FileDigest, Storage
 
 FORMAT = 1

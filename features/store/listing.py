@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from reelcache.features.errors import Error
+from reelcache.features.common.errors import Error
 from reelcache.features.store.history import History
 from reelcache.features.store.layout import FORMAT, METADATA, stage_folder
 from reelcache.features.store.parts import list_parts, read_part

@@ -44,9 +44,9 @@ def merge(heads: Sequence[Contents], base: Contents) -> tuple[Contents, list[str
     for stage, record in merged.stages.items():
         name = record.keys_table(stage)
         keys = merged.table(name)
-        for id in set().union(*(ids[record.reads] for ids in stale)) & keys.keys():
+        for id in set().union(*(ids[record.per] for ids in stale)) & keys.keys():
             vouching = (
-                head for head, ids in zip(heads, stale, strict=True) if id not in ids[record.reads]
+                head for head, ids in zip(heads, stale, strict=True) if id not in ids[record.per]
             )
             if all(head.table(name).get(id) != keys[id] for head in vouching):
                 del keys[id]

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from reelcache.features.errors import Error
-from reelcache.features.rows import Absent, Array, Row
+from reelcache.features.common.errors import Error
+from reelcache.features.common.rows import Absent, Array, Row
 from reelcache.features.store.layout import is_name
 from reelcache.features.store.parts import write_part
 from reelcache.features.store.shards import DTYPES

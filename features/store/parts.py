@@ -8,9 +8,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from reelcache.features.errors import StoreError
-from reelcache.features.hashing import DIGEST_LENGTH, canonical_json, digest_blocks, digest_bytes
-from reelcache.features.rows import Row
+from reelcache.features.common.errors import StoreError
+from reelcache.features.common.hashing import (
+    DIGEST_LENGTH,
+    canonical_json,
+    digest_blocks,
+    digest_bytes,
+)
+from reelcache.features.common.rows import Row
 from reelcache.features.store.layout import METADATA, damaged, group_metadata, is_digest
 from reelcache.features.store.shards import ArrayLayout, ShardReader, encode_array
 from reelcache.features.store.storage import FileDigest, Storage

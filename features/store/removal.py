@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from reelcache.features.errors import UsageError, some, unknown
+from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.store.history import History
 from reelcache.features.store.layout import DATASETS, METADATA, dataset_folder, stage_folder
 from reelcache.features.store.parts import list_parts

@@ -12,9 +12,9 @@ import numpy as np
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
-from reelcache.features.digests import cache_folder
-from reelcache.features.errors import StoreError, UsageError
-from reelcache.features.rows import Array
+from reelcache.features.common.digests import cache_folder
+from reelcache.features.common.errors import StoreError, UsageError
+from reelcache.features.common.rows import Array
 from reelcache.features.store.layout import checked_blocks
 from reelcache.features.store.storage import BLOCK_BYTES, Blocks, FileDigest, LocalStorage, ReadAt
 

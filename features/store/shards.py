@@ -12,8 +12,8 @@ from typing import Any, Self
 import numpy as np
 from google_crc32c import value as crc32c
 
-from reelcache.features.hashing import canonical_json
-from reelcache.features.rows import Array
+from reelcache.features.common.hashing import canonical_json
+from reelcache.features.common.rows import Array
 from reelcache.features.store.layout import METADATA, damaged, is_name
 from reelcache.features.store.storage import ReadAt
 

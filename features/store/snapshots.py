@@ -8,14 +8,14 @@ import json
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
-from reelcache.features.annotations import Annotations, Kind, Media, Question
-from reelcache.features.hashing import canonical_json, digest_bytes, digest_json
+from reelcache.features.annotations import Annotations, Kind, Media, Per, Question
+from reelcache.features.common.hashing import canonical_json, digest_bytes, digest_json
 from reelcache.features.store.layout import damaged, is_digest, is_name
 from reelcache.features.store.storage import Storage
 
-Table: TypeAlias = dict[str, Any]  # by id
+Entries: TypeAlias = dict[str, Any]  # by id
 
 # The tables. A stage has two more, named by `StageRecord.keys_table` and `.failures_table`.
 MEDIA = "media"  # [box, labels]
@@ -31,10 +31,17 @@ _HEADER_GUESS_BYTES = 2**16
 class StageRecord:
     fingerprint: str
     identity: dict[str, Any]  # what was hashed
-    reads: Literal["media", "text"]
+    per: Per
     inputs: dict[str, str] = field(default_factory=dict)  # stage -> fingerprint
     recipe: dict[str, Any] = field(default_factory=dict)  # how to build the stage again
     info: dict[str, Any] = field(default_factory=dict)  # facts for readers, such as class names
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(**{"per" if key == "reads" else key: value for key, value in stored.items()})
+
+    def to_json(self) -> dict[str, Any]:
+        return {"reads" if key == "per" else key: value for key, value in asdict(self).items()}
 
     def keys_table(self, stage: str) -> str:
         return f"keys/{stage}/{self.fingerprint}"
@@ -50,10 +57,10 @@ class Contents:
     kind: Kind = "media"
     videos: str = ""
     stages: dict[str, StageRecord] = field(default_factory=dict)
-    tables: dict[str, Table] = field(default_factory=dict)
+    tables: dict[str, Entries] = field(default_factory=dict)
     stored: "Snapshot | None" = None  # where the tables come from that `tables` lacks
 
-    def table(self, name: str) -> Table:
+    def table(self, name: str) -> Entries:
         if name not in self.tables:
             self.tables[name] = self.stored.read_table(name) if self.stored else {}
         return self.tables[name]
@@ -86,7 +93,7 @@ class Contents:
     @classmethod
     def of(cls, annotations: Annotations) -> Self:
         media, questions = annotations.media.values(), annotations.questions.values()
-        tables: dict[str, Table] = {
+        tables: dict[str, Entries] = {
             MEDIA: {m.id: [list(m.box) if m.box else None, list(m.labels)] for m in media},
             PATHS: {m.id: m.path for m in media if m.path},
             QUESTIONS: {
@@ -115,7 +122,7 @@ class Snapshot:
             self.tables: dict[str, dict[str, Any]] = header["tables"]
             self._kind, self._videos = header["kind"], header["videos"]
             self._stages = {
-                stage["name"]: StageRecord(**stage["record"]) for stage in header["stages"]
+                stage["name"]: StageRecord.from_json(stage["record"]) for stage in header["stages"]
             }
             whole = size == self._tables_start + sum(t["size"] for t in self.tables.values())
             # These become paths, and the snapshot's writer may be anyone.
@@ -129,10 +136,10 @@ class Snapshot:
     def contents(self) -> Contents:
         return Contents(self._kind, self._videos, dict(self._stages), stored=self)
 
-    def read_table(self, name: str) -> Table:
+    def read_table(self, name: str) -> Entries:
         if name not in self.tables:
             return {}
-        table: Table = json.loads(zlib.decompress(self._read_checked(name)))
+        table: Entries = json.loads(zlib.decompress(self._read_checked(name)))
         return table
 
     def check(self) -> None:
@@ -169,5 +176,7 @@ def write_snapshot(
 
 def describe(contents: Contents) -> Mapping[str, Any]:
     """All of the contents but the tables, as JSON."""
-    stages = [{"name": name, "record": asdict(record)} for name, record in contents.stages.items()]
+    stages = [
+        {"name": name, "record": record.to_json()} for name, record in contents.stages.items()
+    ]
     return {"kind": contents.kind, "videos": contents.videos, "stages": stages}

@@ -9,7 +9,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from reelcache.features.rows import Absent, Array, Row
+from reelcache.features.common.rows import Absent, Array, Row
 from reelcache.features.store.layout import damaged
 from reelcache.features.store.part_writer import Schema
 from reelcache.features.store.parts import Part, list_parts, marked_keys, read_part

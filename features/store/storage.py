@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeAlias
 
-from reelcache.features.errors import StoreError
-from reelcache.features.rows import Array
+from reelcache.features.common.errors import StoreError
+from reelcache.features.common.rows import Array
 
 BLOCK_BYTES = 8 * 2**20
 TEMPORARY_PREFIX = ".tmp-"

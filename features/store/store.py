@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from reelcache.features.errors import StoreError, UsageError, unknown
+from reelcache.features.common.errors import StoreError, UsageError, unknown
 from reelcache.features.store import layout
 from reelcache.features.store.dataset import Dataset
 from reelcache.features.store.history import History

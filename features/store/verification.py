@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from reelcache.features.hashing import digest_blocks, digest_json
-from reelcache.features.progress import progress
+from reelcache.features.common.hashing import digest_blocks, digest_json
+from reelcache.features.common.progress import progress
 from reelcache.features.store.history import History
 from reelcache.features.store.layout import METADATA, DamageError, group_metadata, stage_folder
 from reelcache.features.store.parts import (

@@ -6,8 +6,8 @@ import sys
 
 import typer
 
-from reelcache.features.errors import Error
-from reelcache.features.progress import notify
+from reelcache.features.common.errors import Error
+from reelcache.features.common.progress import notify
 from reelcache.pipelines.cli import exchange, extraction, pages, stores, studies, training
 
 app = typer.Typer(

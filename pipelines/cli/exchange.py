@@ -127,7 +127,7 @@ def tune_text(
     json: Json = False,
 ) -> None:
     """Fine-tune a text encoder on a dataset's questions, for use as the text stage's weights."""
-    from reelcache.features.settings import parse_assignments
+    from reelcache.features.common.settings import parse_assignments
     from reelcache.pipelines.tuning import tune_text
 
     settings = parse_assignments(assignments or [])

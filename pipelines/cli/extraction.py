@@ -88,8 +88,8 @@ def extract(
     json: Json = False,
 ) -> None:
     """Run a recipe over videos and questions, computing only what the store lacks."""
-    from reelcache.features.settings import parse_assignments
-    from reelcache.pipelines.extraction import extract_features
+    from reelcache.features.common.settings import parse_assignments
+    from reelcache.pipelines.extraction.command import extract_features
 
     result = extract_features(
         source,
@@ -152,8 +152,8 @@ def fetch_weights(
     json: Json = False,
 ) -> None:
     """Download a recipe's weights into the cache, for machines without a network."""
-    from reelcache.features.settings import parse_assignments
-    from reelcache.pipelines.extraction import fetch_weights
+    from reelcache.features.common.settings import parse_assignments
+    from reelcache.pipelines.extraction.command import fetch_weights
 
     settings = parse_assignments(assignments or ())
     result = fetch_weights(recipe, stages=split_names(stages) or None, settings=settings)
@@ -184,7 +184,7 @@ def ask(
     json: Json = False,
 ) -> None:
     """Answer a question on new videos, through the preprocessing that the run was trained on."""
-    from reelcache.features.settings import parse_assignments
+    from reelcache.features.common.settings import parse_assignments
     from reelcache.pipelines.asking import ask
 
     result = ask(

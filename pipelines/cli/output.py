@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from reelcache.features.progress import printable
+from reelcache.features.common.progress import printable
 
 _FAILURES_SHOWN = 50
 

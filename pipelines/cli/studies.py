@@ -34,9 +34,9 @@ def sweep(
     json: Json = False,
 ) -> None:
     """Train a grid of models, settings and seeds over the GPUs, and tabulate it."""
-    from reelcache.features.settings import parse_assignments
-    from reelcache.pipelines.sweep import sweep
-    from reelcache.pipelines.sweep_table import protocol_lines, table_cells
+    from reelcache.features.common.settings import parse_assignments
+    from reelcache.pipelines.sweep.command import sweep
+    from reelcache.pipelines.sweep.table import protocol_lines, table_cells
 
     result = sweep(
         file,
@@ -76,7 +76,7 @@ def debias(
     json: Json = False,
 ) -> None:
     """Apply CF-PACR to the saved scores of a visual and an audiovisual model."""
-    from reelcache.features.settings import parse_assignments
+    from reelcache.features.common.settings import parse_assignments
     from reelcache.pipelines.debias import debias
 
     result = debias(

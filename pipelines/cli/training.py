@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from reelcache.features.progress import notify
+from reelcache.features.common.progress import notify
 from reelcache.pipelines.cli.output import (
     Assignments,
     DatasetOption,
@@ -37,7 +37,7 @@ def train(
     json: Json = False,
 ) -> None:
     """Train a model on stored features, and score it."""
-    from reelcache.features.settings import parse_assignments
+    from reelcache.features.common.settings import parse_assignments
     from reelcache.pipelines.training import train_model
 
     settings = parse_assignments(assignments or [])

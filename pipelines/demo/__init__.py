@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from reelcache.features.errors import MediaError, UsageError
-from reelcache.features.progress import notify, progress
+from reelcache.features.common.errors import MediaError, UsageError
+from reelcache.features.common.progress import notify, progress
 from reelcache.pipelines.demo import questions
 from reelcache.pipelines.demo.footage import write_video
-from reelcache.pipelines.extraction import extract_features
+from reelcache.pipelines.extraction.command import extract_features
 from reelcache.pipelines.pages import report, show
 from reelcache.pipelines.training import train_model
 

@@ -9,7 +9,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from reelcache.features.rows import Array
+from reelcache.features.common.rows import Array
 
 # Photographs that scikit-image ships, so that the detector has real objects to find.
 THINGS = {

@@ -10,11 +10,11 @@ import numpy as np
 
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.features.annotations import Box, Question
-from reelcache.features.rows import Absent, Failure, Row
+from reelcache.features.common.rows import Absent, Failure, Row
 from reelcache.pipelines.pages.rendering import page_path, write_page
 from reelcache.pipelines.pages.stills import Still, causal_stills, clip_stills, plain_stills
 from reelcache.pipelines.pages.strips import Strip
-from reelcache.train.runs import Run
+from reelcache.train.runs.folder import Run
 
 _EFFECTS = ("visual", "audiovisual", "factual", "counterfactual", "debiased")  # CF-PACR's scores
 _STILLS, _MOST_CLIPS = 4, 16

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from reelcache.features.rows import Array
+from reelcache.features.common.rows import Array
 from reelcache.pipelines.pages.rendering import embedded, embedded_jpeg
 
 _COLOURS = ["#2160c4", "#d9730d", "#1d8a5b", "#9150c7", "#c73e5a", "#0f97ad", "#8a7422", "#6b7280"]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.features.annotations import Question
-from reelcache.features.errors import StoreError, UsageError, unknown
-from reelcache.features.rows import Absent
+from reelcache.features.common.errors import StoreError, UsageError, unknown
+from reelcache.features.common.rows import Absent
 from reelcache.features.store import Dataset, StageRecord, Store
 from reelcache.pipelines.pages.locating import VideoFolder
 from reelcache.pipelines.pages.neighbours import Neighbours, find_neighbours
@@ -93,7 +93,7 @@ def _stills(data: Dataset, id: str) -> list[Still]:
 def _neighbours(data: Dataset, ids: Sequence[str]) -> tuple[dict[str, Neighbours], list[str]]:
     neighbours, notices = {}, []
     for stage, record in data.stages.items():
-        if record.reads == "media" and data.arrays(stage)[:1] == ["features"]:
+        if record.per == "media" and data.arrays(stage)[:1] == ["features"]:
             try:
                 neighbours[stage] = find_neighbours(data[stage], ids, _NEIGHBOURS)
             except StoreError as error:
@@ -111,7 +111,7 @@ def _random_weights(data: Dataset) -> list[str]:
 
 def _coverage(data: Dataset, stage: str) -> Coverage:
     annotations, record, feature = data.annotations, data.stages[stage], data[stage]
-    ids = annotations.media if record.reads == "media" else [t.id for t in annotations.texts()]
+    ids = annotations.media if record.per == "media" else [t.id for t in annotations.texts()]
     gaps, failures = feature.gaps(ids), data.failures(stage)
     counts = {"stored": len(ids) - len(gaps), "absent": 0, "failed": 0, "missing": 0}
     for id, gap in gaps.items():

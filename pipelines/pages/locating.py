@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from reelcache.features.digests import remembered_digests
-from reelcache.features.errors import UsageError
-from reelcache.features.rows import Absent
+from reelcache.features.common.digests import remembered_digests
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.rows import Absent
 from reelcache.features.store import Dataset
 from reelcache.features.store.snapshots import DIGESTS
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reelcache.features.rows import Array
+from reelcache.features.common.rows import Array
 from reelcache.features.store import Feature
 
 _READ_BYTES = 2**29  # of one stage; past this, an even sample of its videos is searched

@@ -11,8 +11,8 @@ from typing import Any
 import jinja2
 from PIL import Image
 
-from reelcache.features.errors import Error, UsageError
-from reelcache.features.rows import Array
+from reelcache.features.common.errors import Error, UsageError
+from reelcache.features.common.rows import Array
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),

@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from reelcache.extract.media.pool import DecoderPool
-from reelcache.features.errors import Error
-from reelcache.features.metrics import bootstrap_interval
-from reelcache.features.rows import Absent
+from reelcache.features.common.errors import Error
+from reelcache.features.common.rows import Absent
+from reelcache.features.tasks.metrics import bootstrap_interval
 from reelcache.pipelines.pages.cases import Case, Clip, make_case
 from reelcache.pipelines.pages.charts import line_chart
 from reelcache.pipelines.pages.locating import VideoFolder
 from reelcache.pipelines.pages.rendering import page_path, well_formed, write_page
 from reelcache.pipelines.pages.stills import stored_rows
-from reelcache.train.runs import Epoch, Run
-from reelcache.train.scored import Scored, candidate_count
+from reelcache.train.runs.folder import Epoch, Run
+from reelcache.train.runs.scored import Scored, candidate_count
 
 _MISTAKES, _SUCCESSES = 6, 4
 

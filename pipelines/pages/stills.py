@@ -9,8 +9,8 @@ import numpy as np
 
 from reelcache.extract.media.sampling import Listed, Spread
 from reelcache.features.annotations import Box
-from reelcache.features.errors import StoreError
-from reelcache.features.rows import Absent, Row
+from reelcache.features.common.errors import StoreError
+from reelcache.features.common.rows import Absent, Row
 from reelcache.features.store import Dataset
 
 _DRAWN_FROM = ("appearance", "detections", "objects")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.extract.media.requests import FrameRequest, Frames, ShortSide, Sound, SoundRequest
-from reelcache.features.rows import Absent, Failure
+from reelcache.features.common.rows import Absent, Failure
 from reelcache.pipelines.pages.charts import spectrogram
 from reelcache.pipelines.pages.rendering import embedded_jpeg
 from reelcache.pipelines.pages.stills import Still, sampling_of

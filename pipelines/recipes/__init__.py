@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from reelcache.extract.registry import build_extractor, find_extractor
-from reelcache.extract.weights import RANDOM
-from reelcache.features.errors import UsageError, some, unknown
-from reelcache.features.settings import Settings, read_yaml
+from reelcache.extract.weights.library import RANDOM
+from reelcache.features.common.errors import UsageError, some, unknown
+from reelcache.features.common.settings import Settings, read_yaml
 
 Spec: TypeAlias = dict[str, Any]
 

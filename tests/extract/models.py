@@ -11,8 +11,8 @@ import torchvision
 import transformers as hf
 from safetensors.torch import save_file
 
-from reelcache.extract.networks.resnext3d import resnext3d_101
-from reelcache.extract.networks.tdn import TdnTrunk
+from reelcache.extract.extractors.motion.resnext3d_network import resnext3d_101
+from reelcache.extract.extractors.motion.tdn_network import TdnTrunk
 from tests.extract.seeded import made_up, seeded, uniform
 
 WORDS = "why did the dog boy run to get ball which is heavy no do n't [ sep ]".split()  # noqa: SIM905

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from reelcache.extract.engine import Engine
+from reelcache.extract.engine.pipeline import Engine
 from reelcache.extract.stages import Job, MediaItem, resolve_stages
 from reelcache.features.annotations import MediaFiles, Text
-from reelcache.features.hashing import digest_file
+from reelcache.features.common.hashing import digest_file
 
 FPS, RATE = 10, 16_000
 
@@ -132,7 +132,7 @@ def assert_contract(specs, items):
     """What holds for every extractor. Returns the first item's row of the last stage."""
     stages = resolve_stages(specs)
     name, stage = list(stages.items())[-1]
-    items = items[stage.reads]
+    items = items[stage.per]
     with Engine(stages, batch_size=3, decoders=1) as engine:
         together = results_of(engine, items)
         alone = results_of(engine, items[2:3])[items[2].id, name]
@@ -141,7 +141,7 @@ def assert_contract(specs, items):
         assert isinstance(row, dict), row
         assert len(row) <= 9
         assert list(row) == list(rows[0])
-        assert ("times" in row) == (stage.reads == "media")
+        assert ("times" in row) == (stage.per == "media")
         for key, array in row.items():
             assert array.ndim and array.size and np.isfinite(array).all()
             assert (array.shape[1:], array.dtype) == (rows[0][key].shape[1:], rows[0][key].dtype)

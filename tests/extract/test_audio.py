@@ -3,7 +3,7 @@ import pytest
 
 from reelcache.extract.media.audio import read_sound
 from reelcache.extract.media.video import Video
-from reelcache.features.errors import AbsentError, MediaError
+from reelcache.features.common.errors import AbsentError, MediaError
 from tests.extract.videos import H264, awkward, ffmpeg  # noqa: F401
 
 # ruff: noqa: F811

@@ -95,7 +95,7 @@ def test_contract(name, items):
 @pytest.mark.parametrize("name", CASES)
 def test_a_gpu_gives_what_a_cpu_gives(name, items):
     specs = CASES[name]()
-    item = items[list(resolve_stages(specs).values())[-1].reads][0]
+    item = items[list(resolve_stages(specs).values())[-1].per][0]
     key = item.id, list(specs)[-1]
     on_gpu, on_cpu = (run(specs, [item], device=device)[key] for device in ("cuda", "cpu"))
     if "scores" in on_cpu:  # rounding may move a detection across the threshold

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from reelcache.extract.media.audio import read_sound
 from reelcache.extract.media.nal import BrokenUnitError, UnitInspector
 from reelcache.extract.media.video import Video
-from reelcache.features.errors import MediaError
+from reelcache.features.common.errors import MediaError
 from tests.extract.videos import H264, HEVC, ffmpeg
 
 NOISY = "-f lavfi -i testsrc2=s=160x120:d=3,noise=alls=12:allf=t"

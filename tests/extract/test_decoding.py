@@ -18,7 +18,7 @@ from reelcache.extract.media.pool import DecoderPool
 from reelcache.extract.media.reader import Reader
 from reelcache.extract.media.requests import FrameRequest, Frames, Sound, SoundRequest
 from reelcache.extract.media.sampling import Clips, Segments, Spread
-from reelcache.features.rows import Absent, Failure
+from reelcache.features.common.rows import Absent, Failure
 from tests.extract.test_video import PLAYABLE
 from tests.extract.videos import awkward, ffmpeg, shown_indices  # noqa: F401
 

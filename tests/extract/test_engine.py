@@ -3,14 +3,14 @@ from itertools import count, islice
 import numpy as np
 import pytest
 
-from reelcache.extract import streams
-from reelcache.extract.engine import Engine
+from reelcache.extract.engine import streams
+from reelcache.extract.engine.pipeline import Engine
 from reelcache.extract.extractor import Extractor
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.extract.stages import Job, resolve_stages
 from reelcache.features.annotations import Text
-from reelcache.features.errors import Error
-from reelcache.features.rows import Failure
+from reelcache.features.common.errors import Error
+from reelcache.features.common.rows import Failure
 from tests.extract import models
 from tests.extract.seeded import assert_close, item_of, results_of, run, sample_items
 

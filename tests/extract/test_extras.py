@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 
-from reelcache.extract.extractors.detectron2_detector import zoo_url
+from reelcache.extract.extractors.detection.detectron2_detector import zoo_url
 from reelcache.extract.stages import resolve_stages
 from reelcache.features.annotations import Text
-from reelcache.features.errors import Error
+from reelcache.features.common.errors import Error
 from tests.extract.seeded import assert_contract, pictures, row_of, sample_items, seeded
 
 MASK_RCNN = "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_3x.yaml"

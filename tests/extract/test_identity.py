@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from reelcache.extract import weights as weights_module
 from reelcache.extract.stages import MediaItem, resolve_stages
+from reelcache.extract.weights import library as weights_module
 from reelcache.features.annotations import MediaFiles, Text
-from reelcache.features.errors import Error
+from reelcache.features.common.errors import Error
 from reelcache.pipelines.recipes import load_recipe
 
 # A change here throws away every user's cached rows of that stage.
@@ -149,7 +149,7 @@ def test_random_weights_hash_seed_and_torch_and_are_announced(files, monkeypatch
 
 
 def test_a_setting_added_later_keeps_old_fingerprints(files, monkeypatch):
-    from reelcache.extract.extractors import objects
+    from reelcache.extract.extractors.detection import objects
 
     class Later(objects.Objects):
         added_later = {"bins": 7}  # noqa: RUF012

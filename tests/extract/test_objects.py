@@ -4,11 +4,11 @@ import torch
 import torchvision
 
 from reelcache.extract.extractor import Sample
-from reelcache.extract.extractors.image import BoxedImage
-from reelcache.extract.extractors.objects import Objects
+from reelcache.extract.extractors.appearance.boxed_image import BoxedImage
+from reelcache.extract.extractors.detection.objects import Objects
 from reelcache.extract.stages import MediaItem
 from reelcache.features.annotations import MediaFiles
-from reelcache.features.rows import Failure
+from reelcache.features.common.rows import Failure
 from tests.extract import models
 from tests.extract.seeded import assert_close, item_of, pictures, row_of, uniform, write_media
 

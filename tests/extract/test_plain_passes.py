@@ -12,14 +12,15 @@ import transformers as hf
 from PIL import Image
 from torchvision.ops.misc import FrozenBatchNorm2d
 
-from reelcache.extract.extractors import coco, torchvision_detector, torchvision_motion
+from reelcache.extract.engine.fusion import fuse
+from reelcache.extract.extractors.detection import coco, torchvision_detector
 from reelcache.extract.extractors.frames import HcrnClips
-from reelcache.extract.extractors.torchvision_files import HOST
+from reelcache.extract.extractors.motion import torchvision_motion
+from reelcache.extract.extractors.motion.resnext3d_network import resnext3d_101
+from reelcache.extract.extractors.motion.tdn_network import TdnTrunk
 from reelcache.extract.media.sampling import Clips
-from reelcache.extract.networks.checkpoints import fill_from
-from reelcache.extract.networks.fusion import fuse
-from reelcache.extract.networks.resnext3d import resnext3d_101
-from reelcache.extract.networks.tdn import TdnTrunk
+from reelcache.extract.weights.checkpoints import fill_from
+from reelcache.extract.weights.torchvision_files import HOST
 from reelcache.pipelines.recipes import load_recipe
 from tests.extract import models
 from tests.extract.seeded import (

@@ -12,13 +12,12 @@ from hypothesis import strategies as st
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from reelcache.extract import streams
-from reelcache.extract.networks import winograd
-from reelcache.extract.networks.convolution import FusedConvolution
-from reelcache.extract.networks.fusion import fuse
-from reelcache.extract.networks.pixels import ClipEncoder, Normalize
-from reelcache.extract.networks.tdn import _Block as TdnBlock
-from reelcache.extract.runtime import Runner, Runtime
+from reelcache.extract.engine import streams, winograd
+from reelcache.extract.engine.convolution import FusedConvolution
+from reelcache.extract.engine.fusion import fuse
+from reelcache.extract.engine.runtime import Runner, Runtime
+from reelcache.extract.extractors.motion.tdn_network import _Block as TdnBlock
+from reelcache.extract.extractors.pixels import ClipEncoder, Normalize
 from tests.extract.seeded import assert_close, seeded, uniform
 
 CPU = torch.device("cpu")

@@ -13,7 +13,7 @@ few = st.integers(1, 32)
 
 
 def test_hcrn_centres():
-    assert Clips(only=8)(300).ravel().tolist() == [33, 66, 100, 133, 166, 200, 233, 266]
+    assert Clips(frames=1)(300).ravel().tolist() == [33, 66, 100, 133, 166, 200, 233, 266]
     assert Clips()(300)[0].tolist() == list(range(25, 41))
     assert Clips(1)(5).tolist() == [[0] * 7 + [1, 2, 3] + [4] * 6]
 
@@ -28,9 +28,9 @@ def test_runs_are_consecutive_ordered_and_inside(count, clips, frames, kind):
     assert ((np.diff(indices, axis=1) == 1) | at_an_end).all()
 
 
-@given(counts, few, st.integers(0, 15))
-def test_one_frame_of_each_clip_is_that_clips_frame(count, clips, only):
-    assert np.array_equal(Clips(clips, only=only)(count)[:, 0], Clips(clips)(count)[:, only])
+@given(counts, few)
+def test_clips_of_one_frame_are_the_centres_of_longer_clips(count, clips):
+    assert np.array_equal(Clips(clips, 1)(count)[:, 0], Clips(clips)(count)[:, 8])
 
 
 @given(st.integers(5, 10**6))

@@ -3,7 +3,7 @@ import pytest
 import torch
 import transformers as hf
 
-from reelcache.features.rows import Absent
+from reelcache.features.common.rows import Absent
 from tests.extract import models
 from tests.extract.seeded import RATE, assert_close, chirp, item_of, pictures, row_of, write_media
 

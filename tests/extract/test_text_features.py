@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reelcache.extract.extractor import Sample
-from reelcache.extract.extractors.glove import GloVe, WordVectors
+from reelcache.extract.extractors.text.glove import GloVe, WordVectors
 from reelcache.extract.stages import resolve_stages
 from reelcache.features.annotations import Text
-from reelcache.features.errors import Error
-from reelcache.features.rows import Failure
+from reelcache.features.common.errors import Error
+from reelcache.features.common.rows import Failure
 from tests.extract import models
 from tests.extract.seeded import assert_close, row_of, run, uniform
 

@@ -15,7 +15,7 @@ from reelcache.extract.media.cursor import Cursor
 from reelcache.extract.media.requests import ShortSide
 from reelcache.extract.media.sampling import Clips
 from reelcache.extract.media.video import Video
-from reelcache.features.errors import MediaError, UsageError
+from reelcache.features.common.errors import MediaError, UsageError
 from tests.extract.videos import (
     H264,
     HEVC,

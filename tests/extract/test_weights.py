@@ -15,10 +15,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from reelcache.extract.extractors import torchvision_files, torchvision_motion
+from reelcache.extract.extractors.motion import torchvision_motion
 from reelcache.extract.stages import resolve_stages, stages_without_weights
+from reelcache.extract.weights import torchvision_files
 from reelcache.features.annotations import Text
-from reelcache.features.errors import Error
+from reelcache.features.common.errors import Error
 from reelcache.pipelines.recipes import load_recipe
 from tests.extract import models
 from tests.extract.seeded import assert_close, item_of, pictures, row_of, write_media

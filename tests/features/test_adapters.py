@@ -4,8 +4,8 @@ import pytest
 import reelcache
 from reelcache.features.adapters import dask_array, torch_dataset
 from reelcache.features.annotations import Annotations, Media, Question
-from reelcache.features.errors import UsageError
-from reelcache.features.rows import Absent
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.rows import Absent
 from reelcache.features.store import DatasetWriter, Store
 
 MEDIA = {id: Media(id) for id in "abc"}

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import reelcache
-from reelcache.features.hashing import canonical_json, digest_bytes
+from reelcache.features.common.hashing import canonical_json, digest_bytes
 from reelcache.features.store import Store
 from tests.features.stores import files_of, fill, flip_bit, part_folders, served
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reelcache.features.errors import UsageError
-from reelcache.features.sources import read_questions, read_source
-from reelcache.features.sources.splitting import hold_out
+from reelcache.features.common.errors import UsageError
+from reelcache.features.datasets import read_questions, read_source
+from reelcache.features.datasets.splitting import hold_out
 from tests.features.published import touch, write_rows
 
 HEADER = ["video", "question", "a0", "a1", "a2", "answer", "split"]

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reelcache.features.errors import UsageError
-from reelcache.features.progress import printable
-from reelcache.features.settings import Settings, parse_assignments, read_yaml
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.progress import printable
+from reelcache.features.common.settings import Settings, parse_assignments, read_yaml
 
 
 class Example(Settings):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import reelcache
-from reelcache.features.errors import UsageError
+from reelcache.features.common.errors import UsageError
 from reelcache.features.store import removal
 from tests.features.stores import files_of, fill, served, true_row
 from tests.pipelines.toy import check_rows, write_files, write_recipe

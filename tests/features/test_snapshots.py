@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import reelcache
 from reelcache.features.annotations import Annotations, Media, Question
-from reelcache.features.errors import UsageError
+from reelcache.features.common.errors import UsageError
 from reelcache.features.store import DatasetWriter, Store
 from tests.features.stores import files_of, fill, served, true_row
 
@@ -114,7 +114,7 @@ def ask_about(store, questions, origin="questions.csv", stage="text"):
     }
     annotations = Annotations("choices", {v: Media(v) for v, _ in questions.values()}, rows)
     with DatasetWriter(Store.create(store), "clips", annotations) as writer:
-        writer.add_stage(stage, {}, reads="text")
+        writer.add_stage(stage, {}, per="text")
         for text in annotations.texts():
             writer.add(stage, text.id, true_row(text.joined))
     return reelcache.open(store).dataset("clips")

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from reelcache.features.annotations import MediaFiles
-from reelcache.features.errors import UsageError
-from reelcache.features.pickles import read_pickle
-from reelcache.features.sources import read_questions, read_source
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.pickles import read_pickle
+from reelcache.features.datasets import read_questions, read_source
 from tests.features.published import (
     NEXTQA_HEADER,
     nextqa_rows,

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import reelcache
-from reelcache.features.errors import AbsentError, UsageError
-from reelcache.features.rows import Absent, Failure
+from reelcache.features.common.errors import AbsentError, UsageError
+from reelcache.features.common.rows import Absent, Failure
 from reelcache.features.store import DatasetWriter, Store, part_writer
 from reelcache.features.store.shards import DTYPES
 from tests.features.stores import files_of, fill, media, part_folders, served, true_row

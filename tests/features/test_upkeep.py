@@ -8,7 +8,7 @@ import pytest
 
 import reelcache
 from reelcache.features.annotations import Annotations, Media, Question
-from reelcache.features.errors import StoreError, UsageError
+from reelcache.features.common.errors import StoreError, UsageError
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.features.store.storage import LocalStorage
 from tests.features.stores import files_of, fill, flip_bit, part_folders, served, true_row

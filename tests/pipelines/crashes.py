@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import reelcache
-import reelcache.extract.engine
-import reelcache.pipelines.extraction
-from reelcache.features.errors import UsageError
+import reelcache.extract.engine.pipeline
+import reelcache.pipelines.extraction.command
+from reelcache.features.common.errors import UsageError
 from reelcache.features.store import Store, part_writer
 from tests.pipelines.toy import check_rows, write_files, write_recipe
 

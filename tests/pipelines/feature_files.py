@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import h5py
 import numpy as np
 
-from reelcache.features.sources import read_questions
+from reelcache.features.datasets import read_questions
 from tests.features.published import write_causal_vidqa
 from tests.features.word_pieces import word_pieces
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import reelcache
-from reelcache.features.errors import MediaError, UsageError
+from reelcache.features.common.errors import MediaError, UsageError
 from reelcache.pipelines.demo.footage import Scene, write_video
-from reelcache.train.runs import Run
+from reelcache.train.runs.folder import Run
 from tests.pipelines.toy import write_files
 from tests.train.pairs import train, write_pairs
 

@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 import reelcache
-from reelcache.pipelines import dask_cluster, extraction
+from reelcache.pipelines.cluster import dask_cluster
+from reelcache.pipelines.extraction import command as extraction
 from tests.conftest import ROOT
 from tests.pipelines.toy import check_rows, write_files, write_recipe
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from reelcache.features.sources import read_questions
+from reelcache.features.datasets import read_questions
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.exchange import export_features
 

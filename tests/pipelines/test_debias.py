@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from reelcache.features.errors import UsageError
-from reelcache.features.predictions import read_predictions
+from reelcache.features.common.errors import UsageError
+from reelcache.features.tasks.predictions import read_predictions
 from reelcache.pipelines.debias import debias
 from tests.train.pairs import pair_annotations
 

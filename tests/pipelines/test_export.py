@@ -11,10 +11,10 @@ import zarr
 
 import reelcache
 from reelcache.features.annotations import Annotations, Media
-from reelcache.features.errors import Error, UsageError
+from reelcache.features.common.errors import Error, UsageError
+from reelcache.features.common.rows import Absent
+from reelcache.features.datasets import read_questions, read_source
 from reelcache.features.exchange import zarr_arrays
-from reelcache.features.rows import Absent
-from reelcache.features.sources import read_questions, read_source
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.exchange import export_features, import_features
 from tests.features.published import touch, write_nextqa

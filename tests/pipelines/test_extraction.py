@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import reelcache
-from reelcache.features import digests
-from reelcache.features.errors import UsageError
+from reelcache.features.common import digests
+from reelcache.features.common.errors import UsageError
 from tests.features.stores import files_of, flip_bit, part_folders
 from tests.pipelines.toy import check_rows, true_features, write_files, write_recipe
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import reelcache
-from reelcache.features.errors import NotFoundError, UsageError
+from reelcache.features.common.errors import NotFoundError, UsageError
+from reelcache.features.datasets import read_questions
 from reelcache.features.exchange.halves import to_half, to_single
-from reelcache.features.sources import read_questions
 from reelcache.pipelines.exchange import import_features
 from tests.features.published import NEXTQA_HEADER, nextqa_rows, touch, write_nextqa, write_rows
 from tests.features.word_pieces import word_pieces

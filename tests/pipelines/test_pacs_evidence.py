@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import memory_cap, pacs
 from benchmarks.evidence import pacs_materials, pacs_shift, pacs_sounds
-from reelcache.features.sources import read_questions
+from reelcache.features.datasets import read_questions
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2))])

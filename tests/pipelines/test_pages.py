@@ -13,16 +13,16 @@ import pytest
 from PIL import Image
 
 from reelcache.features.annotations import Annotations, Media
-from reelcache.features.errors import UsageError
-from reelcache.features.sources import read_source
-from reelcache.features.spreadsheets import write_csv
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.spreadsheets import write_csv
+from reelcache.features.datasets import read_source
 from reelcache.features.store import DatasetWriter, Store
-from reelcache.pipelines.extraction import extract_features
+from reelcache.pipelines.extraction.command import extract_features
 from reelcache.pipelines.pages import neighbours, report, show, write_answer
 from reelcache.pipelines.pages.charts import line_chart, spectrogram
 from reelcache.pipelines.training import train_model
-from reelcache.train.inference import predict
-from reelcache.train.runs import Run
+from reelcache.train.runs.folder import Run
+from reelcache.train.runs.inference import predict
 from tests.extract.videos import H264, ffmpeg
 from tests.pipelines.toy import write_recipe
 from tests.train import pairs

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from reelcache.features.errors import Error
+from reelcache.features.common.errors import Error
 from reelcache.pipelines.recipes import load_recipe
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "extractors.md").read_text()

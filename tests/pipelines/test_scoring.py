@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from reelcache.features.annotations import Question
-from reelcache.features.errors import Error, UsageError
-from reelcache.features.metrics import bootstrap_interval, score_predictions
-from reelcache.features.predictions import read_predictions, read_scores, write_predictions
-from reelcache.features.sources import read_questions
-from reelcache.features.spreadsheets import write_csv
+from reelcache.features.common.errors import Error, UsageError
+from reelcache.features.common.spreadsheets import write_csv
+from reelcache.features.datasets import read_questions
+from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
+from reelcache.features.tasks.predictions import read_predictions, read_scores, write_predictions
 from reelcache.pipelines.scoring import score
 from tests.features.published import write_causal_vidqa, write_json, write_nextqa, write_pacs
 

@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from reelcache.features.errors import UsageError
+from reelcache.features.common.errors import UsageError
 from reelcache.features.store import Store
-from reelcache.pipelines.dask_cluster import local_cluster
-from reelcache.pipelines.sweep import check_rows, sweep
-from reelcache.pipelines.sweep_file import read_sweep
+from reelcache.pipelines.cluster.dask_cluster import local_cluster
+from reelcache.pipelines.sweep.command import check_rows, sweep
+from reelcache.pipelines.sweep.file import read_sweep
 from reelcache.train.experiment import Experiment
-from reelcache.train.runs import Run
+from reelcache.train.runs.folder import Run
 from tests.train.pairs import write_pairs
 
 SHIPPED = sorted((Path(__file__).parents[2] / "sweeps").glob("pacs-*.yaml"))
@@ -69,7 +69,7 @@ def test_dask_workers_give_what_one_process_gives(store, tmp_path, monkeypatch):
 
     plan = plan_file(tmp_path, rows=[{"model": "late-fusion"}])
     sweep(plan, store, tmp_path / "alone", report=False, gpus="none")
-    monkeypatch.setattr("reelcache.pipelines.sweep.open_cluster", two_workers)
+    monkeypatch.setattr("reelcache.pipelines.sweep.command.open_cluster", two_workers)
     sweep(plan, store, tmp_path / "spread", report=False)
     alone, spread = (Run.open_all(next(tmp_path.glob(f"{n}/runs/*"))) for n in ("alone", "spread"))
     for expected, found in zip(alone, spread, strict=True):

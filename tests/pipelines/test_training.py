@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from filelock import FileLock
 
-from reelcache.features.errors import Error, UsageError
-from reelcache.features.hashing import digest_json
-from reelcache.features.metrics import score_predictions
-from reelcache.features.predictions import read_predictions
-from reelcache.features.rows import Absent
+from reelcache.features.common.errors import Error, UsageError
+from reelcache.features.common.hashing import digest_json
+from reelcache.features.common.rows import Absent
+from reelcache.features.tasks.metrics import score_predictions
+from reelcache.features.tasks.predictions import read_predictions
 from reelcache.pipelines.training import evaluate, train_model
-from reelcache.train.inference import predict
-from reelcache.train.runs import Run
+from reelcache.train.runs.folder import Run
+from reelcache.train.runs.inference import predict
 from tests.train.pairs import QUICK, object_row, pair_annotations, text_row, train, write_pairs
 
 MODEL = "cfpacr+late-fusion"
@@ -307,7 +307,7 @@ def test_damaged_runs_get_a_message(finished, tmp_path, file, damage, message):
 
 def test_reading_a_run_needs_no_torch(finished):
     script = (
-        "import sys; from reelcache.train.runs import Run; "
+        "import sys; from reelcache.train.runs.folder import Run; "
         "Run.open(sys.argv[1]).scored().summary(); sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script, finished]).returncode == 0

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import reelcache
-from reelcache.features.errors import UsageError
-from reelcache.pipelines.extraction import extract_features
+from reelcache.features.common.errors import UsageError
+from reelcache.pipelines.extraction.command import extract_features
 from reelcache.pipelines.tuning import tune_text
 from reelcache.train.text_tuning import bucketed_batches
 from tests.features.published import WORDS, write_pacs, write_rows

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.support.videoqa_batches import Generated, network_for
 from reelcache.features.annotations import Annotations, Media, Question
-from reelcache.features.rows import Absent
+from reelcache.features.common.rows import Absent
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.training import train_model
 

@@ -3,12 +3,12 @@ import pytest
 import torch
 
 from reelcache.features.annotations import Annotations, Media, Question
-from reelcache.features.errors import UsageError
-from reelcache.features.rows import Absent
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.rows import Absent
 from reelcache.features.store import DatasetWriter, Store
-from reelcache.train import machine
-from reelcache.train.batches import Batches
+from reelcache.train.data.batches import Batches
 from reelcache.train.interface import Input
+from reelcache.train.loop import machine
 
 QUESTIONS = [
     Question("q0", "train", "why", ("a",), ("x", "yy"), 1),

@@ -13,15 +13,15 @@ from safetensors.numpy import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from reelcache.features.annotations import Question
-from reelcache.features.errors import UsageError
+from reelcache.features.common.errors import UsageError
 from reelcache.pipelines.training import evaluate
-from reelcache.train.loop import NonFiniteError, epoch_batches, learning_rate
-from reelcache.train.optimizer import Optimizer
+from reelcache.train.data.splits import check_roles, make_splits
+from reelcache.train.loop.fitting import NonFiniteError, epoch_batches, learning_rate
+from reelcache.train.loop.optimizer import Optimizer
+from reelcache.train.loop.steps import GraphStepper
 from reelcache.train.pacs.networks import Cfpacr
-from reelcache.train.runs import Run
+from reelcache.train.runs.folder import Run
 from reelcache.train.settings import TrainSettings
-from reelcache.train.splits import check_roles, make_splits
-from reelcache.train.steps import GraphStepper
 from tests.train.pairs import pair_annotations, train, write_pairs
 
 RESUMED = {"model": "cfpacr+late-fusion", "epochs": 3, "rebalance": 0.5, "decay_every": 1}
@@ -71,7 +71,7 @@ def test_a_run_stopped_at_any_write_resumes_to_the_same_bits(
 def test_a_run_killed_within_an_epoch_resumes_to_the_same_bits(store, unbroken, tmp_path):
     script = f"""
 import itertools, os, torch
-from reelcache.train.steps import Stepper
+from reelcache.train.loop.steps import Stepper
 from tests.train.pairs import train
 torch.set_num_threads({torch.get_num_threads()})
 steps, step = itertools.count(), Stepper.step
@@ -115,7 +115,7 @@ def test_a_non_finite_step_stops_the_run_and_keeps_the_last_good_epoch(
 def test_the_best_epoch_is_kept_and_not_the_last(store, tmp_path, monkeypatch):
     accuracies = iter([10, 30, 20])
     with monkeypatch.context() as patch:
-        patch.setattr("reelcache.train.scored.Scored.accuracy", lambda _: next(accuracies))
+        patch.setattr("reelcache.train.runs.scored.Scored.accuracy", lambda _: next(accuracies))
         assert train(store, tmp_path / "three", epochs=3)["epoch"] == 2
         accuracies = iter([10, 30])
         train(store, tmp_path / "two", epochs=2)

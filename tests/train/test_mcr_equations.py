@@ -10,14 +10,14 @@ from torch.testing import assert_close
 
 from benchmarks.support.videoqa_batches import LABELS
 from reelcache.features.annotations import Question
-from reelcache.features.errors import UsageError
+from reelcache.features.common.errors import UsageError
 from reelcache.train.videoqa.backbone import Backbone, Encoding, Words
-from reelcache.train.videoqa.explanations import describe_keywords
-from reelcache.train.videoqa.igv import IGV
-from reelcache.train.videoqa.mcr import MCR
-from reelcache.train.videoqa.mcr_textual import Insertion, insert, plan_insertion
-from reelcache.train.videoqa.mcr_visual import objects_of
-from reelcache.train.videoqa.selection import Selection, draw_partners, select
+from reelcache.train.videoqa.methods.explanations import describe_keywords
+from reelcache.train.videoqa.methods.igv import IGV
+from reelcache.train.videoqa.methods.mcr import MCR
+from reelcache.train.videoqa.methods.mcr_textual import Insertion, insert, plan_insertion
+from reelcache.train.videoqa.methods.mcr_visual import objects_of
+from reelcache.train.videoqa.methods.selection import Selection, draw_partners, select
 from reelcache.train.videoqa.settings import VideoQASettings
 from tests.train.choices import TINY, tiny_network
 

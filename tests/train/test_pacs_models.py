@@ -5,18 +5,18 @@ import pytest
 import torch
 
 from reelcache.features.annotations import Question
-from reelcache.features.errors import UsageError
-from reelcache.features.sources import read_questions
+from reelcache.features.common.errors import UsageError
+from reelcache.features.datasets import read_questions
 from reelcache.features.store import Store
-from reelcache.train import coverage
-from reelcache.train.batches import Batches
+from reelcache.train.data import coverage
+from reelcache.train.data.batches import Batches
+from reelcache.train.data.splits import make_splits
 from reelcache.train.pacs import analysis, tasks
 from reelcache.train.pacs.effects import with_tau
 from reelcache.train.pacs.scorers import Standardise
 from reelcache.train.registry import create_model
-from reelcache.train.scored import Scored
+from reelcache.train.runs.scored import Scored
 from reelcache.train.settings import TrainSettings
-from reelcache.train.splits import make_splits
 from tests.train.pairs import pair_annotations, text_row, train, write_pairs
 
 BACKBONES = [

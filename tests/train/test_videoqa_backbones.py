@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from benchmarks.support.videoqa_batches import Generated, network_for
 from benchmarks.support.videoqa_plain import Plain
-from reelcache.train.steps import make_stepper
-from reelcache.train.videoqa import padding
+from reelcache.train.loop.steps import make_stepper
+from reelcache.train.videoqa.layers import padding
 from tests.train.choices import BACKBONES, TINY, tiny_network
 
 KINDS = ["nextqa", "causal-vidqa"]

@@ -10,14 +10,14 @@ import torch
 from benchmarks import videoqa
 from benchmarks.evidence import videoqa_confounders
 from reelcache.features.annotations import Question
-from reelcache.features.errors import Error, UsageError
-from reelcache.pipelines.extraction import extract_features
-from reelcache.pipelines.sweep_file import read_sweep
+from reelcache.features.common.errors import Error, UsageError
+from reelcache.pipelines.extraction.command import extract_features
+from reelcache.pipelines.sweep.file import read_sweep
 from reelcache.pipelines.training import evaluate
-from reelcache.train.inference import load_run, predict
 from reelcache.train.registry import create_model
-from reelcache.train.runs import Run
-from reelcache.train.videoqa.mcr import MCR
+from reelcache.train.runs.folder import Run
+from reelcache.train.runs.inference import load_run, predict
+from reelcache.train.videoqa.methods.mcr import MCR
 from tests.train.choices import (
     BACKBONES,
     COLOURS,

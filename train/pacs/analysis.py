@@ -9,7 +9,7 @@ import numpy as np
 from reelcache.features.annotations import Annotations, Question
 from reelcache.train.pacs.effects import TAUS, tau_curve, with_tau
 from reelcache.train.pacs.tasks import material_class, material_pair
-from reelcache.train.scored import Scored, paired_gain
+from reelcache.train.runs.scored import Scored, paired_gain
 
 _MINIMUM_ROWS = 10  # the median support of a material pair in PACS's val
 _CASES = 4  # corrected ones, and as many broken ones

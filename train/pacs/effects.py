@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reelcache.features.rows import Array
+from reelcache.features.common.rows import Array
 from reelcache.train.pacs.settings import Fusion
-from reelcache.train.scored import Scored
+from reelcache.train.runs.scored import Scored
 
 TAUS = tuple(step / 10 for step in range(11))
 PAPER_TAU = 0.6

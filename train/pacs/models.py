@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from reelcache.features.annotations import Annotations, Kind, Question
-from reelcache.features.errors import UsageError
-from reelcache.features.rows import Array
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.rows import Array
 from reelcache.train.interface import Family, Input, Model, Network, Shapes, Stages
 from reelcache.train.pacs import analysis, tasks
 from reelcache.train.pacs.clip import AudioClip, Clip
@@ -15,7 +15,7 @@ from reelcache.train.pacs.networks import Alone, Branch, Cfpacr
 from reelcache.train.pacs.scorers import Scorer, Setup
 from reelcache.train.pacs.settings import CfpacrSettings, PacsSettings
 from reelcache.train.pacs.token_transformer import TokenTransformer
-from reelcache.train.scored import Scored
+from reelcache.train.runs.scored import Scored
 
 
 class PacsModel(Model):

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from reelcache.features.annotations import Question
-from reelcache.features.errors import UsageError
+from reelcache.features.common.errors import UsageError
 from reelcache.train.interface import Batch, Network, Rows
 from reelcache.train.pacs import effects
 from reelcache.train.pacs.scorers import Scorer, Standardise
 from reelcache.train.pacs.settings import CfpacrSettings
-from reelcache.train.scored import Scored
+from reelcache.train.runs.scored import Scored
 
 
 class Branch(nn.Module):

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reelcache.features.rows import Array
+from reelcache.features.common.rows import Array
 from reelcache.train.interface import Batch, Input, Shapes, Stages
 from reelcache.train.pacs.settings import Modality, PacsSettings
 

@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
-from reelcache.features.settings import Settings
+from reelcache.features.common.settings import Settings
 from reelcache.train.settings import TrainSettings
 
 Modality: TypeAlias = Literal["question", "image", "video", "audio"]
 Fusion: TypeAlias = Literal["sum", "logsum", "hm"]
-Task: TypeAlias = Literal["qa", "material", "binary-material"]
+QuestionSet: TypeAlias = Literal["qa", "material", "binary-material"]
 
 MODALITIES: tuple[Modality, ...] = ("question", "image", "video", "audio")
 
@@ -20,7 +20,7 @@ class PacsSettings(TrainSettings):
     lr: PositiveFloat = 1e-3
     weight_decay: float = Field(1e-4, ge=0)
 
-    task: Task = "qa"
+    task: QuestionSet = "qa"
     inputs: tuple[Modality, ...] = Field(MODALITIES, min_length=1)
     head: Literal["product", "paper"] = "product"  # of late fusion
     width: PositiveInt = 256

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from reelcache.features.annotations import Annotations, Question
-from reelcache.features.errors import UsageError
-from reelcache.features.predictions import write_predictions
-from reelcache.features.rows import Array
-from reelcache.train.pacs.settings import Task
-from reelcache.train.scored import Scored
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.rows import Array
+from reelcache.features.tasks.predictions import write_predictions
+from reelcache.train.pacs.settings import QuestionSet
+from reelcache.train.runs.scored import Scored
 
 MATERIALS = (
     *("ceramic", "clay", "foam", "glass", "goo", "ice", "leather", "metal", "minerals"),
@@ -24,7 +24,7 @@ MATERIAL_PROMPT = "What is the first object made of?"
 _NAMED_MATERIAL = re.compile(r"(?:made of|made out of|contain) (.*)\?$|be a (.*)-like object\?$")
 
 
-def task_questions(annotations: Annotations, task: Task) -> list[Question]:
+def task_questions(annotations: Annotations, task: QuestionSet) -> list[Question]:
     questions = list(annotations.questions.values())
     if annotations.kind != "pacs":
         if task != "qa":

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reelcache.features.errors import UsageError
-from reelcache.features.rows import Array
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.rows import Array
 from reelcache.train.interface import Batch, Input, Shapes
 from reelcache.train.pacs.scorers import (
     Scorer,

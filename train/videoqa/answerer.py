@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from reelcache.features.errors import UsageError
+from reelcache.features.common.errors import UsageError
 from reelcache.train.interface import Batch, Network, Shapes
-from reelcache.train.videoqa.backbone import Backbone, Clips, Encoding, Sizes, Words
+from reelcache.train.videoqa.backbone import Backbone, ClipFeatures, Encoding, Sizes, Words
 from reelcache.train.videoqa.inputs import UNKNOWN_TAG
 from reelcache.train.videoqa.losses import cross_entropy, hinges
 from reelcache.train.videoqa.settings import VideoQASettings
@@ -61,11 +61,11 @@ class Answerer(Network):
             outputs["unknown_tags"] = (batch["mentions"] == UNKNOWN_TAG).any(-1).float()
         return outputs
 
-    def clips(self, batch: Batch) -> Clips:
+    def clips(self, batch: Batch) -> ClipFeatures:
         if self.backbone.reads_video:
-            return Clips(batch["appearance"], batch["motion"])
+            return ClipFeatures(batch["appearance"], batch["motion"])
         nothing = batch["text"].new_zeros(len(batch["text"]), 0, 0)
-        return Clips(nothing[..., None], nothing)
+        return ClipFeatures(nothing[..., None], nothing)
 
     def texts(self, batch: Batch, with_question: bool = False) -> Texts:
         words = self.embedding(batch)
@@ -78,7 +78,7 @@ class Answerer(Network):
         question = texts.question if self.backbone.reads_question else texts.candidates
         return self.backbone.score(video, texts.candidates, question, valid_BK)
 
-    def score_clips(self, clips: Clips, texts: Texts, valid_BK: Tensor) -> Tensor:
+    def score_clips(self, clips: ClipFeatures, texts: Texts, valid_BK: Tensor) -> Tensor:
         return self.score(self.backbone.encode_video(clips), texts, valid_BK)
 
     def answer_loss(self, scores_BK: Tensor, batch: Batch) -> Tensor:
@@ -107,7 +107,7 @@ def _build(
     kind: type[Backbone[Any, Any]], sizes: Sizes, settings: VideoQASettings
 ) -> tuple[Backbone[Any, Any], Widths]:
     """A trial pass finds the backbone's widths, and a user's mistakes before any training."""
-    clips = Clips(
+    clips = ClipFeatures(
         torch.zeros(2, sizes.clips, sizes.frames, sizes.appearance),
         torch.zeros(2, sizes.clips, sizes.motion),
     )

@@ -23,7 +23,7 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Clips:
+class ClipFeatures:
     appearance: Tensor  # (B, C, F, D). F is 1, the frames' mean, unless the backbone reads frames
     motion: Tensor  # (B, C, D)
 
@@ -78,7 +78,7 @@ class Backbone(nn.Module, ABC, Generic[EncodedVideo, EncodedText]):
         return {}
 
     @abstractmethod
-    def encode_video(self, clips: Clips) -> EncodedVideo:
+    def encode_video(self, clips: ClipFeatures) -> EncodedVideo:
         """Whatever depends on the video alone, in any form."""
 
     @abstractmethod

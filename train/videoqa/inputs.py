@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from reelcache.features.annotations import Text
-from reelcache.features.rows import Array
+from reelcache.features.common.rows import Array
 from reelcache.train.interface import Input, Stages
 
 UNKNOWN_TAG = -1

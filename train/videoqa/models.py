@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from reelcache.features.annotations import Annotations, Kind
-from reelcache.features.errors import UsageError
+from reelcache.features.common.errors import UsageError
 from reelcache.train.interface import Family, Input, Model, Network, Shapes, Stages
-from reelcache.train.scored import Scored
+from reelcache.train.runs.scored import Scored
 from reelcache.train.videoqa.answerer import Answerer
-from reelcache.train.videoqa.b2a import B2A
 from reelcache.train.videoqa.backbone import Backbone
-from reelcache.train.videoqa.blind import Blind
-from reelcache.train.videoqa.hcrn import HCRN
-from reelcache.train.videoqa.hga import HGA
-from reelcache.train.videoqa.hme import HME
-from reelcache.train.videoqa.igv import IGV
+from reelcache.train.videoqa.backbones.b2a import B2A
+from reelcache.train.videoqa.backbones.blind import Blind
+from reelcache.train.videoqa.backbones.hcrn import HCRN
+from reelcache.train.videoqa.backbones.hga import HGA
+from reelcache.train.videoqa.backbones.hme import HME
 from reelcache.train.videoqa.inputs import can_place, object_inputs, text_inputs, video_inputs
-from reelcache.train.videoqa.mcr import MCR, schedule
+from reelcache.train.videoqa.methods.igv import IGV
+from reelcache.train.videoqa.methods.mcr import MCR, schedule
 from reelcache.train.videoqa.settings import VideoQASettings, published_recipe
 
 

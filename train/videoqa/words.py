@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from reelcache.train.interface import Batch, Shapes
 from reelcache.train.videoqa.backbone import Words
-from reelcache.train.videoqa.padding import on_real
+from reelcache.train.videoqa.layers.padding import on_real
 from reelcache.train.videoqa.settings import VideoQASettings
 
 

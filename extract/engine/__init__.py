@@ -1,0 +1,1 @@
+"""Runs stages on a device: decoding ahead, batches across items, and each speed-up checked."""

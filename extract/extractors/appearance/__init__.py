@@ -1,0 +1,1 @@
+"""Image networks, on the frames of clips or on an object's picture."""

@@ -1,0 +1,31 @@
+"""Finds and loads the image networks of timm and transformers."""
+
+from typing import TYPE_CHECKING
+
+from reelcache.extract.extractor import Pretrained
+from reelcache.extract.extractors.frames import Mean, SquareNetwork, Std
+from reelcache.extract.weights.hub import PROCESSOR_FILES
+from reelcache.extract.weights.library import Library, Weights, is_folder
+
+if TYPE_CHECKING:
+    from reelcache.extract.engine.runtime import Runtime
+
+
+def locate_image_model(extractor: Pretrained, library: Library) -> Weights:
+    model, weights = extractor.model, extractor.weights
+    if model.startswith("timm/") and weights is not None and not is_folder(weights):
+        return library.checkpoint(model, weights)  # timm knows its own networks without the hub
+    return library.folder(model, weights, PROCESSOR_FILES)
+
+
+def load_image_model(
+    weights: Weights,
+    runtime: "Runtime",
+    size: int | None,
+    mean: Mean | None = None,
+    std: Std | None = None,
+) -> SquareNetwork:
+    from reelcache.extract.extractors.appearance.image_network import build_image_network
+
+    network, size = build_image_network(weights, size, mean, std)
+    return SquareNetwork(runtime.place(network, (8, 256), fixed_shape=True), size)

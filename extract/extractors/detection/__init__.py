@@ -1,0 +1,1 @@
+"""Detectors, and the features of the objects that they find."""

@@ -1,0 +1,1 @@
+"""Networks that see several frames at once."""

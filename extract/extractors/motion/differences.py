@@ -1,0 +1,42 @@
+"""Cheap motion: an image network on the differences between a few frames of each clip."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from reelcache.extract.extractor import Sample
+from reelcache.extract.extractors.appearance.image_model import load_image_model, locate_image_model
+from reelcache.extract.extractors.frames import Count, ReadsClips, SquareNetwork, clip_times
+from reelcache.extract.weights.library import Library, Weights
+from reelcache.features.common.rows import Row
+
+if TYPE_CHECKING:
+    from reelcache.extract.engine.runtime import Runtime
+
+
+class FrameDifferences(ReadsClips):
+    stored_as: ClassVar = "differences"
+
+    frames: Annotated[Count, Field(ge=2)] = 16
+    differences: Count = 3  # averaged in each clip: frames 5 - 0, 10 - 5 and 15 - 10
+
+    def locate(self, library: Library) -> Weights:
+        return locate_image_model(self, library)
+
+    def load(self, weights: Weights, runtime: "Runtime") -> SquareNetwork:
+        return load_image_model(weights, runtime, self.size, mean=(0, 0, 0))
+
+    def extract(self, model: SquareNetwork, samples: Sequence[Sample]) -> Iterator[Row]:
+        steps = np.unique(np.arange(self.differences + 1) * (self.frames - 1) // self.differences)
+        stacks = []
+        for sample in samples:
+            frames_CSHW3 = sample.frames.pixels[sample.frames.positions[:, steps]]
+            stacks.append(np.concatenate(np.diff(frames_CSHW3.astype(np.int16), axis=1)))
+        for sample, outputs in zip(samples, model.run(stacks), strict=True):
+            means = {
+                name: array.reshape(self.clips, -1, *array.shape[1:]).mean(1)
+                for name, array in outputs.items()
+            }
+            yield {**means, "times": clip_times(sample.frames)}

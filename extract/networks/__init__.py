@@ -1,1 +1,0 @@
-"""The torch side of the extractors, imported only when a model is loaded."""

@@ -1,0 +1,98 @@
+"""Digests of videos and weights, remembered so that a rerun reads neither."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.hashing import digest_file
+
+_SAVE_EVERY = 1000  # files, so that an interrupted first pass is not wasted
+
+
+def cache_folder() -> Path:
+    """The user's cache: remembered digests and parts fetched from object stores."""
+    return Path(os.environ.get("REELCACHE_CACHE") or user_cache_path("reelcache"))
+
+
+def file_stamp(path: Path) -> str:
+    """Changes when the file does. The change time catches edits that restore the other two."""
+    status = path.stat()
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def remembered_digest(path: Path) -> str:
+    digest = remembered_digests([path])[path]
+    if isinstance(digest, OSError):
+        raise UsageError(f"Cannot read {path}: {digest.strerror}.")
+    return digest
+
+
+def remembered_digests(
+    paths: Iterable[Path], advance: Callable[[], None] = lambda: None
+) -> dict[Path, str | OSError]:
+    """Each file's digest, or why it cannot be read. Calls `advance` once a file."""
+    digests: dict[Path, str | OSError] = {}
+    unread: list[Path] = []
+    with closing(_open_memory()) as memory:
+        for path in dict.fromkeys(paths):
+            known = None
+            with suppress(OSError, sqlite3.Error):  # reading the file will tell what is wrong
+                known = memory.execute(
+                    "SELECT digest FROM digests WHERE path = ? AND stamp = ?",
+                    (_absolute(path), file_stamp(path)),
+                ).fetchone()
+            if known:
+                digests[path] = known[0]
+                advance()
+            else:
+                unread.append(path)
+        with ThreadPoolExecutor() as pool:
+            for start in range(0, len(unread), _SAVE_EVERY):
+                batch = unread[start : start + _SAVE_EVERY]
+                records = []
+                for path, (digest, stamp) in zip(batch, pool.map(_read, batch), strict=True):
+                    digests[path] = digest
+                    if stamp:
+                        records.append((_absolute(path), stamp, digest))
+                    advance()
+                with suppress(sqlite3.Error), memory:
+                    memory.executemany("INSERT OR REPLACE INTO digests VALUES (?, ?, ?)", records)
+    return digests
+
+
+def _absolute(path: Path) -> bytes:
+    return os.fsencode(path.absolute())
+
+
+def _read(path: Path) -> tuple[str | OSError, str | None]:
+    """The digest, and the stamp to remember it by if that stamp can be trusted."""
+    try:
+        stamp = file_stamp(path)
+        changed_ns = path.stat().st_ctime_ns
+        # A second write within one tick of the file system's clock would keep the stamp.
+        tick_ns = 2 * 10**9 if changed_ns % 10**9 == 0 else 2 * 10**7
+        settled = abs(time.time_ns() - changed_ns) > tick_ns
+        digest = digest_file(path)
+        return digest, stamp if settled and file_stamp(path) == stamp else None
+    except OSError as error:
+        return error, None
+
+
+def _open_memory() -> sqlite3.Connection:
+    """A cache that is read-only, locked or broken costs time, never the run."""
+    schema = "CREATE TABLE IF NOT EXISTS digests (path BLOB PRIMARY KEY, stamp TEXT, digest TEXT)"
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        memory = sqlite3.connect(cache_folder() / "digests.sqlite", timeout=30)
+        memory.execute(schema)
+    except (OSError, sqlite3.Error):
+        memory = sqlite3.connect(":memory:")
+        memory.execute(schema)
+    return memory

@@ -1,0 +1,206 @@
+"""Finds media files: all those of a folder, or those that annotations name."""
+
+import os
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from unicodedata import normalize
+
+from reelcache.features.annotations import Annotations, Media, MediaFiles, Source
+from reelcache.features.common.errors import UsageError, some
+
+VIDEO_EXTENSIONS = frozenset(
+    {".3g2", ".3gp", ".asf", ".avi", ".divx", ".dv", ".f4v", ".flv", ".gif", ".m2ts", ".m2v"}
+    | {".m4v", ".mjpeg", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".qt"}
+    | {".264", ".265", ".h264", ".h265", ".hevc", ".rm", ".rmvb", ".ts", ".vob", ".webm", ".wmv"}
+    | {".y4m"}
+)
+AUDIO_EXTENSIONS = frozenset(
+    {".aac", ".ac3", ".aif", ".aiff", ".amr", ".au", ".caf", ".flac", ".m4a", ".mka", ".mp2"}
+    | {".mp3", ".oga", ".ogg", ".opus", ".wav", ".weba", ".wma"}
+)
+_MEDIA_EXTENSIONS = VIDEO_EXTENSIONS | AUDIO_EXTENSIONS
+# What archivers, file servers and Windows leave behind, besides names that start with a dot.
+_LITTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle", "Thumbs.db", "desktop.ini"}
+
+
+def _extension(name: str) -> str:
+    return name[name.rfind(".") :].lower()
+
+
+def is_media(name: str) -> bool:
+    return _extension(name) in _MEDIA_EXTENSIONS
+
+
+def without_extension(name: str) -> str:
+    """Only a media extension is taken off: `take.2` stays whole."""
+    return name[: name.rfind(".")] if is_media(name) else name
+
+
+def names(folder: Path) -> list[str]:
+    """What a folder holds; nothing if it is not there."""
+    try:
+        return sorted(os.listdir(folder))  # noqa: PTH208 (a Path for each name is slow)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise UsageError(f"Cannot list {folder}: {error.strerror}.") from None
+
+
+@dataclass
+class _Listing:
+    """Paths relative to the root, with forward slashes."""
+
+    media: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+
+
+def _walk(root: Path) -> _Listing:
+    """Links to folders are followed last, and only to folders not yet seen, so cycles end."""
+    listing = _Listing()
+    seen: set[str] = set()
+    waiting = deque([""])
+    while waiting:
+        prefix = waiting.popleft()
+        folder = os.path.realpath(f"{root}/{prefix}")
+        if folder in seen:
+            continue
+        seen.add(folder)
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except OSError:
+            listing.unreadable.append(prefix)
+            continue
+        for entry in entries:
+            name = entry.name
+            if name.startswith(".") or name in _LITTER:
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                waiting.appendleft(f"{prefix}{name}/")
+            elif entry.is_symlink() and Path(entry).is_dir():
+                waiting.append(f"{prefix}{name}/")
+            # A dead link is kept, so that it is reported. A pipe would block its reader for ever.
+            elif is_media(name) and (entry.is_file(follow_symlinks=False) or _file_or_dead(entry)):
+                listing.media.append(prefix + name)
+            else:
+                listing.others.append(prefix + name)
+    listing.media.sort()
+    return listing
+
+
+def _file_or_dead(entry: os.DirEntry[str]) -> bool:
+    return Path(entry).is_file() or not Path(entry).exists()
+
+
+def read_media_folder(root: Path, remarks: tuple[str, ...] = ()) -> Source:
+    listing = _walk(root)
+    if not listing.media:
+        tables = [name for name in listing.others if _extension(name) in (".csv", ".tsv")]
+        hint = f" For a file of questions, give its path: {root / tables[0]}." if tables else ""
+        raise UsageError(
+            remarks[0]
+            if remarks
+            else f"{root} holds no media files and is not a NExT-QA, Causal-VidQA or PACS "
+            f"folder.{hint}"
+        )
+    notes = [f"{remark} The folder is read as media without questions." for remark in remarks]
+    if listing.others:
+        notes.append(f"Not media by their extensions, and skipped: {some(listing.others, 3)}.")
+    if listing.unreadable:
+        notes.append(f"These folders cannot be read, and are skipped: {some(listing.unreadable)}.")
+    return _media_source(root, listing.media, tuple(notes))
+
+
+def read_media_file(path: Path) -> Source:
+    return _media_source(path.parent, [path.name], ())
+
+
+def _media_source(root: Path, paths: Iterable[str], notes: tuple[str, ...]) -> Source:
+    media, files = {}, {}
+    for path in paths:
+        # An id must be text, so the bytes of a name that is not UTF-8 are spelled out.
+        id = path if path.isascii() else os.fsencode(path).decode(errors="backslashreplace")
+        if id in media:
+            raise UsageError(f"Two files in {root} would both have the id {id}. Rename one.")
+        media[id] = Media(id, path)
+        files[id] = MediaFiles(root / path)
+    return Source(Annotations("media", media), files, root, notes)
+
+
+def find_by_id(source: Source) -> Source:
+    """Find `<id>.mp4`, or another video with that stem, anywhere below the folder of videos."""
+    by_stem = defaultdict(list)
+    for path in _walk(source.videos).media:
+        if _extension(path) in VIDEO_EXTENSIONS:
+            by_stem[without_extension(path.rpartition("/")[2])].append(path)
+    found = {
+        id: _likeliest(source, media, by_stem[id])
+        for id, media in source.annotations.media.items()
+        if id in by_stem
+    }
+    return with_paths(source, found)
+
+
+def _likeliest(source: Source, media: Media, paths: list[str]) -> str:
+    def rank(path: str) -> tuple[bool, ...]:
+        return (
+            path == media.path,
+            path == f"{media.id}.mp4",
+            path.endswith(f"/{media.path}"),
+            _extension(path) == ".mp4",
+        )
+
+    best = max(map(rank, paths))
+    return _only(source, media, [path for path in paths if rank(path) == best])
+
+
+def find_by_path(source: Source) -> Source:
+    """Find each path as written, or else with its extension left out or in another case.
+
+    A file that was written on Windows or macOS may differ from the disk in case and accents.
+    """
+    folders: dict[str, Mapping[str, list[str]]] = {}
+    found = {}
+    for id, media in source.annotations.media.items():
+        if (source.videos / media.path).is_file():
+            found[id] = media.path
+            continue
+        folder, slash, name = media.path.rpartition("/")
+        if folder not in folders:
+            folders[folder] = _by_loose_name(source.videos / (folder + slash))
+        if matches := folders[folder].get(loose(name)):
+            found[id] = _only(source, media, [folder + slash + match for match in matches])
+    return with_paths(source, found)
+
+
+def loose(name: str) -> str:
+    return normalize("NFKC", name).casefold()
+
+
+def _by_loose_name(folder: Path) -> Mapping[str, list[str]]:
+    index = defaultdict(list)
+    for name in filter(is_media, names(folder)):
+        index[loose(name)].append(name)
+        index[loose(without_extension(name))].append(name)
+    return index
+
+
+def _only(source: Source, media: Media, paths: list[str]) -> str:
+    if len(paths) > 1:
+        raise UsageError(
+            f"Video {media.id} could be any of {some(paths)} in {source.videos}. "
+            "Name the file in full, or point --videos at a folder that holds just one of them."
+        )
+    return paths[0]
+
+
+def with_paths(source: Source, found: Mapping[str, str]) -> Source:
+    """The source with these videos, given by id as paths below its folder of videos."""
+    media = {
+        id: item._replace(path=found[id]) if id in found else item
+        for id, item in source.annotations.media.items()
+    }
+    files = {id: MediaFiles(source.videos / path) for id, path in found.items()}
+    return replace(source, annotations=replace(source.annotations, media=media), files=files)

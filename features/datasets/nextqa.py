@@ -1,0 +1,88 @@
+"""NExT-QA's CSV files, as published and as other projects have copied them."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from reelcache.features.annotations import Annotations, Media, Question, Source
+from reelcache.features.common.documents import read_json, whole_number
+from reelcache.features.datasets.answers import read_answers, repeated_answer_notes
+from reelcache.features.datasets.files import is_media
+from reelcache.features.datasets.splitting import assign_splits, split_in_name
+from reelcache.features.datasets.table import Record, Table
+
+_TYPES = ("CW", "CH", "TN", "TP", "TC", "DC", "DL", "DO")
+_CHOICES = 5
+_MAP = "map_vid_vidorID.json"
+_SCIENTIFIC = re.compile(r"\d[.,]?(\d*)E\+(\d\d)", re.IGNORECASE)
+_GROUPED = re.compile(r"\d{1,3}([,.'\s]\d{3})+")
+
+
+def recognises(table: Table) -> bool:
+    """NExT-QA has one's own columns too, but names videos by id and has its own types."""
+    if not {"qid", "type"} <= table.columns or "video2" in table.columns:
+        return False
+    if any(is_media(record.cells["video"]) for record in table.records):
+        return False
+    return "framecount" in table.columns or all(
+        record.cells["type"].upper() in _TYPES and len(record.choices) == _CHOICES
+        for record in table.records
+    )
+
+
+def read(tables: Sequence[Table], root: Path) -> Source:
+    questions: dict[str, Question] = {}
+    places: dict[str, str] = {}
+    notes = []
+    for table in tables:
+        for record in table.records:
+            _check(table, record)
+        videos = [(_id(table, record, "video"),) for record in table.records]
+        splits, split_notes = assign_splits(table, videos, split_in_name(table.path))
+        answers = read_answers(table, counts_from=0)
+        notes += split_notes + repeated_answer_notes(table, answers)
+        origin = table.path.name
+        for record, video, split, answer in zip(
+            table.records, videos, splits, answers, strict=True
+        ):
+            id = f"{video[0]}_{_id(table, record, 'qid')}"
+            if id in questions:
+                raise table.error(record, f"question {id} is also in {places[id]}. Keep one.")
+            places[id] = f"{origin}, row {record.line}"
+            text, type = record.cells["question"], record.cells["type"].upper()
+            questions[id] = Question(
+                id, split or "train", text, video, record.choices, answer, type, origin
+            )
+    map_file = tables[0].path.with_name(_MAP)
+    paths = read_json(map_file) if map_file.exists() else {}
+    ids = dict.fromkeys(question.media[0] for question in questions.values())
+    media = {id: Media(id, f"{paths.get(id, id)}.mp4") for id in ids}
+    return Source(Annotations("nextqa", media, questions), {}, root, tuple(notes))
+
+
+def _check(table: Table, record: Record) -> None:
+    if len(record.choices) != _CHOICES:
+        raise table.error(record, f"it has {len(record.choices)} choices, and NExT-QA has five.")
+    if record.cells["type"].upper() not in _TYPES:
+        raise table.error(
+            record, f"its type is {record.cells['type']!r}. NExT-QA's are {', '.join(_TYPES)}."
+        )
+
+
+def _id(table: Table, record: Record, column: str) -> str:
+    """NExT-QA's ids are numbers, which spreadsheets and pandas like to reformat."""
+    written = record.cells[column]
+    if written.isdecimal() and written.isascii():
+        return written
+    if not written:
+        raise table.error(record, f"its {column} is empty.")
+    if (parts := _SCIENTIFIC.fullmatch(written)) and len(parts[1]) < int(parts[2]):
+        raise table.error(
+            record,
+            f"a spreadsheet has rounded its {column} to {written}. Use the published file, or "
+            "format that column as text before saving.",
+        )
+    if _GROUPED.fullmatch(written):
+        return re.sub(r"\D", "", written)
+    number = whole_number(written)
+    return written if number is None else str(number)

@@ -1,0 +1,1 @@
+"""`sweep`: a grid of runs, from its file to its table."""

@@ -1,0 +1,118 @@
+"""A sweep file, expanded into the rows of its table."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt
+
+from reelcache.features.common.errors import UsageError, unknown
+from reelcache.features.common.hashing import digest_json
+from reelcache.features.common.settings import Settings, read_yaml
+
+_MOST_ROWS = 5000  # the paper's whole grid over α, β and γ has 1,331
+
+
+class _Entry(Settings):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    model: str
+    name: str | None = None
+    dataset: str | None = None
+    settings: dict[str, Any] = Field(default_factory=dict)
+    grid: dict[str, list[Any]] = Field(default_factory=dict)
+    baseline: str | None = None
+    paper: float | str | None = None
+
+
+class _Document(Settings):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    title: str | None = None
+    note: str = ""
+    dataset: str | None = None
+    seeds: PositiveInt | list[NonNegativeInt] = 1
+    settings: dict[str, Any] = Field(default_factory=dict)
+    groups: list[str] = Field(default_factory=list)
+    rows: list[dict[str, Any]] = Field(min_length=1)
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    model: str
+    dataset: str
+    settings: dict[str, Any]
+    baseline: str | None
+    paper: float | str | None
+    grid: int | None  # equal for the combinations of one grid
+
+    @property
+    def folder(self) -> str:
+        """Readable, and distinct for names that differ only in their signs."""
+        words = "-".join(re.findall(r"[a-z0-9]+(?:\.\d+)?", self.name.lower()))
+        return f"{words[:60] or 'row'}-{digest_json(self.name)[:6]}"
+
+
+@dataclass(frozen=True)
+class Sweep:
+    title: str
+    note: str
+    seeds: list[int]
+    groups: list[str]
+    rows: list[Trial]
+
+
+def read_sweep(
+    path: Path,
+    dataset: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    seeds: int | None = None,
+) -> Sweep:
+    """Settings come from the file, then the row, then `overrides`, then the row's grid."""
+    counted = {} if seeds is None else {"seeds": seeds}
+    document = _Document.parse(read_yaml(path) | counted, str(path))
+    rows: list[Trial] = []
+    for number, values in enumerate(document.rows, 1):
+        owner = f"{path}, row {number}:"
+        entry = _Entry.parse(values, owner)
+        named = entry.dataset or dataset or document.dataset
+        if named is None:
+            raise UsageError(f"{owner} no dataset is named. Give --dataset.")
+        if empty := [key for key, options in entry.grid.items() if not options]:
+            raise UsageError(f"{owner} the grid has no value for {empty[0]}.")
+        settings = {**document.settings, **entry.settings, **(overrides or {})}
+        if "seed" in settings or "seed" in entry.grid:
+            raise UsageError(f"{owner} a sweep takes `seeds`, a count or a list, and not `seed`.")
+        for combination in itertools.product(*entry.grid.values()):
+            chosen = dict(zip(entry.grid, combination, strict=True))
+            words = [entry.name or entry.model, *(f"{k}={value}" for k, value in chosen.items())]
+            grid = number if entry.grid else None
+            rows.append(
+                Trial(
+                    " ".join(words),
+                    entry.model,
+                    named,
+                    settings | chosen,
+                    entry.baseline,
+                    entry.paper,
+                    grid,
+                )
+            )
+            if len(rows) > _MOST_ROWS:
+                raise UsageError(f"{path} has over {_MOST_ROWS:,} rows. Make its grids smaller.")
+    names = Counter(row.name for row in rows)
+    for row in rows:
+        if names[row.name] > 1:
+            raise UsageError(f"{path} has two rows named {row.name!r}. Give each its own `name`.")
+        if row.baseline is not None and row.baseline not in names:
+            raise unknown(f"baseline row in {path} named", row.baseline, names)
+    listed = range(document.seeds) if isinstance(document.seeds, int) else document.seeds
+    if not listed:
+        raise UsageError(f"{path} lists no seeds.")
+    title = document.title or path.stem
+    return Sweep(title, document.note, sorted(set(listed)), document.groups, rows)

@@ -1,0 +1,150 @@
+"""A sweep's results as figures, as Markdown and as CSV."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from reelcache.features.common.errors import UsageError, unknown
+from reelcache.features.common.spreadsheets import write_csv
+from reelcache.pipelines.sweep.file import Sweep, Trial
+from reelcache.pipelines.training import combine_runs, mean_and_deviation
+from reelcache.train.runs.folder import Run
+from reelcache.train.runs.scored import paired_gain
+
+_MARKDOWN_SIGNS = re.compile(r"[\\`*_\[\]<>|&~$]")
+_CSV_COLUMNS = (
+    *("name", "model", "dataset", "split", "count", "seeds", "accuracy", "deviation"),
+    *("interval_low", "interval_high", "without_cf", "baseline", "gain", "gain_low", "gain_high"),
+    *("selection_accuracy", "chosen", "paper"),
+)
+
+
+def summarise(plan: Sweep, runs: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
+    rows = [_figures(row, runs) for row in plan.rows]
+    # A search picks its setting on the rows that chose the epoch, never on the reported ones.
+    for grid in {row.grid for row in plan.rows} - {None}:
+        entrants = [
+            figures
+            for row, figures in zip(plan.rows, rows, strict=True)
+            if row.grid == grid and figures.get("selection_accuracy") is not None
+        ]
+        if entrants:
+            max(entrants, key=lambda figures: figures["selection_accuracy"])["chosen"] = True
+    warnings = dict.fromkeys(line for figures in rows for line in figures.get("warnings", ()))
+    known = {group for figures in rows for group in figures.get("groups", ())}
+    warnings |= {
+        str(unknown("group", name, known)): None for name in plan.groups if name not in known
+    }
+    about = {"title": plan.title, "note": plan.note, "seeds": plan.seeds, "groups": plan.groups}
+    return {**about, "rows": rows, "warnings": list(warnings)}
+
+
+def _figures(row: Trial, runs: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
+    own = runs[row.name]
+    named = {"name": row.name, "model": row.model, "dataset": row.dataset, "seeds": len(own)}
+    named |= {"baseline": row.baseline, "paper": row.paper}
+    if not own:
+        return {**named, "accuracy": None}
+    figures = {**combine_runs(own), **named}
+    results = figures.pop("runs")
+    if "without_cf" in results[0]:
+        figures["without_cf"] = _mean([result["without_cf"]["accuracy"] for result in results])
+    best = [run.history[r["epoch"] - 1]["accuracy"] for run, r in zip(own, results, strict=True)]
+    figures["selection_accuracy"] = None if best[0] is None else _mean([x or 0 for x in best])
+    if theirs := runs.get(row.baseline or ""):
+        try:
+            figures["gain"] = paired_gain(
+                *([run.scored() for run in side] for side in (own, theirs))
+            )
+        except UsageError as error:
+            figures["warnings"].append(f"{row.name} and {row.baseline}: {error}")
+    return figures
+
+
+def _mean(values: Sequence[float]) -> float:
+    return mean_and_deviation(values)[0]
+
+
+def table_cells(result: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """The header and rows for people to read, without the columns that are empty."""
+    searching = any("chosen" in row for row in result["rows"])
+    cells = [
+        _cells(row, result["groups"], searching, len(result["seeds"])) for row in result["rows"]
+    ]
+    header = [title for title in cells[0] if any(row[title] for row in cells)]
+    return header, [[row[title] for title in header] for row in cells]
+
+
+def _cells(
+    row: Mapping[str, Any], groups: Sequence[str], searching: bool, seeds: int
+) -> dict[str, str]:
+    accuracy = _number(row["accuracy"]) or "failed"
+    if row.get("deviation") is not None:
+        accuracy += f" ± {row['deviation']:.2f}"
+    if 0 < row["seeds"] < seeds:
+        accuracy += f" ({row['seeds']} of {seeds} seeds)"
+    gain = ""
+    if "gain" in row:
+        low, high = row["gain"]["interval"]
+        gain = f"{row['gain']['points']:+.2f} ({low:+.2f} to {high:+.2f}) over {row['baseline']}"
+    return {
+        "Model": row["name"],
+        **{group: _number(row.get("groups", {}).get(group)) for group in groups},
+        "Accuracy": accuracy,
+        "95% interval": " to ".join(map(_number, row.get("interval", ()))),
+        "τ = 0": _number(row.get("without_cf")),
+        "Paired gain": gain,
+        "Selection": (_number(row.get("selection_accuracy")) + " chosen" * ("chosen" in row))
+        * searching,
+        "Paper": row["paper"] if isinstance(row["paper"], str) else _number(row["paper"]),
+    }
+
+
+def protocol_lines(result: Mapping[str, Any]) -> list[str]:
+    protocols = dict.fromkeys(
+        f"{row['dataset']}: reported on {row['split']} ({row['count']:,} questions), selected on "
+        f"{row['selected_on']}."
+        for row in result["rows"]
+        if row["seeds"]
+    )
+    return [
+        f"Accuracy in percent; mean ± deviation over seeds {', '.join(map(str, result['seeds']))}. "
+        "Intervals are by bootstrap over videos or object pairs.",
+        *protocols,
+        *filter(None, [result["note"].strip()]),
+        *(f"WARNING: {warning}" for warning in result["warnings"]),
+    ]
+
+
+def write_tables(result: Mapping[str, Any], folder: Path) -> dict[str, str]:
+    header, rows = table_cells(result)
+    table = [
+        f"| {' | '.join(map(_plain, row))} |" for row in (header, ["---"] * len(header), *rows)
+    ]
+    blocks = [
+        f"# {_plain(result['title'])}",
+        "\n".join(table),
+        *map(_plain, protocol_lines(result)),
+    ]
+    (folder / "table.md").write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
+    lines = (_csv_line(row, result["groups"]) for row in result["rows"])
+    write_csv(folder / "table.csv", [*_CSV_COLUMNS, *result["groups"]], lines)
+    return {"markdown": str(folder / "table.md"), "csv": str(folder / "table.csv")}
+
+
+def _csv_line(row: Mapping[str, Any], groups: Sequence[str]) -> list[object]:
+    flat, gain = dict(row), row.get("gain", {})
+    flat["interval_low"], flat["interval_high"] = row.get("interval", (None, None))
+    flat["gain_low"], flat["gain_high"] = gain.get("interval", (None, None))
+    flat["gain"] = gain.get("points")
+    return [*map(flat.get, _CSV_COLUMNS), *map(row.get("groups", {}).get, groups)]
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}"
+
+
+def _plain(text: str) -> str:
+    """Text that Markdown shows as it is."""
+    return _MARKDOWN_SIGNS.sub(r"\\\g<0>", " ".join(text.split()))

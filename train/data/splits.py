@@ -1,0 +1,101 @@
+"""Which questions train, which choose the epoch and which are reported."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from reelcache.features.annotations import Question
+from reelcache.features.common.errors import UsageError, some
+from reelcache.features.datasets.splitting import hold_out
+from reelcache.train.settings import TrainSettings
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: list[Question]
+    select: list[Question]  # empty when the last epoch is kept
+    scored: dict[str, list[Question]]  # every split but the training one
+    report_split: str
+    trained_on: str  # these two are worded for results
+    selected_on: str
+
+
+def by_split(questions: Sequence[Question]) -> dict[str, list[Question]]:
+    splits = defaultdict(list)
+    for question in questions:
+        splits[question.split].append(question)
+    return dict(splits)
+
+
+def labelled(questions: Sequence[Question]) -> list[Question]:
+    return [question for question in questions if question.answer is not None]
+
+
+def check_roles(questions: Sequence[Question], settings: TrainSettings) -> str:
+    """Refuse splits that cannot play the roles given to them. Returns the one to report."""
+    usable = list(by_split(labelled(questions)))
+    roles = {"train_split": settings.train_split}
+    if settings.select_split is not None:
+        roles["select_split"] = settings.select_split
+    free = [name for name in ("val", "test") if name in usable and name not in roles.values()]
+    if report := settings.report_split or next(iter(free), None):
+        roles["report_split"] = report
+    for role, name in roles.items():
+        if name not in usable:
+            raise UsageError(
+                f"{role} is {name!r}, but the dataset has no labelled question there. Its labelled "
+                f"splits: {some(usable) or 'none'}. Name one with --set {role}=NAME."
+            )
+    if report is None:
+        raise UsageError(
+            f"No labelled split is left to report: {' and '.join(roles)} take {some(usable)}. "
+            "Give some questions the split val or test."
+        )
+    if len(set(roles.values())) < len(roles):
+        given = ", ".join(f"{role}={name}" for role, name in roles.items())
+        raise UsageError(
+            f"Each role needs a split of its own ({given}), or the reported accuracy would "
+            "flatter. Without select_split, a slice of the training split chooses the epoch."
+        )
+    return report
+
+
+def make_splits(
+    questions: Sequence[Question], settings: TrainSettings, report_split: str
+) -> Splits:
+    scored = by_split(questions)
+    rows = labelled(scored.pop(settings.train_split))
+    if settings.select_split is not None:
+        train, select = rows, labelled(scored[settings.select_split])
+        selected_on = f"{settings.select_split} ({len(select):,} questions)"
+    else:
+        train, select = slice_off(rows, settings.holdout, settings.holdout_seed)
+        selected_on = describe_slice(settings.train_split, select)
+    trained_on = f"{settings.train_split} ({len(train):,} questions)"
+    if bridges := len(rows) - len(train) - (0 if settings.select_split else len(select)):
+        trained_on += f"; {bridges:,} more pair a held-out object with another and are unused"
+    if len(train) < 2:
+        raise UsageError(f"Training needs at least two labelled questions, not {trained_on}.")
+    return Splits(train, select, scored, report_split, trained_on, selected_on)
+
+
+def describe_slice(split: str, held: Sequence[Question]) -> str:
+    if not held:
+        return "nothing: the last epoch is kept"
+    unit = "object" if len(held[0].media) > 1 else "video"
+    return f"a held-out, {unit}-disjoint slice of {split} ({len(held):,} questions)"
+
+
+def slice_off(
+    questions: Sequence[Question], share: float, seed: int
+) -> tuple[list[Question], list[Question]]:
+    """The rest, and about `share` of the questions, with no video in both.
+
+    A question on one held and one other object is in neither. A tiny set is left whole.
+    """
+    # Seed 0 has made the val split of a CSV without one, and would find nothing left to draw.
+    sides = hold_out([question.media for question in questions], share, seed + 1) if share else []
+    if sides.count(False) < 2 or True not in sides:
+        return list(questions), []
+    rest = [question for question, held in zip(questions, sides, strict=True) if held is False]
+    return rest, [question for question, held in zip(questions, sides, strict=True) if held]

@@ -1,0 +1,69 @@
+"""What a reader of a result must know about the features behind it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from reelcache.features.annotations import Annotations
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.hashing import digest_json
+from reelcache.train.data.splits import labelled
+from reelcache.train.interface import Stages
+from reelcache.train.settings import TrainSettings
+
+
+def refuse_tuned_split(stages: Stages, annotations: Annotations, split: str) -> None:
+    if stage := tuned_stage(stages, annotations, split):
+        raise UsageError(
+            f"The encoder of the {stage} stage was tuned on the answers of {split}, so an accuracy "
+            f"on {split} would be no result. Report another split, or extract {stage} with an "
+            "encoder that has not seen this one."
+        )
+
+
+def tuned_stage(stages: Stages, annotations: Annotations, split: str) -> str | None:
+    """The stage whose encoder is known to have seen the answers of `split`."""
+    for stage, tuning in _tunings(stages):
+        ids = sorted(question.id for question in labelled(annotations.split(split)))
+        is_published = annotations.kind in ("nextqa", "causal-vidqa")
+        if tuning.get("ids_digest") == digest_json(ids) or (
+            is_published and _same_name(tuning, annotations, split)
+        ):
+            return stage
+    return None
+
+
+def feature_warnings(
+    stages: Stages, annotations: Annotations, settings: TrainSettings, split: str
+) -> list[str]:
+    """For a result on `split`."""
+    warnings = [
+        f"The {stage} features come from RANDOM weights. This accuracy means nothing."
+        for stage, record in stages.items()
+        if record.info.get("random_weights")
+    ]
+    warnings += [
+        f"The {stage} encoder was TUNED ON A SPLIT NAMED {split}. If that shared questions with "
+        "this one, this accuracy is too high."
+        for stage, tuning in _tunings(stages)
+        if _same_name(tuning, annotations, split)
+    ]
+    selecting = settings.select_split or (settings.holdout and settings.train_split)
+    if selecting and (stage := tuned_stage(stages, annotations, selecting)):
+        warnings.append(
+            f"The {stage} encoder was tuned on the rows of {selecting} that choose the epoch, so "
+            f"that choice may be poor. The accuracy on {split} is not inflated by it."
+        )
+    return warnings
+
+
+def _tunings(stages: Stages) -> Iterator[tuple[str, dict[str, Any]]]:
+    """An encoder may have been tuned more than once."""
+    for stage, record in stages.items():
+        tuning = record.info.get("tuned_on")
+        while isinstance(tuning, dict):
+            yield stage, tuning
+            tuning = tuning.get("earlier")
+
+
+def _same_name(tuning: dict[str, Any], annotations: Annotations, split: str) -> bool:
+    return (tuning.get("kind"), tuning.get("split")) == (annotations.kind, split)

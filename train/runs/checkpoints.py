@@ -1,0 +1,75 @@
+"""A run's weights, and the state from which it resumes. Both are safetensors files."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from reelcache.features.common.errors import Error
+from reelcache.features.store.storage import TEMPORARY_PREFIX
+from reelcache.train.loop.optimizer import Optimizer
+from reelcache.train.runs.folder import CHECKPOINTS, METRICS, Epoch, Run, best_epoch, weights_file
+
+_RESUME = f"{CHECKPOINTS}/resume.safetensors"
+
+
+def save_epoch(
+    run: Run, network: nn.Module, optimizer: Optimizer | None, history: list[Epoch]
+) -> None:
+    """In an order that a kill may cut anywhere. The final epoch needs no `optimizer`."""
+    weights = _on_host(network.state_dict())
+    if best_epoch(history) == len(history):
+        run.write_bytes(weights_file(len(history)), save(weights))
+    if optimizer is not None:
+        state = weights | _on_host(optimizer.state_dict())
+        run.write_bytes(_RESUME, save(state, {"history": json.dumps(history)}))
+    run.write(METRICS, {"epochs": history})
+    needed = {run.weights_path, run.folder / _RESUME if optimizer else None}
+    for path in set((run.folder / CHECKPOINTS).iterdir()) - needed:
+        if path.suffix == ".safetensors" or path.name.startswith(TEMPORARY_PREFIX):
+            path.unlink()
+
+
+def resume(run: Run, network: nn.Module, optimizer: Optimizer) -> list[Epoch]:
+    """Restore both to the end of the last saved epoch, and return the epochs so far."""
+    path = run.folder / _RESUME
+    if not path.exists():
+        return []
+    tensors, metadata = _read(path)
+    optimizer.load_state_dict({name: tensors.pop(name) for name in optimizer.state_dict()})
+    _load(network, tensors, path)
+    history: list[Epoch] = json.loads(metadata["history"])
+    return history
+
+
+def load_best(run: Run, network: nn.Module) -> None:
+    _load(network, _read(run.weights_path)[0], run.weights_path)
+
+
+def _on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies, since safetensors refuses tensors that share memory."""
+    return {
+        name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+
+
+def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            return {name: file.get_tensor(name).clone() for name in names}, file.metadata()
+    except (SafetensorError, OSError) as error:
+        raise Error(f"Cannot read {path}: {error}. Copy the run again, or train anew.") from None
+
+
+def _load(network: nn.Module, weights: Mapping[str, Tensor], path: Path) -> None:
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        detail = " ".join(str(error).split())[:300]
+        raise Error(f"{path} does not fit the network that run.json describes: {detail}") from None

@@ -1,0 +1,197 @@
+"""A run's folder, which docs/training.md specifies. Imports without torch."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Self
+from urllib.parse import quote
+
+from pydantic import BaseModel, BeforeValidator, PlainSerializer, TypeAdapter, ValidationError
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+
+from reelcache.features.annotations import Kind
+from reelcache.features.common.documents import read_json
+from reelcache.features.common.errors import UsageError, unknown
+from reelcache.features.common.progress import notify
+from reelcache.features.store import Dataset, StageRecord, Store
+from reelcache.features.store.storage import LocalStorage
+from reelcache.train.runs.scored import Scored
+
+FORMAT = 1
+RECORD = "run.json"
+METRICS = "metrics.json"
+RESULT = "result.json"  # written last: a run that has it is finished
+ANALYSIS = "analysis.json"
+EXPLANATIONS = "explanations.json"
+CHECKPOINTS = "checkpoints"
+PREDICTIONS = "predictions"
+_SEED_FOLDER = re.compile(r"seed-(\d+)")
+
+
+class Epoch(TypedDict):
+    epoch: int  # from 1
+    lr: float
+    loss: float
+    losses: dict[str, float]
+    accuracy: float | None  # on the rows that choose the epoch
+    seconds: float
+    data_wait_seconds: float
+
+
+_HISTORY = TypeAdapter(list[Epoch])
+_Stage = Annotated[
+    StageRecord,
+    BeforeValidator(lambda value: StageRecord.from_json(value) if type(value) is dict else value),
+    PlainSerializer(StageRecord.to_json),
+]
+
+
+class RunRecord(BaseModel):
+    """What a run is. It is written before the first step and never changed."""
+
+    format: int = FORMAT
+    model: str
+    code: list[tuple[str, str]]  # the path and digest of each of the user's own files
+    settings: dict[str, Any]
+    kind: Kind
+    store: str
+    dataset: str
+    pin: dict[str, Any]
+    data_digest: str  # of the questions, and of the rows that they read
+    trained_on: str
+    selected_on: str
+    missing: dict[str, dict[str, str]]  # stage, id and reason, for the questions that were skipped
+    stages: dict[str, _Stage]
+    arrays: list[str]  # "stage.array", for each array of those stages
+    upstream: dict[str, _Stage]  # further stages that those were computed from
+    scoring_stages: list[str]  # those needed to answer; the others only train and explain
+    shapes: dict[str, tuple[int, ...]]
+    versions: dict[str, str]
+
+
+class Run:
+    """Reading a run never runs code and never writes."""
+
+    def __init__(self, folder: Path, record: RunRecord) -> None:
+        self.folder, self.record = folder, record
+        self.model, self.settings, self.kind = record.model, record.settings, record.kind
+        self.store, self.dataset, self.pin = record.store, record.dataset, record.pin
+        self.stages, self.scoring_stages = record.stages, record.scoring_stages
+
+    @classmethod
+    def open(cls, folder: str | Path) -> Self:
+        """The run in `folder`, or the first of its seeds."""
+        first, *others = cls.open_all(folder)
+        if others:
+            notify(f"{folder} holds {len(others) + 1} seeds; using {first.folder.name}.")
+        return first
+
+    @classmethod
+    def open_all(cls, folder: str | Path) -> list[Self]:
+        folders = run_folders(Path(folder))
+        if not folders:
+            raise UsageError(f"There is no run at {folder}. `reelcache train --out` makes one.")
+        return [cls(found, _read_record(found / RECORD)) for found in folders]
+
+    def open_dataset(self, store: str | Path | None = None) -> Dataset:
+        """The very rows that the run read. `store` says where they lie now."""
+        if store is None and not Store(self.store).exists():
+            raise UsageError(f"The run's store is not at {self.store}. Name it with --store.")
+        return Store.open(store or self.store).dataset(self.dataset, self.pin)
+
+    @property
+    def history(self) -> list[Epoch]:
+        try:
+            return _HISTORY.validate_python(self._optional(METRICS).get("epochs", []))
+        except ValidationError:
+            raise UsageError(f"{self.folder / METRICS} is damaged. Copy the run again.") from None
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.folder / RESULT).exists()
+
+    @property
+    def result(self) -> dict[str, Any]:
+        self._require_finished()
+        return read_json(self.folder / RESULT)
+
+    @cached_property
+    def analysis(self) -> dict[str, Any]:
+        return self._optional(ANALYSIS)
+
+    @cached_property
+    def explanations(self) -> dict[str, Any]:
+        return self._optional(EXPLANATIONS)
+
+    def scored(self, split: str | None = None) -> Scored:
+        """Each question's scores, by default on the reported split."""
+        known = [self.result["split"], *self.result["splits"]]
+        if split is not None and split not in known:
+            raise unknown("scored split", split, known)
+        path = self.folder / scores_file(split or known[0])
+        try:
+            return Scored.from_json(read_json(path))
+        except (KeyError, TypeError, ValueError):
+            raise UsageError(f"{path} is damaged. Copy the run again.") from None
+
+    @property
+    def weights_path(self) -> Path:
+        """The checkpoint of the best epoch so far."""
+        if not self.history:
+            raise UsageError(f"{self.folder} has not finished an epoch, so it has no checkpoint.")
+        return self.folder / weights_file(best_epoch(self.history))
+
+    def write_bytes(self, name: str, data: bytes) -> None:
+        """The file appears whole or not at all."""
+        LocalStorage(self.folder).write(name, [data])
+
+    def write(self, name: str, document: Mapping[str, Any], indent: int | None = 1) -> None:
+        self.write_bytes(name, json.dumps(document, indent=indent, allow_nan=False).encode())
+
+    def _optional(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / name) if (self.folder / name).exists() else {}
+
+    def _require_finished(self) -> None:
+        if not self.is_finished:
+            raise UsageError(f"{self.folder} is unfinished. Its `train` command resumes it.")
+
+
+def run_folders(folder: Path) -> list[Path]:
+    """`folder` if it is a run, or else the runs of its seeds."""
+    if (folder / RECORD).exists():
+        return [folder]
+    matches = (_SEED_FOLDER.fullmatch(path.parent.name) for path in folder.glob(f"*/{RECORD}"))
+    return [seed_folder(folder, seed) for seed in sorted(int(m[1]) for m in matches if m)]
+
+
+def seed_folder(folder: Path, seed: int) -> Path:
+    return folder / f"seed-{seed}"
+
+
+def scores_file(split: str) -> str:
+    return f"scores/{quote(split, safe='')}.json"
+
+
+def weights_file(epoch: int) -> str:
+    return f"{CHECKPOINTS}/epoch-{epoch:03d}.safetensors"
+
+
+def best_epoch(history: Sequence[Epoch]) -> int:
+    """Ties go to the later epoch, so without selection rows this is the last."""
+    return max(history, key=lambda epoch: (epoch["accuracy"] or 0, epoch["epoch"]))["epoch"]
+
+
+def _read_record(path: Path) -> RunRecord:
+    document = read_json(path)
+    if isinstance(found := document.get("format"), int) and found > FORMAT:
+        raise UsageError(
+            f"{path.parent} has run format {found}, and this reelcache reads format {FORMAT}. "
+            "Upgrade reelcache."
+        )
+    try:
+        return RunRecord.model_validate(document)
+    except ValidationError as error:
+        field = error.errors()[0]["loc"][0]
+        raise UsageError(f"{path} is damaged or is not reelcache's: see its {field!r}.") from None

@@ -1,0 +1,112 @@
+"""Questions with the scores that a model gave them. Imports without torch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from reelcache.features.annotations import Kind, Question
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.rows import Array
+from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
+
+
+def candidate_count(question: Question) -> int:
+    return len(question.choices or question.media)
+
+
+def valid_candidates(questions: Sequence[Question]) -> Array:
+    """(N, K), False where a question has fewer than K candidates."""
+    counts_N = np.array([candidate_count(question) for question in questions])
+    valid_NK: Array = np.arange(counts_N.max()) < counts_N[:, None]
+    return valid_NK
+
+
+@dataclass(frozen=True)
+class Scored:
+    kind: Kind
+    questions: Sequence[Question]
+    outputs: Mapping[str, Array]  # each (N, K): "scores", and whatever else the network keeps
+
+    @cached_property
+    def scores(self) -> Array:
+        """(N, K), with minus infinity for padding."""
+        return np.where(valid_candidates(self.questions), self.outputs["scores"], -np.inf)
+
+    @cached_property
+    def predictions(self) -> dict[str, int]:
+        ids = (question.id for question in self.questions)
+        return dict(zip(ids, self.scores.argmax(1).tolist(), strict=True))
+
+    @cached_property
+    def correct(self) -> Array:
+        return np.array([self.predictions[q.id] == q.answer for q in self.questions])
+
+    @property
+    def is_labelled(self) -> bool:
+        return any(question.answer is not None for question in self.questions)
+
+    def accuracy(self) -> float:
+        """In percent, by the dataset's own metric."""
+        return float(score_predictions(self.kind, self.questions, self.predictions)["accuracy"])
+
+    def interval(self, group: str | None = None) -> list[float]:
+        return list(bootstrap_interval(self.kind, self.questions, self.predictions, group=group))
+
+    def summary(self) -> dict[str, Any]:
+        if not self.is_labelled:
+            return {"accuracy": None, "count": 0, "groups": {}, "unlabelled": len(self.questions)}
+        figures = score_predictions(self.kind, self.questions, self.predictions)
+        return {**figures, "interval": self.interval()}
+
+    def by_id(self, output: str = "scores") -> dict[str, list[float]]:
+        rows = zip(self.questions, self.outputs[output].tolist(), strict=True)
+        return {question.id: row[: candidate_count(question)] for question, row in rows}
+
+    def take(self, rows: Sequence[int]) -> "Scored":
+        questions = [self.questions[row] for row in rows]
+        width = max(map(candidate_count, questions))
+        outputs = {name: values[list(rows), :width] for name, values in self.outputs.items()}
+        return Scored(self.kind, questions, outputs)
+
+    def worst_mistakes(self, count: int) -> list[int]:
+        """The rows whose wrong answer leads the right one by most."""
+        leads = {
+            row: self.scores[row].max() - self.scores[row, question.answer]
+            for row, question in enumerate(self.questions)
+            if question.answer is not None and not self.correct[row]
+        }
+        return sorted(leads, key=lambda row: -leads[row])[:count]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "questions": [question._asdict() for question in self.questions],
+            "outputs": {name: values.tolist() for name, values in self.outputs.items()},
+        }
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> Self:
+        questions = [
+            Question(**{**row, "media": tuple(row["media"]), "choices": tuple(row["choices"])})
+            for row in document["questions"]
+        ]
+        outputs = {name: np.array(rows, float) for name, rows in document["outputs"].items()}
+        return cls(document["kind"], questions, outputs)
+
+
+def paired_gain(runs: Sequence[Scored], baselines: Sequence[Scored]) -> dict[str, Any]:
+    """The lead in points over the baseline, with its 95% interval. Seeds are averaged."""
+    kind, questions = runs[0].kind, runs[0].questions
+    answers = {question.id: question.answer for question in questions}
+    for other in (*runs, *baselines):
+        if {question.id: question.answer for question in other.questions} != answers:
+            raise UsageError("These runs were scored on different questions and cannot be paired.")
+    ours, theirs = ([scored.predictions for scored in group] for group in (runs, baselines))
+    means = [np.mean([scored.accuracy() for scored in group]) for group in (runs, baselines)]
+    return {
+        "points": round(float(means[0] - means[1]), 2),
+        "interval": list(bootstrap_interval(kind, questions, ours, theirs)),
+    }

@@ -1,0 +1,75 @@
+"""Heterogeneous graph alignment (Jiang and Han, AAAI 2020)."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from reelcache.train.videoqa.backbone import Backbone, ClipFeatures, Encoding, Sizes, Words
+from reelcache.train.videoqa.layers.basic import Dropout, DroppedWeight, masked_softmax, normalise
+from reelcache.train.videoqa.layers.block import Block
+from reelcache.train.videoqa.layers.graph import Adjacency, GraphLayers
+from reelcache.train.videoqa.layers.padding import Groups
+from reelcache.train.videoqa.layers.recurrent import Recurrent, RecurrentText
+from reelcache.train.videoqa.settings import VideoQASettings
+
+
+class HGA(Backbone[Tensor, Encoding]):
+    capturable = True
+
+    def __init__(self, sizes: Sizes, settings: VideoQASettings) -> None:
+        super().__init__(sizes, settings)
+        width, nextqa = settings.width, settings.variant == "nextqa"
+        self.project = nn.Linear(sizes.appearance + sizes.motion, width)
+        self.dropout = Dropout(0.3)
+        self.video = Recurrent("gru", width, width)
+        self.text = RecurrentText("gru", sizes.word, width, dropout_in=0.3)
+        self.input_norm = nn.LayerNorm(width, elementwise_affine=False) if nextqa else nn.Identity()
+        self.attention = nn.ModuleList(DroppedWeight(width, settings) for _ in range(6))
+        self.adjacency = Adjacency(width)
+        self.graph = GraphLayers(width, layers=3 if nextqa else 2)
+        self.inner = Block(settings, width, dropout=0.3)
+        self.outer = Block(settings, 1)
+
+    def encode_video(self, clips: ClipFeatures) -> Tensor:
+        states_BCW: Tensor = self.video(self.dropout(self.project(clips.joined()).relu()))
+        return states_BCW
+
+    def encode_text(self, words: Words) -> Encoding:
+        encoding: Encoding = self.text(words)
+        return encoding
+
+    def fuse(self, video: Tensor, text: Encoding) -> Tensor:
+        """The fused final states, then the sum of the graph's nodes."""
+        final_BKW = self.inner(text.final, video[:, -1:])
+        return torch.cat([final_BKW, self._node_sum(self.input_norm(video), text)], -1)
+
+    def score(
+        self, video: Tensor, candidates: Encoding, question: Encoding, valid: Tensor
+    ) -> Tensor:
+        scores_BK1: Tensor = self.outer(*self.fuse(video, candidates).chunk(2, -1))
+        return scores_BK1[..., 0]
+
+    def _node_sum(self, clips_BCW: Tensor, text: Encoding) -> Tensor:
+        # Co-attention's six matrices pair up into three, and two of those act on the video alone.
+        text_key, clip_key, clip_value, clip_out, text_value, text_out = (
+            draw() for draw in self.attention
+        )
+        keys_BCW = clips_BCW @ (clip_key @ text_key.T * clips_BCW.shape[-1] ** -0.5)
+        values_BCW = clips_BCW @ (clip_value @ clip_out)
+        from_text_WW = text_value @ text_out
+
+        groups = Groups(text.lengths, text.states.shape[2])
+        per_clip = groups.videos(torch.cat([clips_BCW, keys_BCW, values_BCW], -1))
+        sums = []
+        with parametrize.cached():
+            for tokens_SLW, mask_SL1, stacked in zip(
+                groups.tokens(text.states), groups.masks, per_clip, strict=True
+            ):
+                clips_SCW, keys_SCW, values_SCW = stacked.chunk(3, -1)
+                tokens_SLW = self.input_norm(tokens_SLW)
+                match_SLC = tokens_SLW @ keys_SCW.mT
+                seen_SLW = (match_SLC.softmax(-1) * mask_SL1) @ values_SCW  # padding stays zero
+                read_SCW = masked_softmax(match_SLC, mask_SL1, 1).mT @ tokens_SLW @ from_text_WW
+                nodes_SNW = normalise(torch.cat([tokens_SLW + seen_SLW, clips_SCW + read_SCW], 1))
+                sums.append(self.graph(nodes_SNW, self.adjacency(nodes_SNW)).sum(1))
+        return groups.join(sums)

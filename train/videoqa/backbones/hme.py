@@ -1,0 +1,161 @@
+"""Heterogeneous memory enhanced attention (Fan et al., CVPR 2019)."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from reelcache.train.videoqa.backbone import Backbone, ClipFeatures, Encoding, Sizes, Words
+from reelcache.train.videoqa.layers.basic import Dropout, initialise_as_xavier, masked_softmax
+from reelcache.train.videoqa.layers.memories import TextMemory, VideoMemory
+from reelcache.train.videoqa.layers.padding import Packing
+from reelcache.train.videoqa.layers.recurrent import Cell, Recurrent, RecurrentText
+from reelcache.train.videoqa.settings import VideoQASettings
+
+_ROUNDS = 3
+
+
+class Keyed(NamedTuple):
+    """A sequence of clips with its projection for attention, which no query changes."""
+
+    values: Tensor  # (B, C, D)
+    keys: Tensor  # (B, C, W)
+
+
+class Watched(NamedTuple):
+    streams: list[Keyed]  # appearance, motion
+    memory: Keyed
+    start: Tensor  # (B, 1, W)
+
+
+@dataclass(frozen=True)
+class Read(Encoding):
+    memory: Tensor  # (B, K, L, W)
+    keys: Tensor  # (R, W), of the memory
+    packing: Packing
+    mask: Tensor  # (B, K, L)
+
+
+class AdditiveAttention(nn.Module):
+    """Weighs a sequence v by softmax of w · tanh(L q + W v)."""
+
+    def __init__(self, width_in: int, width: int) -> None:
+        super().__init__()
+        self.query = nn.Linear(width_in, width)
+        self.key = nn.Linear(width_in, width, bias=False)
+        self.out = nn.Linear(width, 1, bias=False)
+
+    def keyed(self, values: Tensor) -> Keyed:
+        return Keyed(values, self.key(values))
+
+    def forward(self, query_BKD: Tensor, clips: Keyed) -> Tensor:
+        hidden_BKCW = self.query(query_BKD)[:, :, None] + clips.keys[:, None]
+        logits_BKC: Tensor = self.out(hidden_BKCW.tanh_())[..., 0]
+        return logits_BKC.softmax(-1) @ clips.values
+
+    def over_tokens(self, query_BKD: Tensor, text: Read) -> Tensor:
+        hidden_RW = text.packing.repeat(self.query(query_BKD)) + text.keys
+        logits_BKL = text.packing.pad(self.out(hidden_RW.tanh_()))[..., 0]
+        return (masked_softmax(logits_BKL, text.mask, -1)[:, :, None] @ text.memory)[:, :, 0]
+
+
+class HME(Backbone[Watched, Read]):
+    capturable = True
+
+    def __init__(self, sizes: Sizes, settings: VideoQASettings) -> None:
+        super().__init__(sizes, settings)
+        width, nextqa = settings.width, settings.variant == "nextqa"
+        cell: Cell = "lstm" if nextqa else "gru"
+        self.lower = nn.ModuleList(
+            Recurrent(cell, d, width) for d in (sizes.appearance, sizes.motion)
+        )
+        self.upper = nn.ModuleList(Recurrent(cell, width, width) for _ in range(2))
+        self.text = RecurrentText(
+            cell,
+            sizes.word,
+            width,
+            layers=2,
+            dropout_in=0.2,
+            dropout_between=0.5 if nextqa else 0,
+            dropout_out=0 if nextqa else 0.5,
+        )
+        self.over_appearance = AdditiveAttention(2 * width, width)
+        self.over_motion = AdditiveAttention(2 * width, width)
+        self.video_memory = VideoMemory(width, sizes.clips)
+        self.text_memory = TextMemory(width, settings.text_slots)
+
+        self.start = nn.Linear(2 * width, width)
+        self.dropout = Dropout(0.2)
+        self.first_cell = nn.LSTMCell(width, width)
+        self.second_cell = nn.LSTMCell(width, width)
+        self.over_video = AdditiveAttention(width, width)
+        self.over_text = AdditiveAttention(width, width)
+        self.weigh_state = nn.Linear(width, width, bias=False)
+        self.weigh_video = nn.Linear(width, width)
+        self.weigh_text = nn.Linear(width, width)
+        self.weigh = nn.Linear(width, 1, bias=False)
+        self.from_state = nn.Linear(width, width)
+        self.from_video = nn.Linear(width, width)
+        self.from_text = nn.Linear(width, width)
+        self.advance = nn.Linear(2 * width, width)
+
+        self.summarise_stream = nn.Linear(2 * width, width)
+        self.summarise_states = nn.Linear(2 * width, width)
+        self.out = nn.Linear(3 * width, 1, bias=False)
+        initialise_as_xavier(self)
+
+    def encode_video(self, clips: ClipFeatures) -> Watched:
+        streams, tops = [], []
+        for features_BCD, lower, upper, attention in zip(
+            (clips.appearance.mean(2), clips.motion),
+            self.lower,
+            self.upper,
+            (self.over_appearance, self.over_motion),
+            strict=True,
+        ):
+            lower_BCW = lower(features_BCD)
+            tops.append(upper(lower_BCW))
+            streams.append(attention.keyed(torch.cat([lower_BCW, tops[-1]], -1)))
+        memory = self.over_video.keyed(self.video_memory(*tops))
+        start_B1W = self.start(torch.cat([top[:, -1:] for top in tops], -1)).tanh()
+        return Watched(streams, memory, start_B1W)
+
+    def encode_text(self, words: Words) -> Read:
+        packing, rows_RW, final_BKD = self.text.packed(words)
+        memory_RW = self.text_memory(rows_RW, packing.steps)
+        memory = packing.pad(memory_RW), self.over_text.key(memory_RW)
+        return Read(packing.pad(rows_RW), final_BKD, words.lengths, *memory, packing, words.mask)
+
+    def fuse(self, video: Watched, text: Read) -> Tensor:
+        appearance_BKD = self.over_appearance(text.final, video.streams[0])
+        motion_BKD = self.over_motion(text.final, video.streams[1])
+        parts = [self.summarise_stream(appearance_BKD), self.summarise_stream(motion_BKD)]
+        return torch.cat([*parts, self.summarise_states(self._reason(video, text))], -1).tanh()
+
+    def score(self, video: Watched, candidates: Read, question: Read, valid: Tensor) -> Tensor:
+        scores_BK1: Tensor = self.out(self.fuse(video, candidates))
+        return scores_BK1[..., 0]
+
+    def _reason(self, video: Watched, text: Read) -> Tensor:
+        """The two cells' last states. Nothing would read the last round's look at the memories."""
+        shape = text.lengths.shape
+        input_BKW = video.start.expand(*shape, -1)
+        first = second = None
+        for done in range(1, _ROUNDS + 1):
+            first = self.first_cell(self.dropout(input_BKW).flatten(0, 1), first)
+            second = self.second_cell(first[0], second)
+            states_BKW = [state.unflatten(0, shape) for state in (first[0], second[0])]
+            if done < _ROUNDS:
+                input_BKW = self._consult(states_BKW[1], video, text)
+        return torch.cat(states_BKW, -1)
+
+    def _consult(self, state_BKW: Tensor, video: Watched, text: Read) -> Tensor:
+        seen_BKW = self.over_video(state_BKW, video.memory)
+        read_BKW = self.over_text.over_tokens(state_BKW, text)
+        keys_2BKW = torch.stack([self.weigh_video(seen_BKW), self.weigh_text(read_BKW)])
+        logits_2BK1 = self.weigh((self.weigh_state(state_BKW) + keys_2BKW).tanh())
+        video_share, text_share = logits_2BK1.softmax(0)
+        mixed_BKW = video_share * self.from_video(seen_BKW) + text_share * self.from_text(read_BKW)
+        output_BKW = (self.from_state(state_BKW) + mixed_BKW).tanh()
+        return torch.tanh(self.advance(torch.cat([state_BKW, output_BKW], -1)))

@@ -1,0 +1,1 @@
+"""MCR and IGV, which train any backbone to rely on the right evidence."""

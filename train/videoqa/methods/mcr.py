@@ -1,0 +1,169 @@
+"""Multimodal causal reasoning (Zang et al., CVPR 2023) around any backbone.
+
+MCR changes only the training. Scoring is the backbone's, on unaltered features, without objects.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from reelcache.features.annotations import Question
+from reelcache.features.common.errors import UsageError
+from reelcache.train.interface import Batch, Rows, Shapes
+from reelcache.train.videoqa.answerer import Answerer, Texts
+from reelcache.train.videoqa.backbone import Backbone, ClipFeatures, Words
+from reelcache.train.videoqa.layers.basic import untracked_statistics
+from reelcache.train.videoqa.losses import cross_entropy, distance_from_neutral, mean_where
+from reelcache.train.videoqa.methods.explanations import describe_keywords, describe_objects
+from reelcache.train.videoqa.methods.mcr_textual import answer_mask, blank, insert, plan_insertion
+from reelcache.train.videoqa.methods.mcr_visual import VisualModule, divide, objects_of
+from reelcache.train.videoqa.methods.selection import Indicator, Selection, draw_partners
+from reelcache.train.videoqa.settings import VideoQASettings
+
+Phase: TypeAlias = Literal["visual", "textual"]
+
+
+def schedule(backbone: type[Backbone[Any, Any]], settings: VideoQASettings) -> list[Phase]:
+    """One round of epochs. A backbone that reads no video has no visual ones."""
+    visual: list[Phase] = ["visual"] * settings.k1 if backbone.reads_video else []
+    textual: list[Phase] = ["textual"] * settings.k2
+    if not (visual or textual):
+        raise UsageError("These settings leave MCR no module to train. Raise k1 or k2.")
+    return visual + textual
+
+
+class MCR(Answerer):
+    def __init__(
+        self,
+        backbone: type[Backbone[Any, Any]],
+        shapes: Shapes,
+        settings: VideoQASettings,
+        labels: Sequence[str],
+    ) -> None:
+        super().__init__(backbone, shapes, settings)
+        self.labels = labels
+        self.schedule = schedule(backbone, settings)
+        widths, shared = self.widths, (settings.width, settings.temperature)
+        self.visual: VisualModule | None = None
+        self.textual: Indicator | None = None
+        if "visual" in self.schedule:
+            self._check_objects(shapes)
+            # Categories without a name share one more input.
+            self.visual = VisualModule(self.sizes, len(labels) + 1, widths.final, *shared)
+        if "textual" in self.schedule:
+            self.textual = Indicator(widths.fused, widths.states, *shared)
+
+    def _check_objects(self, shapes: Shapes) -> None:
+        sizes = self.sizes
+        found = shapes["objects"][1:], shapes["objects.motion"][1:]
+        expected = (sizes.clips, sizes.appearance), (sizes.clips, sizes.motion)
+        if found != expected:
+            raise UsageError(
+                "MCR puts objects in the place of the video, so their (clips, width) must be those "
+                f"of appearance and motion, {expected}, but they are {found}. Extract the three "
+                "stages with one recipe."
+            )
+
+    def phase(self, epoch: int) -> Phase:
+        return self.schedule[epoch % len(self.schedule)]
+
+    def losses(self, batch: Batch, phase: Phase) -> dict[str, Tensor]:
+        """Eq. 13, with the module that is active in this epoch."""
+        texts = self.texts(batch, with_question=True)
+        video = self.backbone.encode_video(self.clips(batch))
+        scores_BK = self.score(video, texts, batch["valid"])
+        with untracked_statistics(self.backbone):
+            if phase == "visual":
+                weight, terms = self.settings.lambda1, self._visual_losses(batch, texts, scores_BK)
+            else:
+                weight = self.settings.lambda2
+                terms = self._textual_losses(batch, video, texts, scores_BK)
+        weighted = {name: weight * term for name, term in terms.items()}
+        return {"answer": self.answer_loss(scores_BK, batch), **weighted}
+
+    def _visual_losses(self, batch: Batch, texts: Texts, original_BK: Tensor) -> dict[str, Tensor]:
+        """Eq. 11. A term leaves out the questions whose set of objects is empty."""
+        assert self.visual is not None
+        valid_BK, answer_B = batch["valid"], batch["answer"]
+        objects = objects_of(batch)
+        causal, others = divide(objects, self.visual(objects, texts.question.final[:, 0]).chosen)
+        mixed = causal.union(others, *draw_partners(batch["media"], others.nonempty))
+        causal_BK, others_BK, mixed_BK = (
+            self.score_clips(part.mean(self.sizes), texts, valid_BK & counted_B[:, None])
+            for part, counted_B in (
+                (causal, causal.nonempty),
+                (others, others.nonempty),
+                (mixed, causal.nonempty),
+            )
+        )
+        neutrality_B = distance_from_neutral(others_BK, valid_BK, original_BK)
+        return {
+            "causal_objects": mean_where(
+                cross_entropy(causal_BK, valid_BK, answer_B), causal.nonempty
+            ),
+            "other_objects": mean_where(neutrality_B, others.nonempty),
+            "mixed_objects": mean_where(
+                cross_entropy(mixed_BK, valid_BK, answer_B), causal.nonempty
+            ),
+        }
+
+    def _textual_losses(
+        self, batch: Batch, video: Any, texts: Texts, original_BK: Tensor
+    ) -> dict[str, Tensor]:
+        """Eq. 12."""
+        valid_BK, answer_B, spans_BK2 = batch["valid"], batch["answer"], batch["spans"][:, :, 1]
+        answers_BKL = answer_mask(texts.words, spans_BK2, valid_BK)
+        keywords = self._keywords(batch, texts, answers_BKL)
+        insertion = plan_insertion(keywords, original_BK, spans_BK2, valid_BK, answer_B)
+
+        def rescore(words: Words) -> Tensor:
+            altered = texts._replace(candidates=self.backbone.encode_text(words))
+            return self.score(video, altered, valid_BK)
+
+        keywords_BK = rescore(blank(texts.words, answers_BKL.float() - keywords.chosen))
+        others_BK = rescore(blank(texts.words, keywords.chosen))
+        hard_BK = rescore(insert(texts.words, insertion))
+        return {
+            "keywords": cross_entropy(keywords_BK, valid_BK, answer_B).mean(),
+            "other_words": distance_from_neutral(others_BK, valid_BK, original_BK).mean(),
+            "hard_negatives": mean_where(
+                cross_entropy(hard_BK, valid_BK, answer_B), insertion.length > 0
+            ),
+        }
+
+    def _keywords(self, batch: Batch, texts: Texts, answers_BKL: Tensor) -> Selection:
+        """Eq. 9. Its query, the question fused with the causal objects, is held fixed."""
+        assert self.textual is not None
+        with torch.no_grad():
+            video = self.backbone.encode_video(self._causal_clips(batch, texts))
+            query_BD = self.backbone.fuse(video, texts.question)[:, 0]
+        keywords: Selection = self.textual(query_BD, texts.candidates.states, answers_BKL)
+        return keywords
+
+    def _causal_clips(self, batch: Batch, texts: Texts) -> ClipFeatures:
+        """The causal objects' mean, or the video's own features where no object is at hand."""
+        whole = self.clips(batch)
+        if self.visual is None or "objects" not in batch:
+            return whole
+        objects = objects_of(batch)
+        causal, _ = divide(objects, self.visual(objects, texts.question.final[:, 0]).chosen)
+        mean, found_B11 = causal.mean(self.sizes), causal.nonempty[:, None, None]
+        return ClipFeatures(
+            mean.appearance.where(found_B11[..., None], whole.appearance),
+            mean.motion.where(found_B11, whole.motion),
+        )
+
+    def explain(self, batch: Batch, question: Question, rows: Rows) -> dict[str, Any]:
+        texts = self.texts(batch, with_question=True)
+        explanation: dict[str, Any] = {}
+        if self.visual is not None and "objects" in batch:
+            selection = self.visual(objects_of(batch), texts.question.final[:, 0])
+            stored = rows["objects"][question.media[0]]
+            explanation["objects"] = describe_objects(selection, stored, self.labels)
+        if self.textual is not None:
+            answers_BKL = answer_mask(texts.words, batch["spans"][:, :, 1], batch["valid"])
+            keywords = self._keywords(batch, texts, answers_BKL)
+            explanation |= describe_keywords(keywords, question, rows["text"])
+        return explanation

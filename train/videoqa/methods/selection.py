@@ -1,0 +1,60 @@
+"""Random choices that stay on the device: which parts to keep, and whose parts to mix in."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from reelcache.train.videoqa.layers.basic import MLP
+
+
+class Selection(NamedTuple):
+    chosen: Tensor  # exactly 0 or 1; in training it has the Gumbel-softmax's gradient
+    margin: Tensor  # the logit for being chosen, less the one against
+
+
+def select(logits_N2: Tensor, real_N: Tensor, temperature: float | None) -> Selection:
+    """A hard two-way choice for each real item on the last axis but one, of at least one item.
+
+    It is a straight-through Gumbel-softmax sample, or without a temperature the likelier side.
+    """
+    logits_N2 = logits_N2.float()
+    margin_N = (logits_N2[..., 0] - logits_N2[..., 1]).detach()
+    if temperature is None:
+        soft_N = margin_N.sigmoid()
+    else:
+        soft_N = functional.gumbel_softmax(logits_N2, temperature)[..., 0]
+    hard_N = (soft_N > 0.5) & real_N
+    best = margin_N.where(real_N, float("-inf")).argmax(-1, keepdim=True)
+    forced_N = torch.zeros_like(hard_N).scatter(-1, best, ~hard_N.any(-1, keepdim=True))
+    return Selection(((hard_N | forced_N) + (soft_N - soft_N.detach())) * real_N, margin_N)
+
+
+def draw(allowed_BM: Tensor) -> tuple[Tensor, Tensor]:
+    """A random allowed index for each row, and whether the row has one."""
+    noise_BM = torch.rand(allowed_BM.shape, device=allowed_BM.device)
+    return noise_BM.where(allowed_BM, -1).argmax(1), allowed_BM.any(1)
+
+
+def draw_partners(media_B: Tensor, eligible_B: Tensor) -> tuple[Tensor, Tensor]:
+    """For each question, an eligible one on a different video, and whether there is any."""
+    return draw((media_B[:, None] != media_B) & eligible_B)
+
+
+class Indicator(nn.Module):
+    """Eq. 6 and 9: MLP(query) · MLP(item), twice, for and against choosing the item."""
+
+    def __init__(self, query_width: int, item_width: int, width: int, temperature: float) -> None:
+        super().__init__()
+        self.query = MLP(query_width, 2 * width)
+        self.item = MLP(item_width, width)
+        self.temperature = temperature
+
+    def forward(self, query_BD: Tensor, items: Tensor, real: Tensor) -> Selection:
+        """Chooses along the last axis of `real`, which is (B, N) or (B, K, L)."""
+        queries_B2W = self.query(query_BD, real.flatten(1).any(1)).unflatten(1, (2, -1))
+        keys_BNW = self.item(items, real).flatten(1, -2)
+        logits_BN2 = keys_BNW @ queries_B2W.mT * keys_BNW.shape[-1] ** -0.5
+        temperature = self.temperature if self.training else None
+        return select(logits_BN2.view(*real.shape, 2), real, temperature)
