@@ -93,10 +93,15 @@ class Experiment:
     def train(self, run: Run) -> None:
         """Take an unfinished run to its end."""
         settings = self.settings.model_copy(update={"seed": run.settings["seed"]})
+
+        def build() -> Network:
+            return self._build(settings.seed).to(self._device)
+
         with on_device(self._device):
-            network = self._build(settings.seed).to(self._device)
             if len(run.history) < settings.epochs:
-                fit(run, network, settings, *self._loaded, self._weights_N)
+                network = fit(run, build, settings, *self._loaded, self._weights_N)
+            else:
+                network = build()
             load_best(run, network)
             self._finish(run, network)
 

@@ -77,6 +77,14 @@ class Network(nn.Module, ABC):
         """All that `losses` needs to know about an epoch, which counts from 0."""
         return None
 
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """As torch's optimisers take them, but with "lr_scale", a multiple of `lr`, for "lr"."""
+        return [{"params": [weight for weight in self.parameters() if weight.requires_grad]}]
+
+    def saved_state(self) -> dict[str, Tensor]:
+        """What a run keeps. Leave out the entries that `Model.build` restores by itself."""
+        return self.state_dict()
+
     def prepare(self, batches: Iterable[Batch]) -> None:
         """Fill buffers from the training rows, before the first epoch."""
 

@@ -25,6 +25,8 @@ class TrainSettings(Settings):
     decay_every: PositiveInt | None = None  # after every so many epochs
     decay_after: tuple[PositiveInt, ...] = ()  # after each of these epochs
     patience: PositiveInt | None = None  # after more epochs than this without a better accuracy
+    warmup: float = Field(0, ge=0, lt=1)  # share of all steps, over which the rate rises to `lr`
+    anneal: bool = False  # after that, the rate falls in a line to zero
 
     train_split: str = "train"
     report_split: str | None = None  # by default val, or test where there is no val
@@ -35,5 +37,5 @@ class TrainSettings(Settings):
 
     device: str = "auto"
     memory_gb: float | None = Field(None, ge=0)  # for features; by default half of what is free
-    precision: Literal["auto", "float32"] = "auto"  # auto trains in bfloat16 where CUDA has it
+    precision: Literal["auto", "bfloat16", "float32"] = "auto"  # auto: bfloat16 where CUDA has it
     cuda_graphs: bool = True

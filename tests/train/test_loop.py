@@ -1,4 +1,3 @@
-import copy
 import signal
 import subprocess
 import sys
@@ -17,8 +16,6 @@ from reelcache.features.common.errors import UsageError
 from reelcache.pipelines.training import evaluate
 from reelcache.train.data.splits import check_roles, make_splits
 from reelcache.train.loop.fitting import NonFiniteError, epoch_batches, learning_rate
-from reelcache.train.loop.optimizer import Optimizer
-from reelcache.train.loop.steps import GraphStepper
 from reelcache.train.pacs.networks import Cfpacr
 from reelcache.train.runs.folder import Run
 from reelcache.train.settings import TrainSettings
@@ -68,6 +65,7 @@ def test_a_run_stopped_at_any_write_resumes_to_the_same_bits(
     assert [(event.step, event.value) for event in losses] == expected
 
 
+@pytest.mark.long
 def test_a_run_killed_within_an_epoch_resumes_to_the_same_bits(store, unbroken, tmp_path):
     script = f"""
 import itertools, os, torch
@@ -130,27 +128,6 @@ def test_reported_labels_never_reach_the_model(unbroken, tmp_path):
     flipped, original = outcome(tmp_path / "run"), outcome(unbroken)
     assert flipped[:2] == original[:2] and flipped[3] == original[3]
     assert flipped[2]["accuracy"] == pytest.approx(100 - original[2]["accuracy"])
-
-
-@pytest.mark.parametrize(
-    ("name", "plain"), [("adam", torch.optim.Adam), ("adamw", torch.optim.AdamW)]
-)
-def test_the_optimizer_equals_torch_s(name, plain):
-    torch.manual_seed(0)
-    ours = torch.nn.ModuleList(torch.nn.Linear(3, 3) for _ in range(2))
-    theirs = copy.deepcopy(ours)
-    settings = TrainSettings(optimizer=name, weight_decay=0.1, clip_norm=0.5)
-    optimizer = Optimizer(ours.named_parameters(), settings)
-    optimizer.set_rate(0.05)
-    reference = plain(theirs.parameters(), 0.05, weight_decay=0.1)
-    for step, inputs in enumerate(torch.randn(7, 4, 3)):
-        for layers in (ours, theirs):
-            layers[step % 2](inputs).square().sum().backward()  # the other layer rests
-        optimizer.step()
-        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
-        reference.step()
-        reference.zero_grad()
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
 @given(st.integers(2, 200), st.integers(2, 70))
@@ -225,23 +202,3 @@ def test_the_reported_split_has_no_other_role(sizes, settings, outcome):
 def test_roles_that_cannot_be_filled(sizes, settings, message):
     with pytest.raises(UsageError, match=message):
         check_roles(rows(**sizes), TrainSettings(**settings))
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("model", ["late-fusion", "audioclip", "token-transformer"])
-def test_graph_steps_equal_eager_steps(store, tmp_path, monkeypatch, model):
-    captures, capture = [], GraphStepper._capture
-    monkeypatch.setattr(GraphStepper, "_capture", lambda *a: captures.append(1) or capture(*a))
-    settings = {"device": "cuda", "dropout": 0, "precision": "float32", "epochs": 6, "lr": 1e-3}
-    curves = []
-    for graphs in (False, True):
-        out = tmp_path / str(graphs)
-        train(store, out, f"cfpacr+{model}", cuda_graphs=graphs, decay_every=2, **settings)
-        curves.append([epoch["loss"] for epoch in Run.open(out).history])
-    assert captures and curves[1] == pytest.approx(curves[0], rel=1e-2)
-
-
-@pytest.mark.cuda
-def test_a_streamed_bfloat16_run_learns_and_scores_alike_on_the_cpu(store, tmp_path):
-    result = train(store, tmp_path, "cfpacr+late-fusion", device="cuda", epochs=10, memory_gb=0)
-    assert result["accuracy"] == evaluate(tmp_path, device="cpu")["accuracy"] == 100

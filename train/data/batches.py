@@ -2,9 +2,11 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from functools import partial
+from itertools import chain, repeat
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -17,15 +19,17 @@ from reelcache.train.interface import Batch, Input, Shapes, Stages
 from reelcache.train.runs.scored import valid_candidates
 
 _CUDA_READERS = 4  # on a CPU, more than one would only take cores from the step
-_CUDA_LENGTH_STEP = 8  # few distinct shapes mean few graphs
+_ROWS = "question numbers"
+
+Gather: TypeAlias = Callable[[Batch], Batch]
 
 
-class _Staged(NamedTuple):
-    """A batch as the host prepares it: each input is `table[index]`."""
+class _Table(NamedTuple):
+    """An input's rows end to end, and where those of each question lie."""
 
-    ready: dict[str, Tensor]
-    indices: dict[str, Tensor]
-    tables: dict[str, Tensor]  # this batch's rows of the inputs that stream
+    entries: Tensor
+    starts: Tensor
+    lengths: Tensor
 
 
 class Batches:
@@ -48,12 +52,18 @@ class Batches:
             name: Column(spec, items[spec.per], features, stages, shapes[name] if shapes else None)
             for name, spec in inputs.items()
         }
-        self._tables: dict[str, Tensor] = {}
-        self._starts: dict[str, Array] = {}
+        self._tables: dict[str, _Table] = {}
+        self._gathers: dict[Hashable, Gather] = {}
         self._on_cuda = device.type == "cuda"
-        self._valid_NK = valid_candidates(questions)
-        self._media = items["media"].positions
-        self._answers_N = np.array([-1 if q.answer is None else q.answer for q in questions])
+        answers = [-1 if question.answer is None else question.answer for question in questions]
+        self._answers_N = torch.tensor(answers, device=device)
+        self._valid_NK = torch.tensor(valid_candidates(questions), device=device)
+        self._media = torch.tensor(items["media"].positions, device=device)
+        self._longest_N = {
+            name: column.lengths[column.positions].reshape(len(questions), -1).max(1)
+            for name, column in self._columns.items()
+            if column.spec.ragged
+        }
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -67,39 +77,65 @@ class Batches:
         """Load the inputs that fit in `budget` bytes, smallest first. Returns what is left."""
         for name, column in sorted(self._columns.items(), key=lambda entry: entry[1].nbytes):
             if column.nbytes < budget:
-                everything = np.arange(len(column.lengths))
-                self._tables[name] = _table(column, everything, self.device)
-                self._starts[name] = _starts(column, everything)
+                self._tables[name] = _table(column, column.positions, self.device)
                 budget -= column.nbytes
         return budget
 
-    def load(self, batch_rows: Iterable[Array], with_answers: bool = False) -> Iterator[Batch]:
+    def load(self, batch_rows: Sequence[Array], with_answers: bool = False) -> Iterator[Batch]:
         """One batch for each array of question numbers."""
-        if self.streamed:
-            staged = self._read_ahead(batch_rows, with_answers)
-        else:
-            staged = (self._stage(rows, with_answers) for rows in batch_rows)
-        if self._on_cuda:
-            staged = _copy_to_cuda(staged, self.device)
-        asked_at = time.perf_counter()
-        for ready, indices, streamed in staged:
-            tables = self._tables | streamed
-            batch = ready | {name: _gather(tables[name], index) for name, index in indices.items()}
-            self.wait_seconds += time.perf_counter() - asked_at
-            yield batch
-            asked_at = time.perf_counter()
+        return (gather(parts) for parts, gather in self.draw(batch_rows, with_answers))
 
     def in_order(self, batch_size: int) -> Iterator[Batch]:
         count = len(self.questions)
         return self.load(np.split(np.arange(count), range(batch_size, count, batch_size)))
 
-    def _read_ahead(self, batch_rows: Iterable[Array], with_answers: bool) -> Iterator[_Staged]:
+    def draw(
+        self, batch_rows: Sequence[Array], with_answers: bool, length_step: int = 1
+    ) -> Iterator[tuple[Batch, Gather]]:
+        """Each batch as `gather(parts)`, which is work for the device alone.
+
+        All question numbers go there at once. Ragged inputs are padded to a multiple of
+        `length_step`, and batches that are padded alike share one `gather`.
+        """
+        asked_at = time.perf_counter()
+        order_N, sizes = np.concatenate(batch_rows), [len(rows) for rows in batch_rows]
+        firsts = np.cumsum(sizes) - sizes
+        padded = {}
+        for name, longest_N in self._longest_N.items():
+            longest = np.maximum.reduceat(longest_N[order_N], firsts).clip(min=1)
+            padded[name] = (-(-longest // length_step) * length_step).tolist()
+        streams = self._read_ahead(batch_rows) if self.streamed else repeat({})
+        if self.streamed and self._on_cuda:
+            streams = _copy_to_cuda(streams, self.device)
+        for number, rows_B in enumerate(torch.tensor(order_N, device=self.device).split(sizes)):
+            widths = {name: lengths[number] for name, lengths in padded.items()}
+            parts = {_ROWS: rows_B}
+            for name, table in next(streams).items():
+                parts |= _take(name, *table, widths.get(name))
+            key = (with_answers, *widths.values())
+            if key not in self._gathers:
+                self._gathers[key] = partial(self._gather, widths, with_answers)
+            self.wait_seconds += time.perf_counter() - asked_at
+            yield parts, self._gathers[key]
+            asked_at = time.perf_counter()
+
+    def _gather(self, widths: Mapping[str, int], with_answers: bool, parts: Batch) -> Batch:
+        batch = dict(parts)
+        rows_B = batch.pop(_ROWS)
+        batch["answer"] = self._answers_N[rows_B] if with_answers else torch.full_like(rows_B, -1)
+        batch |= {"valid": self._valid_NK[rows_B], "media": self._media[rows_B]}
+        for name, (entries, starts, lengths) in self._tables.items():
+            lengths = lengths[rows_B] if name in widths else lengths
+            batch |= _take(name, entries, starts[rows_B], lengths, widths.get(name))
+        return batch
+
+    def _read_ahead(self, batch_rows: Iterable[Array]) -> Iterator[dict[str, _Table]]:
         readers = _CUDA_READERS if self._on_cuda else 1
         pool = ThreadPoolExecutor(readers)
-        ahead: deque[Future[_Staged]] = deque()
+        ahead: deque[Future[dict[str, _Table]]] = deque()
         try:
             for rows in batch_rows:
-                ahead.append(pool.submit(self._stage, rows, with_answers))
+                ahead.append(pool.submit(self._read, rows))
                 if len(ahead) > readers:
                     yield ahead.popleft().result()
             while ahead:
@@ -107,80 +143,62 @@ class Batches:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _stage(self, rows: Array, with_answers: bool) -> _Staged:
-        ready = {
-            "answer": self._answers_N[rows] if with_answers else np.full(len(rows), -1),
-            "valid": self._valid_NK[rows],
-            "media": self._media[rows],
-        }
-        indices, tables = {}, {}
-        for name, column in self._columns.items():
-            positions = column.positions[rows]
-            if name in self._tables:
-                index = self._starts[name][positions]
-            else:
-                distinct = np.unique(positions)
-                tables[name] = _table(column, distinct, torch.device("cpu"), self._on_cuda)
-                index = _starts(column, distinct)[np.searchsorted(distinct, positions)]
-            if column.spec.ragged:
-                lengths = ready[f"{name}.lengths"] = column.lengths[positions]
-                index = self._padded_index(index, lengths)
-            indices[name] = index
-        return _Staged(self._tensors(ready), self._tensors(indices), tables)
-
-    def _padded_index(self, starts: Array, lengths: Array) -> Array:
-        step = _CUDA_LENGTH_STEP if self._on_cuda else 1
-        offsets_L = np.arange(-(-max(1, lengths.max()) // step) * step)
-        return np.where(offsets_L < lengths[..., None], starts[..., None] + offsets_L, 0)
-
-    def _tensors(self, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
-        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        return {name: t.pin_memory() for name, t in tensors.items()} if self._on_cuda else tensors
+    def _read(self, rows: Array) -> dict[str, _Table]:
+        columns, host = {name: self._columns[name] for name in self.streamed}, torch.device("cpu")
+        return {n: _table(c, c.positions[rows], host, self._on_cuda) for n, c in columns.items()}
 
 
-def _table(column: Column, positions: Array, device: torch.device, pinned: bool = False) -> Tensor:
-    """The rows at `positions` end to end, after one entry of zeros that pads ragged rows."""
+def _table(column: Column, positions: Array, device: torch.device, pinned: bool = False) -> _Table:
+    """The rows at `positions`, each once, after one entry of zeros that pads ragged rows."""
+    distinct = np.unique(positions)
+    lengths = column.lengths[distinct]
     dtype = torch.from_numpy(np.empty(0, column.dtype)).dtype
-    entries = 1 + int(column.lengths[positions].sum())
-    table = torch.empty((entries, *column.shape), dtype=dtype, device=device, pin_memory=pinned)
-    table[0] = 0
+    shape = (1 + int(lengths.sum()), *column.shape)
+    entries = torch.empty(shape, dtype=dtype, device=device, pin_memory=pinned)
+    entries[0] = 0
     filled = 1
-    for block in column.blocks(positions):
-        if device.type == "cpu":
-            table.numpy()[filled : filled + len(block)] = block
+    for block in column.blocks(distinct):
+        if device.type == "cpu":  # without a second copy
+            entries.numpy()[filled : filled + len(block)] = block
         else:
-            table[filled : filled + len(block)] = torch.tensor(block)
+            entries[filled : filled + len(block)] = torch.tensor(block)
         filled += len(block)
-    return table
+    places = np.searchsorted(distinct, positions)
+    index = torch.tensor(np.stack([1 + lengths.cumsum() - lengths, lengths])[:, places])
+    return _Table(entries, *(index.pin_memory() if pinned else index.to(device)))
 
 
-def _starts(column: Column, positions: Array) -> Array:
-    """Where `_table` puts each row."""
-    lengths = column.lengths[positions]
-    starts: Array = 1 + lengths.cumsum() - lengths
-    return starts
+def _take(
+    name: str, entries: Tensor, starts: Tensor, lengths: Tensor, width: int | None
+) -> dict[str, Tensor]:
+    """An input's tensors in a batch. A ragged one is padded to `width`."""
+    index, taken = starts, {}
+    if width is not None:
+        offsets_L = torch.arange(width, device=starts.device)
+        index = (starts[..., None] + offsets_L) * (offsets_L < lengths[..., None])
+        taken[f"{name}.lengths"] = lengths
+    rows = entries.index_select(0, index.flatten()).view(*index.shape, *entries.shape[1:])
+    if rows.dtype != torch.bool:
+        rows = rows.float() if rows.is_floating_point() else rows.long()
+    return {name: rows, **taken}
 
 
-def _gather(table: Tensor, index: Tensor) -> Tensor:
-    rows = table.index_select(0, index.view(-1)).view(*index.shape, *table.shape[1:])
-    if rows.dtype == torch.bool:
-        return rows
-    return rows.float() if rows.is_floating_point() else rows.long()
-
-
-def _copy_to_cuda(batches: Iterable[_Staged], device: torch.device) -> Iterator[_Staged]:
+def _copy_to_cuda(
+    batches: Iterable[dict[str, _Table]], device: torch.device
+) -> Iterator[dict[str, _Table]]:
     """Copies on a stream of their own, so that they overlap with the step before."""
     copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
     unfinished: deque[torch.cuda.Event] = deque()
-    for staged in batches:
+    for tables in batches:
         with torch.cuda.stream(copying):
-            parts = [{k: t.to(device, non_blocking=True) for k, t in p.items()} for p in staged]
+            copies = {
+                name: _Table(*(tensor.to(device, non_blocking=True) for tensor in table))
+                for name, table in tables.items()
+            }
         computing.wait_stream(copying)
-        for part in parts:
-            for tensor in part.values():
-                tensor.record_stream(computing)
-        if staged.tables:  # or the host would run far ahead, and hold memory for every batch
-            unfinished.append(computing.record_event())
-            if len(unfinished) > _CUDA_READERS:
-                unfinished.popleft().synchronize()
-        yield _Staged(*parts)
+        for tensor in chain(*copies.values()):
+            tensor.record_stream(computing)
+        unfinished.append(computing.record_event())
+        if len(unfinished) > _CUDA_READERS:  # or the host would run far ahead, holding every batch
+            unfinished.popleft().synchronize()
+        yield copies

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import torch
@@ -16,13 +16,14 @@ from reelcache.features.common.rows import Array
 from reelcache.train.data.batches import Batches
 from reelcache.train.interface import Network
 from reelcache.train.loop.events import add_event, start_events
-from reelcache.train.loop.steps import Stepper, make_stepper
+from reelcache.train.loop.steps import Stepper
 from reelcache.train.runs import checkpoints
 from reelcache.train.runs.folder import Epoch, Run, best_epoch, weights_file
 from reelcache.train.runs.scored import Scored
 from reelcache.train.settings import TrainSettings
 
 _STEPS_BETWEEN_CHECKS = 200  # looking at the loss waits for the device
+_GRAPH_LENGTH_STEP = 8  # few distinct shapes mean few graphs
 _WITHOUT_GRADIENTS = 4  # times as many questions fit in a batch
 
 
@@ -32,17 +33,40 @@ class NonFiniteError(Error):
     exit_status = 1
 
 
+class _HalfOverflowError(Exception):
+    """The same in bfloat16, which float32 may cure."""
+
+
 def fit(
+    run: Run,
+    build: Callable[[], Network],
+    settings: TrainSettings,
+    train: Batches,
+    select: Batches | None,
+    weights_N: Array | None = None,
+) -> Network:
+    """Train the epochs that `run` lacks. `build` gives the network as it was before the first."""
+    try:
+        return _fit(run, build(), settings, train, select, weights_N, may_halve=True)
+    except _HalfOverflowError as error:
+        notify(f"The epoch starts again in float32: in bfloat16 {error}.")
+    return _fit(run, build(), settings, train, select, weights_N, may_halve=False)
+
+
+def _fit(
     run: Run,
     network: Network,
     settings: TrainSettings,
     train: Batches,
     select: Batches | None,
-    weights_N: Array | None = None,
-) -> None:
-    """Train the epochs that `run` lacks."""
-    stepper = make_stepper(network, settings, train.device)
+    weights_N: Array | None,
+    may_halve: bool,
+) -> Network:
+    stepper = Stepper(network, settings, train.device)
     history = checkpoints.resume(run, network, stepper.optimizer)
+    asked_for_half = stepper.half
+    stepper.half &= may_halve and all(epoch.get("bfloat16", True) for epoch in history)
+    stepper.checked = {network.phase(e["epoch"] - 1) for e in history if e.get("bfloat16")}
     if history:
         notify(f"Resuming {run.folder} after epoch {len(history)}.")
     else:
@@ -55,17 +79,20 @@ def fit(
             started, waited = time.perf_counter(), train.wait_seconds
             rng = seed_epoch(settings.seed, epoch)
             rate = learning_rate(settings, history)
-            stepper.optimizer.set_rate(rate)
             batch_rows = epoch_batches(count, settings.batch_size, rng, weights_N)
             try:
                 network.train()
-                losses = _train_epoch(stepper, train, batch_rows, network.phase(epoch), advance)
+                rates = rate * rate_shares(settings, epoch, len(batch_rows))
+                phase = network.phase(epoch)
+                losses = _train_epoch(stepper, train, batch_rows, rates.tolist(), phase, advance)
                 _check_weights(network)
                 accuracy = None
                 if select is not None:
                     selection = score(network, select, run.kind, settings.batch_size)
                     accuracy = network.calibrate(selection).accuracy()
             except NonFiniteError as error:
+                if stepper.half:
+                    raise _HalfOverflowError(str(error)) from None
                 kept = "no epoch had finished"
                 if history:
                     kept = f"{run.folder / weights_file(best_epoch(history))} is kept"
@@ -84,9 +111,12 @@ def fit(
                     data_wait_seconds=train.wait_seconds - waited,
                 )
             )
+            if asked_for_half:
+                history[-1]["bfloat16"] = stepper.half
             add_event(run.folder, history[-1])
             is_final = len(history) == settings.epochs
             checkpoints.save_epoch(run, network, None if is_final else stepper.optimizer, history)
+    return network
 
 
 def score(network: Network, batches: Batches, kind: Kind, batch_size: int) -> Scored:
@@ -139,14 +169,30 @@ def learning_rate(settings: TrainSettings, history: Sequence[Epoch]) -> float:
     return settings.lr * settings.lr_decay**decays
 
 
+def rate_shares(settings: TrainSettings, epoch: int, steps: int) -> Array:
+    """What warming up and annealing leave of the epoch's rate, at each of its steps."""
+    total, done_S = settings.epochs * steps, epoch * steps + np.arange(steps)
+    rising = max(1, round(settings.warmup * total))
+    falling_S = (total - done_S) / (total - rising + 1) if settings.anneal else 1
+    shares_S: Array = np.minimum((done_S + 1) / rising, falling_S)
+    return shares_S
+
+
 def _train_epoch(
-    stepper: Stepper, train: Batches, batch_rows: list[Array], phase: Hashable, advance: Advance
+    stepper: Stepper,
+    train: Batches,
+    batch_rows: list[Array],
+    rates: list[float],
+    phase: Hashable,
+    advance: Advance,
 ) -> dict[str, float]:
     """The mean of each loss."""
     sums: dict[str, float] = defaultdict(float)
-    for done, batch in enumerate(train.load(batch_rows, with_answers=True), 1):
-        stepper.step(batch, phase)
-        advance(len(batch["answer"]))
+    draws = train.draw(batch_rows, True, _GRAPH_LENGTH_STEP if stepper.graphs else 1)
+    for done, ((parts, gather), rate) in enumerate(zip(draws, rates, strict=True), 1):
+        stepper.set_rate(rate)
+        stepper.step(parts, phase, gather)
+        advance(len(batch_rows[done - 1]))
         if done % _STEPS_BETWEEN_CHECKS == 0 or done == len(batch_rows):
             for name, value in stepper.take_loss_sums(phase).items():
                 if not math.isfinite(value):

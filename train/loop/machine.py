@@ -28,11 +28,25 @@ def on_device(device: torch.device) -> Iterator[None]:
     try:
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             yield
-    except torch.OutOfMemoryError:
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
         raise Error(
             f"{device} ran out of memory. Use another device, or train with --set memory_gb=0, "
             "which resumes, or into a new --out with a smaller batch_size."
         ) from None
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch's CPU allocator raises a plain RuntimeError."""
+    said = isinstance(error, RuntimeError) and any(
+        words in str(error) for words in ("allocate memory", "bad_alloc", "out of memory")
+    )
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def one_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:200]
 
 
 def feature_budget(device: torch.device, memory_gb: float | None) -> float:

@@ -1,40 +1,60 @@
-"""One optimiser step, eager or replayed from a CUDA graph. It never waits for the device."""
+"""One optimiser step. It never waits for the device, and drops a speed-up that fails."""
 
-from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from reelcache.features.common.errors import UsageError
+from reelcache.features.common.progress import notify
 from reelcache.train.interface import Batch, Network
-from reelcache.train.loop.optimizer import Optimizer
+from reelcache.train.loop import graphs, precision
+from reelcache.train.loop.machine import is_out_of_memory, one_line
 from reelcache.train.settings import TrainSettings
-
-_WARM_UP_STEPS = 3  # of each shape, so that lazy state exists before a capture
 
 
 class Stepper:
     def __init__(self, network: Network, settings: TrainSettings, device: torch.device) -> None:
-        self._network = network
-        self._device = device
-        self._half = (
-            device.type == "cuda"
-            and settings.precision == "auto"
-            and torch.cuda.is_bf16_supported(including_emulation=False)
-        )
-        self.optimizer = Optimizer(network.named_parameters(), settings)
+        self._network, self._clip_norm = network, settings.clip_norm
+        self.half = precision.wants_bfloat16(settings.precision, device)
+        self.checked: set[Hashable] = set()  # the phases in which bfloat16 agreed with float32
+        may_capture = settings.cuda_graphs and network.capturable
+        recorder = graphs.recorder_for(device) if may_capture else None
+        self.graphs = graphs.Graphs(recorder) if recorder else None
+        groups = [
+            # The rate is a tensor, since a graph would freeze a number.
+            {"lr_scale": 1, **group, "lr": torch.zeros((), device=device)}
+            for group in network.parameter_groups()
+        ]
+        adam = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
+        self.optimizer = adam(groups, weight_decay=settings.weight_decay, fused=True)
+        self._rate = 0.0
+        self.set_rate(settings.lr)
         self._sums: dict[Hashable, tuple[list[str], Tensor]] = {}  # by phase: names, and sums
 
-    def step(self, batch: Batch, phase: Hashable) -> None:
-        with torch.autocast(self._device.type, torch.bfloat16, self._half, cache_enabled=False):
-            losses = self._network.losses(batch, phase)
-        stacked = torch.stack(list(losses.values()))
-        stacked.sum().backward()
-        self.optimizer.step()
-        if phase not in self._sums:
-            self._sums[phase] = list(losses), torch.zeros_like(stacked, dtype=torch.float32)
-        self._sums[phase][1].add_(stacked.detach())
+    def set_rate(self, rate: float) -> None:
+        if rate != self._rate:
+            self._rate = rate
+            for group in self.optimizer.param_groups:
+                group["lr"].fill_(rate * group["lr_scale"])
+
+    def step(self, parts: Batch, phase: Hashable, gather: Callable[[Batch], Batch] = dict) -> None:
+        """Train on the batch `gather(parts)`. A graph holds the gathering too."""
+        if self.half and phase not in self.checked:
+            self.checked.add(phase)
+            if fault := precision.bfloat16_fault(self._network, gather(parts), phase):
+                self.drop_half(fault)
+        try:
+            self._launch(parts, phase, gather)
+        except Exception as error:
+            if not self.half or is_out_of_memory(error):
+                raise
+            self.drop_half(one_line(error))
+            self._launch(parts, phase, gather)
+
+    def drop_half(self, fault: str) -> None:
+        notify(f"Training goes on in float32: bfloat16 failed ({fault}).")
+        self.half = False
 
     def take_loss_sums(self, phase: Hashable) -> dict[str, float]:
         """Each loss summed since the last call. This waits for the device."""
@@ -43,49 +63,27 @@ class Stepper:
         sums.zero_()
         return dict(zip(names, values, strict=True))
 
+    def _launch(self, parts: Batch, phase: Hashable, gather: Callable[[Batch], Batch]) -> None:
+        work = partial(self._update, phase=phase, gather=gather)
+        if self.graphs:
+            self.graphs.run(work, parts, (phase, gather, self.half))
+        else:
+            work(parts)
 
-class GraphStepper(Stepper):
-    """Launches a whole step at once. There is one graph for each phase and batch shape."""
-
-    def __init__(self, network: Network, settings: TrainSettings, device: torch.device) -> None:
-        super().__init__(network, settings, device)
-        self._stream = torch.cuda.Stream(device)
-        # Graphs may share memory in any order: what outlives a step was allocated before them.
-        self._pool = torch.cuda.graph_pool_handle()
-        self._seen: Counter[Hashable] = Counter()
-        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Batch]] = {}
-
-    def step(self, batch: Batch, phase: Hashable) -> None:
-        key = (phase, *(tensor.shape for tensor in batch.values()))
-        self._seen[key] += 1
-        if self._seen[key] <= _WARM_UP_STEPS:
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                super().step(batch, phase)
-            torch.cuda.current_stream().wait_stream(self._stream)
-            return
-        if key not in self._graphs:
-            self._graphs[key] = self._capture(batch, phase)
-        graph, inputs = self._graphs[key]
-        for name, tensor in batch.items():
-            inputs[name].copy_(tensor)
-        graph.replay()
-
-    def _capture(self, batch: Batch, phase: Hashable) -> tuple[torch.cuda.CUDAGraph, Batch]:
-        graph = torch.cuda.CUDAGraph()
-        inputs = {name: tensor.clone() for name, tensor in batch.items()}
+    def _update(self, parts: Batch, phase: Hashable, gather: Callable[[Batch], Batch]) -> None:
+        for group in self.optimizer.param_groups:  # torch wants it in a capture, and warns outside
+            group["capturable"] = bool(self.graphs and self.graphs.is_capturing)
         try:
-            # "thread_local" lets the prefetching threads pin memory meanwhile.
-            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
-                super().step(inputs, phase)
-        except RuntimeError as error:
-            raise UsageError(
-                f"This step cannot be captured as a CUDA graph ({str(error).splitlines()[0]}). "
-                "Run the command again with --set cuda_graphs=false; it resumes."
-            ) from error
-        return graph, inputs
+            names, losses = precision.stacked_losses(self._network, gather(parts), phase, self.half)
+            losses.sum().backward()
+            if self._clip_norm is not None:
+                nn.utils.clip_grad_norm_(self._network.parameters(), self._clip_norm)
+            self.optimizer.step()
+        finally:
+            self.optimizer.zero_grad()
+        if phase not in self._sums:
+            self._sums[phase] = names, torch.zeros_like(losses)
+        self._sums[phase][1].add_(losses.detach())
 
 
-def make_stepper(network: Network, settings: TrainSettings, device: torch.device) -> Stepper:
-    graphs = device.type == "cuda" and settings.cuda_graphs and network.capturable
-    return (GraphStepper if graphs else Stepper)(network, settings, device)
+make_stepper = Stepper

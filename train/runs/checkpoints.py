@@ -7,25 +7,33 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from torch import Tensor, nn
+from torch import Tensor
+from torch.optim import Optimizer
 
 from reelcache.features.common.errors import Error
 from reelcache.features.store.storage import TEMPORARY_PREFIX
-from reelcache.train.loop.optimizer import Optimizer
+from reelcache.train.interface import Network
 from reelcache.train.runs.folder import CHECKPOINTS, METRICS, Epoch, Run, best_epoch, weights_file
 
 _RESUME = f"{CHECKPOINTS}/resume.safetensors"
+_MOMENTS = {"exp_avg": "mean", "exp_avg_sq": "square", "step": "steps"}  # Adam's names, and ours
 
 
 def save_epoch(
-    run: Run, network: nn.Module, optimizer: Optimizer | None, history: list[Epoch]
+    run: Run, network: Network, optimizer: Optimizer | None, history: list[Epoch]
 ) -> None:
     """In an order that a kill may cut anywhere. The final epoch needs no `optimizer`."""
-    weights = _on_host(network.state_dict())
+    weights = _on_host(network.saved_state())
     if best_epoch(history) == len(history):
         run.write_bytes(weights_file(len(history)), save(weights))
     if optimizer is not None:
-        state = weights | _on_host(optimizer.state_dict())
+        state = weights | _on_host(
+            {
+                f"{name}/{_MOMENTS[part]}": tensor
+                for name, weight in network.named_parameters()
+                for part, tensor in optimizer.state.get(weight, {}).items()
+            }
+        )
         run.write_bytes(_RESUME, save(state, {"history": json.dumps(history)}))
     run.write(METRICS, {"epochs": history})
     needed = {run.weights_path, run.folder / _RESUME if optimizer else None}
@@ -34,19 +42,22 @@ def save_epoch(
             path.unlink()
 
 
-def resume(run: Run, network: nn.Module, optimizer: Optimizer) -> list[Epoch]:
+def resume(run: Run, network: Network, optimizer: Optimizer) -> list[Epoch]:
     """Restore both to the end of the last saved epoch, and return the epochs so far."""
     path = run.folder / _RESUME
     if not path.exists():
         return []
     tensors, metadata = _read(path)
-    optimizer.load_state_dict({name: tensors.pop(name) for name in optimizer.state_dict()})
+    for name, weight in network.named_parameters():
+        if f"{name}/steps" in tensors:
+            state = {part: tensors.pop(f"{name}/{ours}") for part, ours in _MOMENTS.items()}
+            optimizer.state[weight] = {part: t.to(weight.device) for part, t in state.items()}
     _load(network, tensors, path)
     history: list[Epoch] = json.loads(metadata["history"])
     return history
 
 
-def load_best(run: Run, network: nn.Module) -> None:
+def load_best(run: Run, network: Network) -> None:
     _load(network, _read(run.weights_path)[0], run.weights_path)
 
 
@@ -67,9 +78,11 @@ def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         raise Error(f"Cannot read {path}: {error}. Copy the run again, or train anew.") from None
 
 
-def _load(network: nn.Module, weights: Mapping[str, Tensor], path: Path) -> None:
+def _load(network: Network, weights: Mapping[str, Tensor], path: Path) -> None:
     try:
-        network.load_state_dict(weights)
+        built = network.state_dict()
+        unsaved = {name: built[name] for name in built.keys() - network.saved_state().keys()}
+        network.load_state_dict({**unsaved, **weights})
     except RuntimeError as error:
         detail = " ".join(str(error).split())[:300]
         raise Error(f"{path} does not fit the network that run.json describes: {detail}") from None

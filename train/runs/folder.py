@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NotRequired, Self
 from urllib.parse import quote
 
 from pydantic import BaseModel, BeforeValidator, PlainSerializer, TypeAdapter, ValidationError
@@ -38,6 +38,7 @@ class Epoch(TypedDict):
     accuracy: float | None  # on the rows that choose the epoch
     seconds: float
     data_wait_seconds: float
+    bfloat16: NotRequired[bool]  # only where it was asked for: whether it was kept
 
 
 _HISTORY = TypeAdapter(list[Epoch])

@@ -1,0 +1,79 @@
+"""Whether a network can be trained in bfloat16."""
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor, nn
+
+from reelcache.train.interface import Batch, Network
+from reelcache.train.loop.machine import one_line
+
+# How far from float32's, as a share of it. Sound networks stay under a tenth of each limit, and
+# what rounding breaks is out by orders of magnitude.
+_LOSS_LIMIT = 0.1
+_GRADIENT_LIMIT = 0.5
+
+
+def wants_bfloat16(precision: str, device: torch.device) -> bool:
+    if precision == "auto":
+        return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return precision == "bfloat16"
+
+
+def stacked_losses(
+    network: Network, batch: Batch, phase: Hashable, half: bool
+) -> tuple[list[str], Tensor]:
+    # Cached casts would outlive a graph's capture.
+    with torch.autocast(batch["answer"].device.type, torch.bfloat16, half, cache_enabled=False):
+        losses = network.losses(batch, phase)
+    return list(losses), torch.stack(list(losses.values())).float()
+
+
+def bfloat16_fault(network: Network, batch: Batch, phase: Hashable) -> str | None:
+    """How a step differs from float32's, if it does. Weights, buffers and seeds stay as they are.
+
+    A GPU draws other random numbers for another type, so what another seed changes is allowed.
+    """
+    rows = max(8, len(batch["answer"]) // 2)  # float32 takes twice the memory
+    batch = {name: tensor[:rows] for name, tensor in batch.items()}
+    loss, gradients = trial_step(network, batch, phase, half=False)
+    noise = distance(trial_step(network, batch, phase, half=False, seed=1)[1], gradients)
+    try:
+        half_loss, half_gradients = trial_step(network, batch, phase, half=True)
+    except Exception as error:
+        return one_line(error)
+    if not abs(half_loss - loss) <= (_LOSS_LIMIT + noise) * max(1, abs(loss)):
+        return f"its loss is {half_loss:.3g}, and float32's {loss:.3g}"
+    if not (off := distance(half_gradients, gradients)) <= _GRADIENT_LIMIT + 2 * noise:
+        return f"its gradients are {off:.0%} off float32's"
+    return None
+
+
+def trial_step(
+    network: Network, batch: Batch, phase: Hashable, half: bool, seed: int = 0
+) -> tuple[float, list[Tensor]]:
+    """The loss and its gradients, without dropout, and leaving no trace."""
+    device = batch["answer"].device
+    buffers = [(buffer, buffer.clone()) for buffer in network.buffers()]
+    dropouts = [m for m in network.modules() if isinstance(m, nn.Dropout) and m.training]
+    weights = [weight for weight in network.parameters() if weight.requires_grad]
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            for dropout in dropouts:
+                dropout.eval()
+            loss = stacked_losses(network, batch, phase, half)[1].sum()
+            loss.backward()
+        return loss.item(), [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
+    finally:
+        network.zero_grad()
+        for dropout in dropouts:
+            dropout.train()
+        for buffer, before in buffers:
+            buffer.copy_(before)
+
+
+def distance(gradients: list[Tensor], reference: list[Tensor]) -> float:
+    """As a share of the reference's length."""
+    apart = torch.stack([torch.dist(a, b) for a, b in zip(gradients, reference, strict=True)])
+    return float(apart.norm() / nn.utils.get_total_norm(reference).clamp(min=1e-6))
