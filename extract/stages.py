@@ -9,11 +9,11 @@ from typing import Any
 from reelcache.extract.extractor import Extractor, Pretrained
 from reelcache.extract.items import Job, MediaItem, Outcome, Reads, item_key
 from reelcache.extract.registry import Entry, build_extractor
-from reelcache.extract.weights.library import RANDOM, DownloadNeeded, Library, Weights
 from reelcache.features.annotations import Per, Text
 from reelcache.features.common.digests import remembered_digest
 from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.hashing import digest_json
+from reelcache.features.weights.library import RANDOM, DownloadNeeded, Library, Weights
 
 __all__ = ["Job", "MediaItem", "Outcome", "Stage", "resolve_stages", "stages_without_weights"]
 

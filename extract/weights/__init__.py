@@ -1,1 +1,1 @@
-"""Finds, downloads and reads networks' files."""
+"""Moved to `features.weights`."""

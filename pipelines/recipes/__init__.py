@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from reelcache.extract.registry import build_extractor, find_extractor
-from reelcache.extract.weights.library import RANDOM
 from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.common.settings import Settings, read_yaml
+from reelcache.features.weights.library import RANDOM
 
 Spec: TypeAlias = dict[str, Any]
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from reelcache.extract.stages import MediaItem, resolve_stages
-from reelcache.extract.weights import library as weights_module
 from reelcache.features.annotations import MediaFiles, Text
 from reelcache.features.common.errors import Error
+from reelcache.features.weights import library as weights_module
 from reelcache.pipelines.recipes import load_recipe
 
 # A change here throws away every user's cached rows of that stage.

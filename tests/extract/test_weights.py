@@ -15,9 +15,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from reelcache.extract.extractors import torchvision_files
 from reelcache.extract.extractors.motion import torchvision_motion
 from reelcache.extract.stages import resolve_stages, stages_without_weights
-from reelcache.extract.weights import torchvision_files
 from reelcache.features.annotations import Text
 from reelcache.features.common.errors import Error
 from reelcache.pipelines.recipes import load_recipe

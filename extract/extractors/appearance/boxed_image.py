@@ -10,10 +10,10 @@ from reelcache.extract.extractors.appearance.image_model import load_image_model
 from reelcache.extract.extractors.frames import Pixels, ReadsFrames, SquareNetwork
 from reelcache.extract.media.requests import FrameRequest, ShortSide
 from reelcache.extract.media.sampling import Spread
-from reelcache.extract.weights.library import Library, Weights
 from reelcache.features.annotations import Box
 from reelcache.features.common.errors import MediaError
 from reelcache.features.common.rows import Array, Row
+from reelcache.features.weights.library import Library, Weights
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runtime

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from reelcache.extract.extractor import Pretrained
 from reelcache.extract.extractors.frames import Mean, SquareNetwork, Std
-from reelcache.extract.weights.hub import PROCESSOR_FILES
-from reelcache.extract.weights.library import Library, Weights, is_folder
+from reelcache.features.weights.hub import PROCESSOR_FILES
+from reelcache.features.weights.library import Library, Weights, is_folder
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runtime

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from reelcache.extract.extractors.pixels import Normalize, square_side
-from reelcache.extract.weights.checkpoints import fill_from, read_tensors
-from reelcache.extract.weights.library import CHECKPOINT, Weights
 from reelcache.features.common.errors import UsageError
+from reelcache.features.weights.checkpoints import fill_from, read_tensors
+from reelcache.features.weights.library import CHECKPOINT, Weights
 
 
 class ImageEncoder(nn.Module):
@@ -92,7 +92,7 @@ def _transformers(
 ) -> tuple[ImageEncoder, int]:
     from transformers import AutoImageProcessor
 
-    from reelcache.extract.weights.transformers_files import load_companion, load_model
+    from reelcache.features.weights.transformers_files import load_companion, load_model
 
     if weights.json("config.json").get("model_type") == "vit_mae":
         raise UsageError("it hides random patches; use timm/vit_base_patch16_224.mae instead.")

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 from reelcache.extract.extractor import Sample
 from reelcache.extract.extractors.audio.sound import ReadsSound, at_least, mean_over_time
 from reelcache.extract.media.requests import SoundRequest
-from reelcache.extract.weights.hub import PROCESSOR_FILES
-from reelcache.extract.weights.library import Library, Weights
 from reelcache.features.common.rows import Row
+from reelcache.features.weights.hub import PROCESSOR_FILES
+from reelcache.features.weights.library import Library, Weights
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runner, Runtime

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AutoFeatureExtractor
 
-from reelcache.extract.weights.library import Weights
-from reelcache.extract.weights.transformers_files import load_companion, load_model
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
+from reelcache.features.weights.library import Weights
+from reelcache.features.weights.transformers_files import load_companion, load_model
 
 
 class AudioNetwork(nn.Module):

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, ClassVar
 
 from reelcache.extract.extractors.frames import EncodesClips, SquareNetwork
-from reelcache.extract.weights.library import Library, Weights
-from reelcache.extract.weights.torchvision_files import locate_torchvision
+from reelcache.extract.extractors.torchvision_files import locate_torchvision
+from reelcache.features.weights.library import Library, Weights
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runtime

@@ -7,8 +7,8 @@ from torchvision import models
 from torchvision.ops import Permute
 
 from reelcache.extract.extractors.pixels import ClipEncoder, Normalize
-from reelcache.extract.weights.checkpoints import fill
-from reelcache.extract.weights.library import Weights
+from reelcache.features.weights.checkpoints import fill
+from reelcache.features.weights.library import Weights
 
 
 def build_video_network(name: str, weights: Weights) -> tuple[ClipEncoder, int]:

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, ClassVar
 
 from reelcache.extract.extractors.frames import EncodesClips, SquareNetwork
-from reelcache.extract.weights.hub import PROCESSOR_FILES
-from reelcache.extract.weights.library import Library, Weights
 from reelcache.features.common.errors import UsageError
+from reelcache.features.weights.hub import PROCESSOR_FILES
+from reelcache.features.weights.library import Library, Weights
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runtime

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from transformers import AutoImageProcessor, AutoVideoProcessor
 
 from reelcache.extract.extractors.pixels import ClipEncoder, Normalize, square_side
-from reelcache.extract.weights.library import Weights
-from reelcache.extract.weights.transformers_files import load_companion, load_model
 from reelcache.features.common.errors import UsageError
+from reelcache.features.weights.library import Weights
+from reelcache.features.weights.transformers_files import load_companion, load_model
 
 
 class _Trunk(nn.Module):

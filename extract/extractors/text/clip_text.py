@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from reelcache.extract.extractors.text.encoder import TextEncoder, TextModel
-from reelcache.extract.weights.library import Weights
 from reelcache.features.annotations import Text
 from reelcache.features.common.rows import Row
+from reelcache.features.weights.library import Weights
 
 if TYPE_CHECKING:
     from tokenizers import Encoding

@@ -7,11 +7,11 @@ import numpy as np
 
 from reelcache.extract.extractor import Pretrained, Sample
 from reelcache.extract.items import Result
-from reelcache.extract.weights.hub import TOKENIZER_FILES
-from reelcache.extract.weights.library import Library, Weights
 from reelcache.features.annotations import Text
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array, Failure, Row
+from reelcache.features.weights.hub import TOKENIZER_FILES
+from reelcache.features.weights.library import Library, Weights
 
 if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer

@@ -6,8 +6,8 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from transformers import AutoTokenizer
 
-from reelcache.extract.weights.library import Weights
-from reelcache.extract.weights.transformers_files import load_companion, load_model
+from reelcache.features.weights.library import Weights
+from reelcache.features.weights.transformers_files import load_companion, load_model
 
 
 class _TokenEncoder(nn.Module):

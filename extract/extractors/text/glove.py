@@ -11,9 +11,9 @@ import numpy as np
 from reelcache.extract.extractor import Pretrained, Sample
 from reelcache.extract.extractors.text.encoder import text_row
 from reelcache.extract.items import Result
-from reelcache.extract.weights.library import CHECKPOINT, Library, Weights
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array, Failure
+from reelcache.features.weights.library import CHECKPOINT, Library, Weights
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runtime

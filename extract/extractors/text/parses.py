@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from reelcache.extract.extractor import Pretrained, Sample
-from reelcache.extract.weights.library import Library, Weights
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Row
+from reelcache.features.weights.library import Library, Weights
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runtime

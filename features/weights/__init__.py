@@ -1,0 +1,1 @@
+"""Finds, downloads and reads networks' files. Only the functions that read them import torch."""

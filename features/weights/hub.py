@@ -1,0 +1,121 @@
+"""Checkouts of Hugging Face repositories. What is on disk is found without the network."""
+
+import json
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*.model", "*_tokens*.json")
+PROCESSOR_FILES = ("*processor_config.json",)
+
+_CONFIG = "config.json"
+# In the order that transformers prefers them: a layout's first file, and its shards.
+_TENSOR_LAYOUTS = (
+    ("model.safetensors",),
+    ("model.safetensors.index.json", "model*.safetensors"),
+    ("pytorch_model.bin",),
+    ("pytorch_model.bin.index.json", "pytorch_model-*.bin"),
+)
+
+
+class HubError(Exception):
+    """The hub cannot be reached, or refuses."""
+
+
+class Wanted(NamedTuple):
+    """Which of a model's files a stage reads. The same rule serves hub and local folders."""
+
+    companions: tuple[str, ...]
+    tensors: bool
+
+    def among(self, names: Iterable[str]) -> list[str]:
+        names = set(names)
+        layout = next((layout for layout in _TENSOR_LAYOUTS if layout[0] in names), ())
+        patterns = (_CONFIG, *self.companions, *(layout if self.tensors else ()))
+        return sorted(
+            name
+            for name in names
+            if any(name.count("/") == p.count("/") and fnmatchcase(name, p) for p in patterns)
+        )
+
+    def lacking(self, names: list[str]) -> str | None:
+        if _CONFIG not in names:
+            return _CONFIG
+        if self.tensors and not any(layout[0] in names for layout in _TENSOR_LAYOUTS):
+            return "model.safetensors or pytorch_model.bin"
+        return None
+
+
+class Checkout(NamedTuple):
+    repository: str
+    commit: str
+    names: list[str]  # all the repository's files, downloaded or not
+
+    @property
+    def folder(self) -> Path:
+        return _repository_folder(self.repository) / "snapshots" / self.commit
+
+
+def is_repository_name(name: str) -> bool:
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name))
+
+
+def files_under(folder: Path) -> list[str]:
+    paths = (*folder.glob("*"), *folder.glob("*/*"))
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+
+
+def on_disk(repository: str, revision: str, wanted: Wanted) -> Checkout | None:
+    """The checkout, if an earlier `download` shows that none of its wanted files is missing."""
+    try:
+        checkout = Checkout(*json.loads(_listing(repository, revision).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+    complete = all((checkout.folder / name).is_file() for name in wanted.among(checkout.names))
+    return checkout if complete else None
+
+
+def download(repository: str, revision: str, wanted: Wanted) -> Checkout:
+    from huggingface_hub import hf_hub_download, model_info
+
+    try:
+        info = model_info(repository, revision=revision, timeout=30)
+        checkout = Checkout(repository, str(info.sha), [f.rfilename for f in info.siblings or ()])
+        for name in wanted.among(checkout.names):
+            hf_hub_download(repository, name, revision=checkout.commit)
+    except Exception as error:  # the client's errors share no base class across its versions
+        if found := _fetched_by_others(repository, revision, wanted):
+            return found
+        raise HubError(str(error).strip().partition("\n")[0].rstrip(".")) from error
+    with suppress(OSError):  # a read-only cache costs a request, never the run
+        for alias in {revision, checkout.commit}:
+            listing = _listing(repository, alias)
+            listing.parent.mkdir(parents=True, exist_ok=True)
+            listing.write_text(json.dumps(checkout))
+    return checkout
+
+
+def _fetched_by_others(repository: str, revision: str, wanted: Wanted) -> Checkout | None:
+    """Without a network, what transformers or `hf download` left in the cache has to do."""
+    if _listing(repository, revision).exists():
+        return None  # we know that files are missing
+    reference = _repository_folder(repository) / "refs" / revision
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    names = files_under(Checkout(repository, commit, []).folder)
+    return None if wanted.lacking(names) else Checkout(repository, commit, names)
+
+
+def _repository_folder(repository: str) -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
+
+
+def _listing(repository: str, revision: str) -> Path:
+    from huggingface_hub.constants import HF_ASSETS_CACHE
+
+    return Path(HF_ASSETS_CACHE) / "reelcache" / f"{quote(f'{repository}@{revision}', '')}.json"
