@@ -15,7 +15,7 @@ from benchmarks.harness import Comparison, compare
 from reelcache.features.annotations import Annotations, Media, Question
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.training import train_model
-from reelcache.train.loop.fitting import epoch_batches, seed_epoch
+from reelcache.train.loop.schedule import epoch_batches, seed_epoch
 from reelcache.train.runs.folder import Run
 
 _SIZES = {"train": (1224, 11044), "val": (150, 1192), "test": (152, 1164)}  # objects, questions

@@ -63,14 +63,15 @@ def train_runs(
 
     from reelcache.train.experiment import Experiment
 
-    experiment = Experiment(model, opened, dataset, values)
+    before = earlier[0].record if earlier else None
+    experiment = Experiment(model, opened, dataset, values, earlier=before)
     first = experiment.settings.seed
     record = experiment.record(first)
     by_seed = seeds > 1 or any(run.folder != out for run in earlier)
     for run in earlier:
         _check_same(run, experiment.record(run.settings["seed"]) if by_seed else record)
     if earlier and earlier[0].pin != record.pin:  # two copies of a row may differ slightly
-        experiment = Experiment(model, opened, dataset, values, earlier[0].pin)
+        experiment = Experiment(model, opened, dataset, values, earlier[0].pin, before)
     for warning in experiment.warnings:
         notify(f"WARNING: {warning}")
 
@@ -145,9 +146,10 @@ def _check_same(run: Run, wanted: RunRecord) -> None:
     if found.model != wanted.model:
         raise UsageError(f"{run.folder} holds a run of {found.model}. {_WAY_OUT}")
     changed = [
-        f"{key}={found.settings.get(key)} there and {value} here"
+        f"{key}={found.settings.get(key, 'unset')} there and {value} here"
         for key, value in wanted.settings.items()
         if key not in MACHINE_SETTINGS and value != found.settings.get(key)
+        if key in found.settings or key in (wanted.named or ())
     ]
     if changed:
         raise UsageError(

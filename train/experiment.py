@@ -1,7 +1,7 @@
 """A model on a dataset: checked, split, loaded once, and trained for each seed."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from reelcache.train.runs.checkpoints import load_best
 from reelcache.train.runs.folder import Run, RunRecord
 from reelcache.train.runs.inference import explain_stored
 from reelcache.train.runs.scored import Scored
+from reelcache.train.settings import MACHINE_SETTINGS, TrainSettings
 
 _EXPLAINED = 12  # of the worst mistakes, and as many other rows
 
@@ -38,13 +39,17 @@ class Experiment:
         dataset: str,
         values: Mapping[str, Any],
         pin: Mapping[str, Any] | None = None,
+        earlier: RunRecord | None = None,
     ) -> None:
         self._name, self._store = model, store
         self._data = data = store.dataset(dataset, pin)
         self._model = registry.create_model(model, values, data.annotations.kind)
         files = registry.code_files(model)
         self._code = [(str(file.absolute()), registry.code_digest(file)) for file in files]
-        self.settings = settings = self._model.settings
+        self._named = sorted(values)
+        if earlier and earlier.model == model:
+            self._inherit(earlier, values)
+        settings = self.settings
         self._device = find_device(settings.device)
         questions = self._model.questions(data.annotations)
         report_split = check_roles(questions, settings)
@@ -65,15 +70,32 @@ class Experiment:
         self._missing: coverage.Gaps = {}
         self._questions = self._complete(questions, report_split)
         self._splits = make_splits(self._questions, settings, report_split)
+        if not earlier:
+            derived = self._model.derived_settings(self._splits.train, self._index)
+            self._change({key: value for key, value in derived.items() if key not in values})
         self._weights_N = self._model.sampling_weights(self._splits.train, data.annotations)
         self._train = Batches(self._splits.train, self._inputs, data, self._index, self._device)
         self._build(settings.seed)  # a backbone may refuse these shapes
+
+    @property
+    def settings(self) -> TrainSettings:
+        return self._model.settings
+
+    def _change(self, values: Mapping[str, Any]) -> None:
+        self._model.settings = self.settings.parse(self.settings.model_dump() | values, "training")
+
+    def _inherit(self, earlier: RunRecord, values: Mapping[str, Any]) -> None:
+        """What no one named stays as it was, though defaults have changed since."""
+        named = {*values, *(earlier.named or ()), *MACHINE_SETTINGS, "seed"}
+        before = self.settings.parse(earlier.settings, "the run's").model_dump()
+        self._change({key: value for key, value in before.items() if key not in named})
 
     def record(self, seed: int) -> RunRecord:
         return RunRecord(
             model=self._name,
             code=self._code,
             settings={**self.settings.model_dump(mode="json"), "seed": seed},
+            named=self._named,
             kind=self._data.annotations.kind,
             store=self._store.location,
             dataset=self._data.name,
@@ -99,11 +121,18 @@ class Experiment:
 
         with on_device(self._device):
             if len(run.history) < settings.epochs:
-                network = fit(run, build, settings, *self._loaded, self._weights_N)
+                train, rows = self._loaded
+                select = partial(self._selection_accuracy, rows) if rows else None
+                lengths_N = self._model.batch_lengths(train.questions)
+                network, _ = fit(run, build, settings, train, select, self._weights_N, lengths_N)
             else:
                 network = build()
             load_best(run, network)
             self._finish(run, network)
+
+    def _selection_accuracy(self, rows: Batches, network: Network) -> float:
+        scored = score(network, rows, self._data.annotations.kind, self.settings.batch_size)
+        return network.calibrate(scored).accuracy()
 
     def _build(self, seed: int) -> Network:
         torch.manual_seed(seed)
@@ -154,7 +183,8 @@ class Experiment:
             keys = self._data.keys(stage)
             ids = (id for question in self._questions for id in ids_read(question, record.per))
             rows[stage] = [record.fingerprint, digest_json([keys.get(id) for id in ids])]
-        questions = [question._replace(origin="") for question in self._questions]
+        # Later fields count only where they are set, so that the digests of format 1 hold.
+        questions = [[*q[:7], "", *filter(None, q[8:])] for q in self._questions]
         return digest_json([questions, rows])
 
     def _score(self, network: Network, questions: Sequence[Question]) -> Scored:

@@ -47,13 +47,14 @@ class Input:
     `arrays` name stored arrays, such as "text" or "objects.mask". `convert(item, *arrays)` makes
     the row from them, once if the table fits in memory; `item` is the `Text` or the media id. An
     input per text may also name arrays of its question's video. A ragged row must stay as long
-    as the first of its arrays.
+    as the first of its arrays, unless it is `resized` or has none.
     """
 
     arrays: tuple[str, ...]
     per: Per = "media"
     convert: Callable[..., Array] | None = None
     ragged: bool = False
+    resized: bool = False  # `convert` decides the length; all rows are made at once, and kept
     training_only: bool = False  # left out when scoring; given to `explain` where it is at hand
     may_be_absent: bool = False  # an absent row is no gap, and reads as an array of length 0
 
@@ -128,6 +129,14 @@ class Model(ABC):
     def sampling_weights(self, questions: Sequence[Question], data: Annotations) -> Array | None:
         """How often to draw each training row. None draws each once an epoch."""
         return None
+
+    def batch_lengths(self, questions: Sequence[Question]) -> Array | None:
+        """A length for each training row, if batches should hold like lengths."""
+        return None
+
+    def derived_settings(self, training: Sequence[Question], stages: Stages) -> dict[str, Any]:
+        """Defaults that follow the data, for a new run. They must not change `inputs`."""
+        return {}
 
     def warnings(self, stages: Stages) -> list[str]:
         """What every result must say, such as that a stand-in was used."""

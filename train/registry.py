@@ -14,6 +14,7 @@ from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.hashing import digest_bytes
 from reelcache.features.common.user_code import run_file
 from reelcache.train.interface import Family, Model
+from reelcache.train.runs.folder import RunRecord
 
 _FAMILIES = {"choices": "reelcache.train.videoqa.models", "pairs": "reelcache.train.pacs.models"}
 _TASKS = {"choices": "multiple-choice questions on one video", "pairs": "questions on two objects"}
@@ -41,6 +42,13 @@ def create_model(
         for part in parts
     ]
     return family.create(method, backbones, values, kind)
+
+
+def restore_model(record: RunRecord, files: Sequence[Path] | None = None) -> Model:
+    """A run's model. A setting that came after the run has its class's default, not a recipe's."""
+    model = create_model(record.model, record.settings, record.kind, files)
+    model.settings = model.settings.parse(record.settings, "the run's")
+    return model
 
 
 def code_files(name: str) -> list[Path]:

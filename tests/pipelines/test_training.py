@@ -291,7 +291,7 @@ def test_a_run_of_own_code_runs_it_only_for_who_trusts_it(store, tmp_path, monke
 @pytest.mark.parametrize(
     ("file", "damage", "message"),
     [
-        ("run.json", lambda data: data.replace(b'"format": 1', b'"format": 2'), "Upgrade"),
+        ("run.json", lambda data: data.replace(b'"format": 2', b'"format": 3'), "Upgrade"),
         ("run.json", lambda data: data.replace(b'"pin"', b'"pn"'), "damaged"),
         ("run.json", lambda data: data.replace(b'"width": 16', b'"width": 8'), "does not fit"),
         ("metrics.json", lambda data: data.replace(b'"accuracy"', b'"a"'), "damaged"),

@@ -15,7 +15,8 @@ from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError
 from reelcache.pipelines.training import evaluate
 from reelcache.train.data.splits import check_roles, make_splits
-from reelcache.train.loop.fitting import NonFiniteError, epoch_batches, learning_rate
+from reelcache.train.loop.fitting import NonFiniteError
+from reelcache.train.loop.schedule import epoch_batches, learning_rate
 from reelcache.train.pacs.networks import Cfpacr
 from reelcache.train.runs.folder import Run
 from reelcache.train.settings import TrainSettings

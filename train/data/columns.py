@@ -82,8 +82,15 @@ class Column:
         self._ids = [
             own_ids if stages[stage_of(name)].per == spec.per else owners for name in spec.arrays
         ]
+        self._first_ids = self._ids[0] if self._ids else own_ids
+        self._made: list[Array] | None = None
+        if spec.resized or not spec.arrays:
+            self._made = self._rows(np.arange(len(own_ids)))
         # How many entries of `shape` each row takes.
-        self.lengths = self._lengths(0, own_ids) if spec.ragged else np.ones(len(own_ids), np.int64)
+        self.lengths = np.ones(len(own_ids), np.int64)
+        if spec.ragged:
+            made = self._made
+            self.lengths = np.array([*map(len, made)]) if made else self._lengths(0, own_ids)
         # The longest row, since an absent one does not tell its width.
         longest = self.lengths.argmax(0, keepdims=True)
         stored_bytes = sum(rows[0].nbytes for rows in self._stored(longest))
@@ -101,7 +108,7 @@ class Column:
         positions = positions[self.lengths[positions] > 0]
         for start in range(0, len(positions), self._block_rows):
             block = positions[start : start + self._block_rows]
-            ids = [self._ids[0][position] for position in block]
+            ids = [self._first_ids[position] for position in block]
             if self.spec.convert is None:
                 lengths = self._arrays[0].lengths(ids)
                 flat = self._arrays[0].concatenated(ids)
@@ -113,12 +120,14 @@ class Column:
             if (lengths != expected).any():
                 odd = ids[(lengths != expected).argmax()]
                 raise UsageError(
-                    f"This model needs every row of {self.spec.arrays[0]} to have the shape "
-                    f"{self.shape}, and that of {odd} differs."
+                    f"This model needs every row of {' and '.join(self.spec.arrays)} to have the "
+                    f"shape {self.shape}, and that of {odd} differs."
                 )
             yield flat.reshape(-1, *self.shape)
 
     def _rows(self, positions: Array) -> list[Array]:
+        if self._made:
+            return [self._made[position] for position in positions]
         arrays = self._stored(positions)
         if self.spec.convert is None:
             return arrays[0]

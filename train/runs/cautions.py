@@ -1,14 +1,39 @@
 """What a reader of a result must know about the features behind it."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PurePosixPath
 from typing import Any
 
-from reelcache.features.annotations import Annotations
+from reelcache.features.annotations import Annotations, Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.hashing import digest_json
 from reelcache.train.data.splits import labelled
 from reelcache.train.interface import Stages
 from reelcache.train.settings import TrainSettings
+
+_WORDING = 12  # hex digits
+
+
+def seen_digests(questions: Iterable[Question], annotations: Annotations) -> list[str]:
+    """What a tuned encoder records of its questions: each one's wording, and its videos' names."""
+    return sorted({_digest(question, annotations) for question in questions})
+
+
+def _digest(question: Question, annotations: Annotations) -> str:
+    words = [" ".join(text.casefold().split()) for text in (question.text, *question.choices)]
+    names = sorted(PurePosixPath(annotations.media[id].path or id).stem for id in question.media)
+    return digest_json([words[0], sorted(words[1:])])[:_WORDING] + digest_json(names)[:6]
+
+
+def _saw_any(seen: Sequence[str], annotations: Annotations, split: str) -> bool:
+    """A wording that occurs once, there and here, is one question even if its video was renamed."""
+    digests = {q.id: _digest(q, annotations) for q in annotations.questions.values()}
+    there, here = (Counter(d[:_WORDING] for d in side) for side in (seen, digests.values()))
+    asked = {digests[question.id] for question in labelled(annotations.split(split))}
+    return not asked.isdisjoint(seen) or any(
+        there[digest[:_WORDING]] == here[digest[:_WORDING]] == 1 for digest in asked
+    )
 
 
 def refuse_tuned_split(stages: Stages, annotations: Annotations, split: str) -> None:
@@ -23,6 +48,10 @@ def refuse_tuned_split(stages: Stages, annotations: Annotations, split: str) -> 
 def tuned_stage(stages: Stages, annotations: Annotations, split: str) -> str | None:
     """The stage whose encoder is known to have seen the answers of `split`."""
     for stage, tuning in _tunings(stages):
+        if "seen" in tuning:
+            if _saw_any(tuning["seen"], annotations, split):
+                return stage
+            continue
         ids = sorted(question.id for question in labelled(annotations.split(split)))
         is_published = annotations.kind in ("nextqa", "causal-vidqa")
         if tuning.get("ids_digest") == digest_json(ids) or (
@@ -45,7 +74,7 @@ def feature_warnings(
         f"The {stage} encoder was TUNED ON A SPLIT NAMED {split}. If that shared questions with "
         "this one, this accuracy is too high."
         for stage, tuning in _tunings(stages)
-        if _same_name(tuning, annotations, split)
+        if "seen" not in tuning and _same_name(tuning, annotations, split)
     ]
     selecting = settings.select_split or (settings.holdout and settings.train_split)
     if selecting and (stage := tuned_stage(stages, annotations, selecting)):

@@ -1,12 +1,16 @@
-"""A run's weights, and the state from which it resumes. Both are safetensors files."""
+"""What an epoch leaves in the run's folder: weights, the state to resume from, and curves."""
 
+import io
 import json
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -16,6 +20,7 @@ from reelcache.train.interface import Network
 from reelcache.train.runs.folder import CHECKPOINTS, METRICS, Epoch, Run, best_epoch, weights_file
 
 _RESUME = f"{CHECKPOINTS}/resume.safetensors"
+_EVENTS = "events.out.tfevents.0.reelcache"
 _MOMENTS = {"exp_avg": "mean", "exp_avg_sq": "square", "step": "steps"}  # Adam's names, and ours
 
 
@@ -24,6 +29,7 @@ def save_epoch(
 ) -> None:
     """In an order that a kill may cut anywhere. The final epoch needs no `optimizer`."""
     weights = _on_host(network.saved_state())
+    run.write_bytes(_EVENTS, _events(history))
     if best_epoch(history) == len(history):
         run.write_bytes(weights_file(len(history)), save(weights))
     if optimizer is not None:
@@ -59,6 +65,27 @@ def resume(run: Run, network: Network, optimizer: Optimizer) -> list[Epoch]:
 
 def load_best(run: Run, network: Network) -> None:
     _load(network, _read(run.weights_path)[0], run.weights_path)
+
+
+def _events(history: list[Epoch]) -> bytes:
+    """The curves for TensorBoard. torch's SummaryWriter appends, and so would follow a link."""
+    file, clock = io.BytesIO(), time.time() - sum(epoch["seconds"] for epoch in history)
+    writer = RecordWriter(file)
+    writer.write(Event(wall_time=clock, file_version="brain.Event:2").SerializeToString())
+    for epoch in history:
+        clock += epoch["seconds"]
+        scalars = {
+            "loss/total": epoch["loss"],
+            **{f"loss/{name}": value for name, value in epoch["losses"].items()},
+            "selection/accuracy": epoch["accuracy"],
+            "lr": epoch["lr"],
+        }
+        event = Event(wall_time=clock, step=epoch["epoch"])
+        for tag, value in scalars.items():
+            if value is not None:
+                event.summary.value.add(tag=tag, simple_value=value)
+        writer.write(event.SerializeToString())
+    return file.getvalue()
 
 
 def _on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -19,7 +19,7 @@ from reelcache.features.store import Dataset, StageRecord, Store
 from reelcache.features.store.storage import LocalStorage
 from reelcache.train.runs.scored import Scored
 
-FORMAT = 1
+FORMAT = 2
 RECORD = "run.json"
 METRICS = "metrics.json"
 RESULT = "result.json"  # written last: a run that has it is finished
@@ -56,6 +56,7 @@ class RunRecord(BaseModel):
     model: str
     code: list[tuple[str, str]]  # the path and digest of each of the user's own files
     settings: dict[str, Any]
+    named: list[str] | None = None  # the settings that the user gave; format 1 does not say
     kind: Kind
     store: str
     dataset: str
@@ -165,6 +166,12 @@ def run_folders(folder: Path) -> list[Path]:
         return [folder]
     matches = (_SEED_FOLDER.fullmatch(path.parent.name) for path in folder.glob(f"*/{RECORD}"))
     return [seed_folder(folder, seed) for seed in sorted(int(m[1]) for m in matches if m)]
+
+
+def runs_under(folder: str | Path) -> list[Run]:
+    """Every run in `folder`, however deep, as a sweep's are."""
+    paths = sorted(Path(folder).rglob(RECORD))
+    return [Run.open(path.parent) for path in paths] or Run.open_all(folder)
 
 
 def seed_folder(folder: Path, seed: int) -> Path:

@@ -17,7 +17,7 @@ from reelcache.train.data.splits import by_split, check_roles
 from reelcache.train.interface import Batch, Input, Model, Network, Stages
 from reelcache.train.loop.fitting import score
 from reelcache.train.loop.machine import find_device, on_device
-from reelcache.train.registry import create_model, trusted_files
+from reelcache.train.registry import restore_model, trusted_files
 from reelcache.train.runs import cautions
 from reelcache.train.runs.checkpoints import load_best
 from reelcache.train.runs.folder import Run, best_epoch
@@ -101,7 +101,7 @@ def evaluate_run(
 def load_run(run: Run, code: Sequence[str | Path] | None = None) -> tuple[Model, Network]:
     """The run's model, and its network at the best epoch, on the CPU and ready to score."""
     files = trusted_files(run.record.code, code or ())
-    model = create_model(run.model, run.settings, run.kind, files)
+    model = restore_model(run.record, files)
     network = model.build(run.record.shapes, _stages(run))
     load_best(run, network)
     return model, network.eval()
