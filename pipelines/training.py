@@ -14,7 +14,7 @@ from reelcache.features.datasets.splitting import SPLIT_NAMES
 from reelcache.features.store import Store
 from reelcache.features.tasks.metrics import bootstrap_interval
 from reelcache.train.runs.folder import RECORD, Run, RunRecord, run_folders, seed_folder
-from reelcache.train.settings import MACHINE_SETTINGS
+from reelcache.train.settings import MACHINE_SETTINGS, ScoringSettings
 
 _WAY_OUT = "Give a new --out, or delete that folder."
 
@@ -90,11 +90,12 @@ def evaluate(
     *,
     split: str | None = None,
     store: str | Path | None = None,
-    device: str = "auto",
+    settings: Mapping[str, Any] | None = None,
     code: Sequence[str | Path] | None = None,
     out: str | Path | None = None,
 ) -> dict[str, Any]:
     """Score a run's best checkpoint on `split`, by default the one that the run reports."""
+    device = ScoringSettings.parse(settings or {}, "evaluate").device
     runs = Run.open_all(run)
     data = runs[0].open_dataset(store)
     split = split and SPLIT_NAMES.get(split.lower(), split)

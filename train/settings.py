@@ -10,7 +10,13 @@ from reelcache.features.common.settings import Settings
 MACHINE_SETTINGS = frozenset({"device", "memory_gb", "precision", "cuda_graphs"})
 
 
-class TrainSettings(Settings):
+class ScoringSettings(Settings):
+    """All that can be set when a finished run is used."""
+
+    device: str = "auto"
+
+
+class TrainSettings(ScoringSettings):
     """A family of models extends this with its own settings and defaults."""
 
     epochs: PositiveInt = 30
@@ -35,7 +41,6 @@ class TrainSettings(Settings):
     holdout_seed: int = Field(0, ge=0)  # apart from `seed`, so that compared runs share the slice
     skip_missing: bool = False  # drop, and count, questions whose features are missing
 
-    device: str = "auto"
     memory_gb: float | None = Field(None, ge=0)  # for features; by default half of what is free
     precision: Literal["auto", "bfloat16", "float32"] = "auto"  # auto: bfloat16 where CUDA has it
     cuda_graphs: bool = True

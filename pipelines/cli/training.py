@@ -54,7 +54,7 @@ def evaluate(
         str | None, typer.Option(help="By default the split that the run reports, usually val.")
     ] = None,
     store: Annotated[str | None, typer.Option(help="Where the store lies, if it moved.")] = None,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    assignments: Assignments = None,
     code: Annotated[
         list[Path] | None, typer.Option(help="A trusted file with the run's own backbone.")
     ] = None,
@@ -62,9 +62,11 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Score a run's best checkpoint on a split."""
+    from reelcache.features.common.settings import parse_assignments
     from reelcache.pipelines.training import evaluate
 
-    result = evaluate(run, split=split, store=store, device=device, code=code, out=out)
+    settings = parse_assignments(assignments or [])
+    result = evaluate(run, split=split, store=store, settings=settings, code=code, out=out)
     print_figures(result, json)
 
 

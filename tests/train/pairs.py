@@ -1,12 +1,21 @@
 """A small generated dataset in PACS's shape. Each object's features show its material."""
 
 import zlib
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
 
 from reelcache.features.annotations import Annotations, Media, Question
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.training import train_model
+from reelcache.train.data import coverage
+from reelcache.train.data.batches import Batches
+from reelcache.train.registry import create_model
+from reelcache.train.runs.folder import Run
 
 MATERIALS = ("glass", "metal", "wood")
 QUICK = {"epochs": 2, "width": 16, "lr": 0.01, "device": "cpu"}
@@ -70,3 +79,42 @@ def write_pairs(
 def train(store, out, model="late-fusion", seeds=1, **settings):
     settings = {**QUICK, **settings}
     return train_model(model, store, "pairs", out, settings=settings, seeds=seeds, report=False)
+
+
+def built(store, name, values, as_batches=False):
+    """A fresh network, nine of its questions, and a function that makes a batch of any."""
+    data = Store.open(store).dataset("pairs")
+    model = create_model(name, {"width": 16, **values}, "pacs")
+    stages = coverage.stage_index(data.stages, coverage.array_names(data, data.stages))
+    questions = model.questions(data.annotations)[:9]
+
+    def batches(rows):
+        return Batches(rows, model.inputs(stages), data, stages, torch.device("cpu"))
+
+    if as_batches:
+        return batches(questions)
+    torch.manual_seed(0)
+    network = model.build(batches(questions).shapes, stages)
+    network.prepare(batches(questions).in_order(4))
+    return network, questions, lambda rows: next(batches(rows).load([np.arange(len(rows))], True))
+
+
+def outcome(folder):
+    run = Run.open(folder)
+    weights = {name: array.tolist() for name, array in load_file(run.weights_path).items()}
+    curves = [(epoch["lr"], epoch["losses"], epoch["accuracy"]) for epoch in run.history]
+    return weights, curves, run.result, run.scored().by_id()
+
+
+@contextmanager
+def stopped_after(writes):
+    """Ctrl-C comes once a run has written so many files."""
+    allowed, write = iter(range(writes)), Run.write_bytes
+
+    def write_or_stop(*arguments):
+        if next(allowed, None) is None:
+            raise KeyboardInterrupt
+        write(*arguments)
+
+    with patch.object(Run, "write_bytes", write_or_stop), pytest.raises(KeyboardInterrupt):
+        yield

@@ -20,7 +20,7 @@ from reelcache.train.loop.schedule import epoch_batches, learning_rate
 from reelcache.train.pacs.networks import Cfpacr
 from reelcache.train.runs.folder import Run
 from reelcache.train.settings import TrainSettings
-from tests.train.pairs import pair_annotations, train, write_pairs
+from tests.train.pairs import outcome, pair_annotations, stopped_after, train, write_pairs
 
 RESUMED = {"model": "cfpacr+late-fusion", "epochs": 3, "rebalance": 0.5, "decay_every": 1}
 
@@ -37,26 +37,9 @@ def unbroken(store, tmp_path_factory):
     return out
 
 
-def outcome(folder):
-    run = Run.open(folder)
-    weights = {name: array.tolist() for name, array in load_file(run.weights_path).items()}
-    curves = [(epoch["lr"], epoch["losses"], epoch["accuracy"]) for epoch in run.history]
-    return weights, curves, run.result, run.scored().by_id()
-
-
-@pytest.mark.parametrize("writes", range(11))
-def test_a_run_stopped_at_any_write_resumes_to_the_same_bits(
-    store, unbroken, tmp_path, monkeypatch, writes
-):
-    allowed, write = iter(range(writes)), Run.write_bytes
-
-    def write_or_stop(*arguments):
-        if next(allowed, None) is None:
-            raise KeyboardInterrupt
-        write(*arguments)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Run, "write_bytes", write_or_stop)
+@pytest.mark.parametrize("writes", range(15))
+def test_a_run_stopped_at_any_write_resumes_to_the_same_bits(store, unbroken, tmp_path, writes):
+    with stopped_after(writes):
         train(store, tmp_path, **RESUMED)
     train(store, tmp_path, **RESUMED, memory_gb=0)
     assert outcome(tmp_path) == outcome(unbroken)
@@ -179,7 +162,7 @@ def test_one_training_video_is_not_sliced():
 
 
 @pytest.mark.parametrize(
-    ("sizes", "settings", "outcome"),
+    ("sizes", "settings", "reported"),
     [
         ({"train": 2, "val": 1, "test": 1}, {}, "val"),
         ({"train": 2, "test": 1}, {}, "test"),
@@ -187,8 +170,8 @@ def test_one_training_video_is_not_sliced():
         ({"val": 1, "test": 2}, {"train_split": "test"}, "val"),
     ],
 )
-def test_the_reported_split_has_no_other_role(sizes, settings, outcome):
-    assert check_roles(rows(**sizes), TrainSettings(**settings)) == outcome
+def test_the_reported_split_has_no_other_role(sizes, settings, reported):
+    assert check_roles(rows(**sizes), TrainSettings(**settings)) == reported
 
 
 @pytest.mark.parametrize(

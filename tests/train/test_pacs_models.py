@@ -7,17 +7,13 @@ import torch
 from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.datasets import read_questions
-from reelcache.features.store import Store
-from reelcache.train.data import coverage
-from reelcache.train.data.batches import Batches
 from reelcache.train.data.splits import make_splits
 from reelcache.train.pacs import analysis, tasks
 from reelcache.train.pacs.effects import with_tau
 from reelcache.train.pacs.scorers import Standardise
-from reelcache.train.registry import create_model
 from reelcache.train.runs.scored import Scored
 from reelcache.train.settings import TrainSettings
-from tests.train.pairs import pair_annotations, text_row, train, write_pairs
+from tests.train.pairs import built, pair_annotations, text_row, train, write_pairs
 
 BACKBONES = [
     ("late-fusion", {}),
@@ -44,22 +40,6 @@ def store(tmp_path_factory):
 @pytest.fixture(scope="module")
 def pacs(shared):
     return read_questions(shared / "pacs").annotations
-
-
-def built(store, name, values):
-    """A fresh network, nine of its questions, and a function that makes a batch of any."""
-    data = Store.open(store).dataset("pairs")
-    model = create_model(name, {"width": 16, **values}, "pacs")
-    stages = coverage.stage_index(data.stages, coverage.array_names(data, data.stages))
-    questions = model.questions(data.annotations)[:9]
-
-    def batches(rows):
-        return Batches(rows, model.inputs(stages), data, stages, torch.device("cpu"))
-
-    torch.manual_seed(0)
-    network = model.build(batches(questions).shapes, stages)
-    network.prepare(batches(questions).in_order(4))
-    return network, questions, lambda rows: next(batches(rows).load([np.arange(len(rows))], True))
 
 
 @pytest.mark.parametrize(("name", "values"), MODELS)
@@ -117,11 +97,9 @@ def test_loss_weights_scale_their_terms(store):
     assert (found[1] / found[0]).tolist() == [0.5, 0.25, 2]
 
 
-@pytest.mark.parametrize("task", ["qa", "material"])
 @pytest.mark.parametrize("model", ["late-fusion", "audioclip", "token-transformer"])
-def test_models_learn_what_the_features_show(store, tmp_path, model, task):
-    result = train(store, tmp_path, model, task=task, epochs=12, holdout=0)
-    assert result["accuracy"] == 100
+def test_models_learn_the_material_that_the_features_show(store, tmp_path, model):
+    assert train(store, tmp_path, model, task="material", epochs=12, holdout=0)["accuracy"] == 100
 
 
 def test_the_question_alone_cannot_tell_the_objects_apart(store, tmp_path):

@@ -1,0 +1,198 @@
+"""bfloat16 and graphs: they train as the plain step does, or are dropped with a notice."""
+
+import copy
+from unittest.mock import MagicMock, create_autospec
+
+import numpy as np
+import pytest
+import torch
+
+from reelcache.pipelines.training import evaluate
+from reelcache.train.data import batches
+from reelcache.train.loop import graphs, precision
+from reelcache.train.pacs.networks import Cfpacr
+from reelcache.train.runs.folder import Run
+from tests.train.pairs import built, outcome, stopped_after, train, write_pairs
+from tests.train.taped_graphs import Tape, tape_graphs
+
+MODEL = "cfpacr+late-fusion"
+BACKBONES = [
+    ("late-fusion", {}),
+    ("late-fusion", {"head": "paper"}),
+    ("audioclip", {}),
+    ("token-transformer", {}),
+]
+MODELS = [("clip", {}), *BACKBONES, *((f"cfpacr+{name}", values) for name, values in BACKBONES)]
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return write_pairs(tmp_path_factory.mktemp("store"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def fast(request, monkeypatch):
+    """The settings under which a device trains as a GPU does by default."""
+    if request.param == "cuda":
+        return {"device": "cuda"}
+    tape_graphs(monkeypatch)
+    return {"device": "cpu", "precision": "bfloat16"}
+
+
+def spoil_losses(monkeypatch, spoil):
+    """`spoil(network, epoch)` gives a further loss, or None. An epoch becomes a phase."""
+    losses = Cfpacr.losses
+
+    def spoiled(network, batch, epoch):
+        found, more = losses(network, batch, None), spoil(network, epoch)
+        return found if more is None else found | {"factual": found["factual"] + more}
+
+    monkeypatch.setattr(Cfpacr, "phase", lambda _, epoch: epoch)
+    monkeypatch.setattr(Cfpacr, "losses", spoiled)
+
+
+def is_half(network):
+    return torch.is_autocast_enabled(next(network.parameters()).device.type)
+
+
+@pytest.mark.parametrize(("name", "values"), MODELS)
+def test_every_model_learns_with_every_speed_up(store, tmp_path, capsys, fast, name, values):
+    values = {"lr": 0.05 if "clip" in name else 0.02} | values
+    if "head" in values:  # in any precision it takes thousands of steps to use the question
+        values |= {"task": "material", "lr": 1e-3}
+    result = train(store, tmp_path, name, **values, **fast, epochs=8, holdout=0)
+    assert result["accuracy"] == evaluate(tmp_path, settings={"device": "cpu"})["accuracy"] == 100
+    assert all(epoch["bfloat16"] for epoch in Run.open(tmp_path).history)
+    assert "Training goes" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "values"), MODELS)
+def test_gradients_in_bfloat16_are_near_float32_s(store, fast, name, values):
+    network, questions, batch_of = built(store, name, {**values, "dropout": 0})
+    batch = {name: tensor.to(fast["device"]) for name, tensor in batch_of(questions).items()}
+    network.to(fast["device"])
+    whole, half = (precision.trial_step(network, batch, None, half) for half in (False, True))
+    assert half[0] == pytest.approx(whole[0], rel=0.02)
+    assert 0 < precision.distance(half[1], whole[1]) < 0.15
+
+
+def test_the_check_leaves_no_trace(store):
+    network, questions, batch_of = built(store, MODEL, {"head": "paper"})  # it has batch norm
+    before, random_state = copy.deepcopy(network.state_dict()), torch.get_rng_state()
+    assert precision.bfloat16_fault(network, batch_of(questions), None) is None
+    torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert all(module.training for module in network.modules())
+    assert all(weight.grad is None for weight in network.parameters())
+
+
+def _raise(network):
+    raise RuntimeError("value cannot be converted to type at::BFloat16")
+
+
+def _steep(network):
+    weight = network.visual.scorer.head.out.weight
+    return 1e3 * (weight - weight.detach()).sum()
+
+
+@pytest.mark.parametrize("from_epoch", [0, 1])
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [(_raise, "cannot be converted"), (_steep, "gradients are"), (lambda _: 9, "its loss is")],
+)
+def test_bfloat16_that_differs_is_dropped(
+    store, tmp_path, monkeypatch, capsys, fast, fault, said, from_epoch
+):
+    spoil_losses(monkeypatch, lambda n, e: fault(n) if is_half(n) and e >= from_epoch else None)
+    train(store, tmp_path / "half", MODEL, **fast, epochs=3)
+    notices = capsys.readouterr().err
+    assert notices.count("goes on in float32") == 1 and said in notices
+    kept = [epoch["bfloat16"] for epoch in Run.open(tmp_path / "half").history]
+    assert kept == [from_epoch > 0, False, False]
+    if from_epoch == 0 and fast["device"] == "cpu":
+        train(store, tmp_path / "whole", MODEL, epochs=3)
+        assert outcome(tmp_path / "half") == outcome(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("fault", [_raise, lambda _: float("nan")])
+def test_bfloat16_that_fails_after_its_check_is_dropped(store, tmp_path, monkeypatch, fault):
+    steps = iter(range(8))  # the second epoch's check passes, and one of its steps
+    spoil_losses(monkeypatch, lambda n, _: is_half(n) and next(steps, 9) == 9 and fault(n))
+    assert train(store, tmp_path, MODEL, precision="bfloat16", epochs=8)["accuracy"] == 100
+    assert [epoch["bfloat16"] for epoch in Run.open(tmp_path).history][:3] == [True, False, False]
+
+
+@pytest.mark.parametrize("dropped", [False, True])
+def test_a_bfloat16_run_resumes_to_the_same_bits(store, tmp_path, monkeypatch, dropped):
+    spoil_losses(monkeypatch, lambda n, epoch: 9 if dropped and epoch == 0 and is_half(n) else None)
+    settings = {"model": MODEL, "precision": "bfloat16", "head": "paper", "epochs": 2}
+    train(store, tmp_path / "unbroken", **settings)
+    with stopped_after(5):
+        train(store, tmp_path / "resumed", **settings)
+    assert len(Run.open(tmp_path / "resumed").history) == 1
+    train(store, tmp_path / "resumed", **settings)
+    assert outcome(tmp_path / "resumed") == outcome(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("memory_gb", [0, 1])
+@pytest.mark.parametrize("model", ["late-fusion", "audioclip", "token-transformer"])
+def test_graph_steps_equal_plain_steps(store, tmp_path, monkeypatch, fast, model, memory_gb):
+    captures, capture = [], graphs.CudaRecorder.capture
+    monkeypatch.setattr(
+        graphs.CudaRecorder,
+        "capture",
+        lambda *given: captures.append(capture(*given)) or captures[-1],
+    )
+    settings = {**fast, "precision": "float32", "dropout": 0, "epochs": 4, "memory_gb": memory_gb}
+    settings |= {"lr": 3e-3, "warmup": 0.3, "anneal": True, "clip_norm": 1}
+    curves = []
+    for wanted in (False, True):
+        train(store, tmp_path / str(wanted), f"cfpacr+{model}", cuda_graphs=wanted, **settings)
+        curves.append([epoch["loss"] for epoch in Run.open(tmp_path / str(wanted)).history])
+    assert captures and curves[1] == pytest.approx(curves[0], rel=1e-3)
+
+
+@pytest.mark.parametrize("from_epoch", [0, 2])
+def test_a_step_that_cannot_be_captured_runs_plainly(
+    store, tmp_path, monkeypatch, capsys, fast, from_epoch
+):
+    def read_a_value(network, epoch):
+        return 0 * next(network.parameters()).sum().item() if epoch >= from_epoch else None
+
+    spoil_losses(monkeypatch, read_a_value)
+    assert train(store, tmp_path / "tried", MODEL, **fast, epochs=8)["accuracy"] == 100
+    notices = capsys.readouterr().err
+    assert notices.count("without CUDA graphs") == 1 and "float32" not in notices
+    if fast["device"] == "cpu":
+        assert bool(Tape.replays) == bool(from_epoch)
+        train(store, tmp_path / "plain", MODEL, **fast, epochs=8, cuda_graphs=False)
+        assert outcome(tmp_path / "tried") == outcome(tmp_path / "plain")
+
+
+@pytest.mark.cuda
+def test_training_goes_on_after_cuda_itself_rejects_a_capture(store, tmp_path, monkeypatch, capsys):
+    spoil_losses(monkeypatch, lambda *_: torch.cuda.current_stream().query() and None)
+    assert train(store, tmp_path, MODEL, device="cuda", epochs=8)["accuracy"] == 100
+    assert "without CUDA graphs" in capsys.readouterr().err
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
+def test_drawing_a_batch_asks_nothing_of_the_device(store):
+    rows = built(store, "cfpacr+token-transformer", {}, as_batches=True)
+    rows.keep_on_device(1e9)
+    counts = []
+    for size in (9, 1):
+        with Tape() as tape:
+            list(rows.draw(np.split(np.arange(9), 9 // size), True))
+        counts.append(len(tape.calls))
+    assert counts[0] == counts[1]
+
+
+def test_streamed_batches_keep_their_order_and_wait_for_the_device(monkeypatch):
+    cuda = create_autospec(torch.cuda)
+    cuda.stream.return_value = torch.cuda.stream(None)
+    monkeypatch.setattr(batches, "torch", MagicMock(cuda=cuda))
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
+    given = [{"x": batches._Table(*torch.full((3, 1), number))} for number in range(6)]
+    assert list(batches._copy_to_cuda(given, torch.device("cpu"))) == given
+    assert cuda.current_stream().record_event().synchronize.call_count == 2
