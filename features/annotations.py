@@ -5,19 +5,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
-# "choices" and "pairs" are one's own CSV: multiple choice, or which of two objects.
-Kind: TypeAlias = Literal["nextqa", "causal-vidqa", "pacs", "choices", "pairs", "media"]
+Kind: TypeAlias = str  # a published dataset's name, or for one's own data its task's
 Per: TypeAlias = Literal["media", "text"]  # what a stage or an input has one row for
 Box: TypeAlias = tuple[float, float, float, float]  # x0, y0, x1, y1 as fractions of the frame
 
 
 class Media(NamedTuple):
-    """A video or a sound."""
+    """A video or a sound, or a segment of one."""
 
     id: str
     path: str = ""  # relative to the folder of videos, with forward slashes
     box: Box | None = None  # the annotated object, on the middle frame
     labels: tuple[str, ...] = ()  # PACS: the object's materials, in the published order
+    start: float | None = None  # a segment's edges, in seconds from the start of the file
+    end: float | None = None
 
 
 class Text(NamedTuple):
@@ -34,16 +35,18 @@ class Text(NamedTuple):
 
 
 class Question(NamedTuple):
-    """A multiple-choice question on one video, or a question on which of two objects fits."""
+    """One row of a dataset: what is asked about one video or two, and the right answer."""
 
     id: str  # unique in the dataset; the official key where there is one
     split: str  # "train", "val" or "test"
-    text: str
+    text: str  # empty where the task asks nothing in words
     media: tuple[str, ...]  # one id, or the two objects in order
     choices: tuple[str, ...] = ()  # empty for a pair
     answer: int | None = None  # indexes `choices`, or `media` for a pair; None if unlabelled
     type: str = ""
     origin: str = ""  # the name of the file that it came from
+    group: str = ""  # questions of one group stay on one side of every split that we make
+    label: str = ""  # the class or the open answer; `Task.numbered` makes an `answer` of it
 
     @property
     def texts(self) -> list[Text]:
@@ -63,18 +66,17 @@ class Annotations:
     questions: Mapping[str, Question] = field(default_factory=dict)  # by id, in file order
 
     @property
-    def task(self) -> Literal["choices", "pairs", "media"]:
-        """Which family of models the dataset can train; "media" has no questions."""
-        if self.kind in ("pacs", "pairs"):
-            return "pairs"
-        return "media" if self.kind == "media" else "choices"
+    def task(self) -> str:
+        from reelcache.features.datasets import task_of
+
+        return task_of(self.kind).name
 
     def split(self, name: str) -> list[Question]:
         return [question for question in self.questions.values() if question.split == name]
 
     def texts(self) -> Iterator[Text]:
         for question in self.questions.values():
-            yield from question.texts
+            yield from question.texts if question.text else ()
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 from reelcache.features.annotations import Annotations, Question
 from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.progress import notify
-from reelcache.features.datasets import read_questions
+from reelcache.features.datasets import dataset_kind, read_questions, task_of
 from reelcache.features.datasets.splitting import SPLIT_NAMES
 from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
 from reelcache.features.tasks.predictions import read_predictions
@@ -23,7 +23,7 @@ def score(
     """Accuracy in percent on `split`: by default val, or the one split that the file answers."""
     found = read_questions(source, labels, only=split or "val")
     kind = found.annotations.kind
-    if kind == "media":
+    if not task_of(kind).target:
         raise UsageError(f"{source} holds media and no questions, so there is nothing to score.")
     chosen = read_predictions(kind, Path(predictions))
     if not chosen or not chosen.keys() <= found.annotations.questions.keys():
@@ -33,7 +33,7 @@ def score(
     split = _choose_split(annotations, known, split)
     questions = _asked(annotations, known, split)
     if all(question.answer is None for question in questions):
-        hint = " Give a label file with --labels." * (kind == "pacs")
+        hint = " Give a label file with --labels." * dataset_kind(kind).takes_labels
         raise UsageError(f"These {split} questions of {source} have no labels to score by.{hint}")
     _check_range(Path(predictions), questions, chosen)
 
@@ -61,12 +61,12 @@ def _choose_split(annotations: Annotations, answered: list[Question], named: str
 
 
 def _asked(annotations: Annotations, answered: list[Question], split: str) -> list[Question]:
-    """PACS holds two tasks, and a file answers one of them."""
+    """Of a dataset with several sets of questions, a file answers one."""
     questions = annotations.split(split)
-    if annotations.kind != "pacs":
+    if not (sets := dataset_kind(annotations.kind).question_sets):
         return questions
-    tasks = {question.type for question in answered if question.split == split} or {"qa"}
-    return [question for question in questions if question.type in tasks] or questions
+    types = {question.type for question in answered if question.split == split} or {sets[0]}
+    return [question for question in questions if question.type in types] or questions
 
 
 def _check_range(path: Path, questions: list[Question], chosen: Mapping[str, int]) -> None:

@@ -63,6 +63,10 @@ def plain_text(text: str) -> str:
     return text.strip() if text.isascii() else normalize("NFC", text.translate(_SPACES)).strip()
 
 
+def loose(name: str) -> str:
+    return normalize("NFKC", name).casefold()
+
+
 def whole_number(value: object) -> int | None:
     """The integer in 2, 2.0, "2", "2,0" or "2E+00": what pandas and spreadsheets make of a 2."""
     if isinstance(value, str):

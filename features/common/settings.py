@@ -34,15 +34,15 @@ class Settings(BaseModel):
             raise UsageError(f"{owner} setting {where}{given}: {reason}.") from None
 
 
-def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+def parse_assignments(assignments: Iterable[str], option: str = "--set") -> dict[str, Any]:
     """Read `key=value` words. Except for lists and null, `Settings` converts the values."""
     values: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = (word.strip() for word in assignment.partition("="))
         if not (key and equals):
-            raise UsageError(f"--set takes key=value, not {assignment!r}.")
+            raise UsageError(f"{option} takes key=value, not {assignment!r}.")
         structured = text == "null" or text.startswith(("[", "{"))
-        values[key] = _load(text, f"--set {key}") if structured else text
+        values[key] = _load(text, f"{option} {key}") if structured else text
     return values
 
 

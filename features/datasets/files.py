@@ -5,9 +5,9 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from unicodedata import normalize
 
 from reelcache.features.annotations import Annotations, Media, MediaFiles, Source
+from reelcache.features.common.documents import loose
 from reelcache.features.common.errors import UsageError, some
 
 VIDEO_EXTENSIONS = frozenset(
@@ -102,8 +102,7 @@ def read_media_folder(root: Path, remarks: tuple[str, ...] = ()) -> Source:
         raise UsageError(
             remarks[0]
             if remarks
-            else f"{root} holds no media files and is not a NExT-QA, Causal-VidQA or PACS "
-            f"folder.{hint}"
+            else f"{root} holds no media files and no annotations that are known here.{hint}"
         )
     notes = [f"{remark} The folder is read as media without questions." for remark in remarks]
     if listing.others:
@@ -173,10 +172,6 @@ def find_by_path(source: Source) -> Source:
         if matches := folders[folder].get(loose(name)):
             found[id] = _only(source, media, [folder + slash + match for match in matches])
     return with_paths(source, found)
-
-
-def loose(name: str) -> str:
-    return normalize("NFKC", name).casefold()
 
 
 def _by_loose_name(folder: Path) -> Mapping[str, list[str]]:

@@ -3,22 +3,71 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from reelcache.features.annotations import Annotations, Media, Question, Source
 from reelcache.features.common.documents import read_json, whole_number
-from reelcache.features.datasets.answers import read_answers, repeated_answer_notes
-from reelcache.features.datasets.files import is_media
+from reelcache.features.datasets.files import find_by_id, is_media
+from reelcache.features.datasets.interface import DatasetKind, Request, Unit
+from reelcache.features.datasets.own import split_files
 from reelcache.features.datasets.splitting import assign_splits, split_in_name
-from reelcache.features.datasets.table import Record, Table
+from reelcache.features.tasks import TASKS
+from reelcache.features.tasks.answers import read_answers, repeated_answer_notes
+from reelcache.features.tasks.table import NoHeaderError, Record, Table
 
 _TYPES = ("CW", "CH", "TN", "TP", "TC", "DC", "DL", "DO")
+_FAMILIES = {"C": "causal", "T": "temporal", "D": "descriptive"}
 _CHOICES = 5
 _MAP = "map_vid_vidorID.json"
 _SCIENTIFIC = re.compile(r"\d[.,]?(\d*)E\+(\d\d)", re.IGNORECASE)
 _GROUPED = re.compile(r"\d{1,3}([,.'\s]\d{3})+")
 
 
-def recognises(table: Table) -> bool:
+class _NextQA(DatasetKind):
+    def read(self, request: Request) -> Source | None:
+        path = request.path
+        if path.is_dir():
+            folders = (path, path / "nextqa", path / "dataset" / "nextqa")
+            paths = next(filter(None, map(split_files, folders)), [])
+            paths = [file for file in paths if file.stem == request.only] or paths
+        else:
+            paths = [] if is_media(path.name) else [path]
+        try:
+            if not (paths and all(_recognises(request.table(file)) for file in paths)):
+                return None
+        except NoHeaderError:
+            return None
+        return _read(list(map(request.table, paths)), path if path.is_dir() else path.parent)
+
+    def find_files(self, source: Source) -> Source:
+        return find_by_id(source)
+
+    def defaults(self, method: str | None, backbone: str = "") -> dict[str, Any]:
+        model = {"width": 512} if backbone == "hcrn" else {}
+        if method == "mcr":
+            return model | {"batch_size": 64, "decay_every": 5}
+        if method == "igv":
+            return model | {"batch_size": 256, "patience": 5}
+        if backbone == "hcrn":
+            schedule = {"lr": 1e-4, "epochs": 50, "patience": None, "decay_every": 10}
+            return model | schedule | {"loss": "summed_hinge", "clip_norm": 12}
+        return {"lr": 5e-5, "epochs": 49, "loss": "hinge", "patience": 5}
+
+    def units(self, questions: Sequence[Question]) -> list[Unit]:
+        """The official scorer folds "previous" into "next"."""
+        groups = ((_FAMILIES.get(q.type[:1]), q.type.replace("TP", "TN")) for q in questions)
+        return [Unit((q,), tuple(filter(None, g))) for q, g in zip(questions, groups, strict=True)]
+
+
+NEXTQA = _NextQA(
+    "nextqa",
+    TASKS["choices"],
+    "NExT-QA",
+    group_order=(*_FAMILIES.values(), "CW", "CH", "TN", "TC", "DC", "DL", "DO"),
+)
+
+
+def _recognises(table: Table) -> bool:
     """NExT-QA has one's own columns too, but names videos by id and has its own types."""
     if not {"qid", "type"} <= table.columns or "video2" in table.columns:
         return False
@@ -30,7 +79,7 @@ def recognises(table: Table) -> bool:
     )
 
 
-def read(tables: Sequence[Table], root: Path) -> Source:
+def _read(tables: Sequence[Table], root: Path) -> Source:
     questions: dict[str, Question] = {}
     places: dict[str, str] = {}
     notes = []
@@ -57,7 +106,7 @@ def read(tables: Sequence[Table], root: Path) -> Source:
     paths = read_json(map_file) if map_file.exists() else {}
     ids = dict.fromkeys(question.media[0] for question in questions.values())
     media = {id: Media(id, f"{paths.get(id, id)}.mp4") for id in ids}
-    return Source(Annotations("nextqa", media, questions), {}, root, tuple(notes))
+    return Source(Annotations(NEXTQA.name, media, questions), {}, root, tuple(notes))
 
 
 def _check(table: Table, record: Record) -> None:

@@ -9,10 +9,16 @@ from typing import NamedTuple
 from reelcache.features.annotations import Annotations, Box, Media, Question, Source
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.hashing import digest_json
-from reelcache.features.datasets.answers import read_answers, repeated_answer_notes
+from reelcache.features.datasets import files
 from reelcache.features.datasets.boxes import fit_boxes, parse_box
+from reelcache.features.datasets.interface import Request
 from reelcache.features.datasets.splitting import SPLIT_NAMES, assign_splits
-from reelcache.features.datasets.table import ANSWER_COLUMNS, Record, Table
+from reelcache.features.tasks import TASKS
+from reelcache.features.tasks.answers import repeated_answer_notes
+from reelcache.features.tasks.interface import Target, Task
+from reelcache.features.tasks.table import ANSWER_COLUMNS, NoHeaderError, Record, Table
+
+_SPLIT_FILES = {"train.csv", "val.csv", "valid.csv", "validation.csv", "test.csv"}
 
 
 class _Object(NamedTuple):
@@ -25,26 +31,54 @@ class _Entry(NamedTuple):
     record: Record
     objects: tuple[_Object, ...]
     split: str
-    answer: int | None
+    target: Target
 
 
-def read(tables: Sequence[Table], root: Path, named_splits: bool) -> Source:
+def read(request: Request) -> Source:
+    path = request.path
+    if not path.is_dir():
+        if files.is_media(path.name):
+            return files.read_media_file(path)
+        return _read_tables([request.table(path)], path.parent, named_splits=False)
+    tables, refusals = [], []
+    for file in split_files(path):
+        try:
+            tables.append(request.table(file))
+        except NoHeaderError as refusal:
+            refusals.append(refusal)
+    if not tables:  # a media folder may well carry a train.csv of something else
+        return files.read_media_folder(path, remarks=tuple(map(str, refusals)))
+    if refusals:
+        raise refusals[0]
+    return _read_tables(tables, path, named_splits=True)
+
+
+def split_files(folder: Path) -> list[Path]:
+    found = [folder / name for name in files.names(folder) if name.lower() in _SPLIT_FILES]
+    return sorted(found, key=lambda file: (file.stem.lower() == "test", file.name.lower()))
+
+
+def _task(table: Table) -> Task:
+    return next(task for task in TASKS.values() if task.recognises(table))
+
+
+def _read_tables(tables: Sequence[Table], root: Path, named_splits: bool) -> Source:
     """With `named_splits`, the files are train.csv, val.csv and test.csv."""
-    is_pairs = "video2" in tables[0].columns
+    task = _task(tables[0])
     entries: list[_Entry] = []
     notes = []
     for table in tables:
         file_split = SPLIT_NAMES[table.path.stem.lower()] if named_splits else None
-        _check(table, is_pairs, file_split)
+        _check(table, task, file_split)
         objects = [tuple(_objects(table, record)) for record in table.records]
         paths = [tuple(path for path, _ in row) for row in objects]
         splits, split_notes = assign_splits(table, paths, file_split)
-        answers = read_answers(table)
-        notes += split_notes + repeated_answer_notes(table, answers)
+        targets = task.read(table)
+        notes += split_notes + repeated_answer_notes(table, [t.answer for t in targets])
         entries += [
-            _Entry(table, record, row, split, answer)
-            for record, row, split, answer in zip(
-                table.records, objects, splits, answers, strict=True
+            _Entry(table, record, row, split, target)
+            for record, row, split, target in zip(
+                table.records, objects, splits, targets, strict=True
             )
             if split
         ]
@@ -57,29 +91,22 @@ def read(tables: Sequence[Table], root: Path, named_splits: bool) -> Source:
             entry.split,
             entry.record.cells["question"],
             tuple(media_ids[item] for item in entry.objects),
-            () if is_pairs else entry.record.choices,
-            entry.answer,
+            entry.target.choices,
+            entry.target.answer,
             entry.record.cells.get("type", ""),
             entry.table.path.name,
         )
         for id, entry in zip(_question_ids(entries), entries, strict=True)
     }
-    annotations = Annotations("pairs" if is_pairs else "choices", media, questions)
+    annotations = Annotations(task.name, media, questions)
     return Source(annotations, {}, root, (*notes, *box_notes, *_remarks(entries)))
 
 
-def _check(table: Table, is_pairs: bool, file_split: str | None) -> None:
-    if ("video2" in table.columns) != is_pairs:
+def _check(table: Table, task: Task, file_split: str | None) -> None:
+    if _task(table) is not task:
         raise UsageError(f"Either every file beside {table.path} has a video2 column, or none.")
     if table.columns.isdisjoint(ANSWER_COLUMNS) and file_split != "test":
         raise UsageError(f"{table.path} has no answer column. Add one; its cells may be empty.")
-    for record in table.records:
-        if is_pairs and len(record.choices) not in (0, 2):
-            raise table.error(record, "a pair's two videos are its choices. Give two or none.")
-        if not is_pairs and len(record.choices) < 2:
-            raise table.error(
-                record, "it needs two or more choices in the columns a0, a1, ..., or a video2."
-            )
 
 
 def _objects(table: Table, record: Record) -> Iterator[_Object]:
@@ -154,7 +181,7 @@ def _remarks(entries: Sequence[_Entry]) -> Iterator[str]:
     unlabelled = [
         f"{entry.table.path.name} row {entry.record.line}"
         for entry in entries
-        if entry.answer is None and entry.split != "test"
+        if entry.target.answer is None and entry.split != "test"
     ]
     if unlabelled:
         yield f"Questions without an answer ({len(unlabelled):,}): {some(unlabelled)}."

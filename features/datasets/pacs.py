@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from reelcache.features.common.documents import plain_text, read_json, whole_num
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.datasets.boxes import fit_boxes
 from reelcache.features.datasets.files import VIDEO_EXTENSIONS, names
+from reelcache.features.datasets.interface import DatasetKind, Request, Scores
+from reelcache.features.tasks import TASKS
 
 _WIDTH, _HEIGHT = 1280, 720  # of the frame on which the boxes were drawn
 _SPLITS = ("train", "val", "test")
@@ -19,16 +21,45 @@ _TASK_FILES = {"qa": "{}_data.json", "material": "{}_data_mat.json"}
 _LABELS = "test_labels.json"
 
 
-def annotation_folder(path: Path) -> Path | None:
-    """The folder of JSON files, if `path` is PACS or that folder itself."""
-    files = [pattern.format(split) for pattern in _TASK_FILES.values() for split in _SPLITS]
-    for folder in (path / "json", path) if path.is_dir() else ():
-        if any((folder / name).is_file() for name in files):
-            return folder
-    return None
+class _Pacs(DatasetKind):
+    def read(self, request: Request) -> Source | None:
+        files = [pattern.format(split) for pattern in _TASK_FILES.values() for split in _SPLITS]
+        for folder in (request.path / "json", request.path) if request.path.is_dir() else ():
+            if any((folder / name).is_file() for name in files):
+                return _read(folder, request.labels)
+        return None
+
+    def find_files(self, source: Source) -> Source:
+        """The folder of videos may be the published one's parent, or hold the clips directly."""
+        root = source.videos
+        videos = root / "videos" if (root / "videos").is_dir() else root
+        clips = _by_stem(videos, VIDEO_EXTENSIONS)
+        images = _by_stem(root / "midframes", frozenset({".png", ".jpg", ".jpeg"}))
+        sounds = _by_stem(root / "audio44100", frozenset({".wav"}))
+        media, files = dict(source.annotations.media), {}
+        for id in media:
+            if id in clips or id in images or id in sounds:
+                files[id] = MediaFiles(clips.get(id), images.get(id), sounds.get(id))
+            if id in clips:
+                media[id] = media[id]._replace(path=clips[id].name)
+        annotations = replace(source.annotations, media=media)
+        return replace(source, annotations=annotations, files=files, videos=videos)
+
+    def prediction_document(self, scores: Scores, classes: Sequence[str]) -> dict[str, Any]:
+        """The official format has two scores a row, so rows with choices take the usual one."""
+        if any(question.choices for question, _ in scores):
+            return super().prediction_document(scores, classes)
+        document: dict[str, Any] = {}
+        for question, values in scores:
+            pair, _, question_id = question.id.partition("/")
+            document.setdefault(pair, {})[question_id] = values
+        return document
 
 
-def read(folder: Path, labels: Path | None) -> Source:
+PACS = _Pacs("pacs", TASKS["pairs"], "PACS", question_sets=tuple(_TASK_FILES), takes_labels=True)
+
+
+def _read(folder: Path, labels: Path | None) -> Source:
     questions: dict[str, Question] = {}
     for split in _SPLITS:
         for type, pattern in _TASK_FILES.items():
@@ -47,7 +78,7 @@ def read(folder: Path, labels: Path | None) -> Source:
     media, box_notes = fit_boxes({id: _object(objects_file, id, objects.get(id)) for id in ids})
     notes += box_notes + _sourceless_notes(folder / "youtube_info.json", ids, questions)
     root = folder.parent if folder.name == "json" else folder
-    return Source(Annotations("pacs", media, questions), {}, root, tuple(notes))
+    return Source(Annotations(PACS.name, media, questions), {}, root, tuple(notes))
 
 
 def _rows(file: Path) -> Iterator[tuple[str, str, Any]]:
@@ -128,23 +159,6 @@ def _sourceless_notes(file: Path, ids: list[str], questions: Mapping[str, Questi
         f"{len(sourceless):,} objects have no source video in {file.name}, and {affected} QA rows "
         f"ask about them: {some(sorted(sourceless), 30)}."
     ]
-
-
-def find_files(source: Source) -> Source:
-    """The folder of videos may be the published one's parent, or hold the clips directly."""
-    root = source.videos
-    videos = root / "videos" if (root / "videos").is_dir() else root
-    clips = _by_stem(videos, VIDEO_EXTENSIONS)
-    images = _by_stem(root / "midframes", frozenset({".png", ".jpg", ".jpeg"}))
-    sounds = _by_stem(root / "audio44100", frozenset({".wav"}))
-    media, files = dict(source.annotations.media), {}
-    for id in media:
-        if id in clips or id in images or id in sounds:
-            files[id] = MediaFiles(clips.get(id), images.get(id), sounds.get(id))
-        if id in clips:
-            media[id] = media[id]._replace(path=clips[id].name)
-    annotations = replace(source.annotations, media=media)
-    return replace(source, annotations=annotations, files=files, videos=videos)
 
 
 def _by_stem(folder: Path, extensions: frozenset[str]) -> dict[str, Path]:

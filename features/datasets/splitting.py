@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from reelcache.features.common.documents import loose
 from reelcache.features.common.hashing import DIGEST_LENGTH, digest_bytes
-from reelcache.features.datasets.files import loose, without_extension
-from reelcache.features.datasets.table import Record, Table
+from reelcache.features.datasets.files import without_extension
+from reelcache.features.tasks.table import Record, Table
 
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),

@@ -81,9 +81,16 @@ def _tags(group: h5py.Group, width: int) -> Row | Absent | Failure:
     return feature_row(np.stack(list(vectors.values())), names=names_T[:, None].view(np.uint8))
 
 
+def holds_text_of(annotations: Annotations) -> bool:
+    """The layout has room for six questions a video, `<video>_0` to `_5`, of five choices each."""
+    ids = {f"{video}_{index}" for video in annotations.media for index in range(len(ITEMS))}
+    questions = annotations.questions
+    return ids == questions.keys() and all(len(q.choices) == CHOICES for q in questions.values())
+
+
 def read_text(file: h5py.File, annotations: Annotations, companions: Companions) -> Incoming:
     path, names = Path(file.filename), list(file)
-    if annotations.kind != "causal-vidqa":
+    if not holds_text_of(annotations):
         raise UsageError(f"{path} holds Causal-VidQA's text, and the source is not Causal-VidQA.")
     joined, ignored = MediaIds(annotations).join(path, names)
     videos = {id: names[row] for row, id in joined}

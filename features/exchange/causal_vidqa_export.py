@@ -33,7 +33,7 @@ def write(export: Export) -> None:
         with hdf5.create_file(path, export.facts(feature.stage)) as file:
             write_feature(file, "resnet_features", feature, ids)
     write_pickle(folder / causal_vidqa.ORDER_FILE, ids)
-    if data.annotations.kind != "causal-vidqa":
+    if not causal_vidqa.holds_text_of(data.annotations):
         return
     _write_tags(export, ids)
     if "text.spans" in data and "text.offsets" in data:

@@ -12,6 +12,7 @@ from reelcache.features.annotations import Annotations, Question
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.rows import Array, Failure
 from reelcache.features.common.spreadsheets import write_csv
+from reelcache.features.datasets import task_of
 from reelcache.features.datasets.splitting import split_in_name
 from reelcache.features.exchange import hdf5, tokens
 from reelcache.features.exchange.halves import to_single
@@ -137,7 +138,7 @@ def _lengths_agree(
 
 def write(export: Export) -> None:
     annotations = export.data.annotations
-    if annotations.task == "pairs":
+    if task_of(annotations.kind).videos == 2:
         raise UsageError("NExT-QA's layout has no place for pairs. Use --layout hcrn or zarr.")
     numbers = integer_ids(export)
     if not annotations.questions:
@@ -173,14 +174,13 @@ def _write_questions(
     export: Export, split: str, questions: list[Question], numbers: dict[str, int]
 ) -> None:
     """The text file has no ids, so the CSV that gives its order goes with it."""
-    is_nextqa = export.data.annotations.kind == "nextqa"
     width = max(len(question.choices) for question in questions)
     rows = (
         [
             numbers[question.media[0]],
             question.text,
             -1 if question.answer is None else question.answer,
-            question.id.removeprefix(f"{question.media[0]}_") if is_nextqa else row,
+            _qid(question, row),
             question.type,
             *question.choices,
         ]
@@ -189,6 +189,12 @@ def _write_questions(
     write_csv(
         export.folder / f"{split}.csv", [*_CSV_HEADER, *(f"a{i}" for i in range(width))], rows
     )
+
+
+def _qid(question: Question, row: int) -> int | str:
+    """The layout's ids are `<video>_<number>`. Other questions are numbered by their row."""
+    video, _, qid = question.id.rpartition("_")
+    return qid if video == question.media[0] and qid.isdecimal() and video.isdecimal() else row
 
 
 def _write_text(export: Export, split: str, questions: list[Question]) -> None:

@@ -2,56 +2,42 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from reelcache.features.annotations import Kind, Question
 from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.common.rows import Array
+from reelcache.features.datasets import dataset_kind, task_of
+from reelcache.features.datasets.interface import Unit
+from reelcache.features.tasks.interface import Predictions
 
-Predictions: TypeAlias = Mapping[str, int]
-
-_NEXTQA_FAMILIES = {"C": "causal", "T": "temporal", "D": "descriptive"}
-_GROUP_ORDER = {
-    "nextqa": ("causal", "temporal", "descriptive", "CW", "CH", "TN", "TC", "DC", "DL", "DO"),
-    "causal-vidqa": ("descriptive", "explanatory", "predictive", "counterfactual"),
-}
 _RESAMPLES = 2000
 
 
-class _Unit(NamedTuple):
-    """What earns one point: a question, or a Causal-VidQA answer together with its reason."""
-
-    questions: tuple[Question, ...]
-    groups: tuple[str, ...]
-    overall: bool = True  # whether it counts towards the overall accuracy
-
-    def is_right(self, predictions: Predictions) -> bool:
-        return all(predictions[question.id] == question.answer for question in self.questions)
-
-
 def score_predictions(
-    kind: Kind, questions: Iterable[Question], predictions: Predictions
+    kind: Kind, questions: Iterable[Question], predictions: Predictions, classes: Sequence[str] = ()
 ) -> dict[str, Any]:
     """Accuracy in percent over the labelled questions, overall and by group."""
     labelled = _labelled(list(questions), [predictions])
     right: Counter[str | None] = Counter()
     total: Counter[str | None] = Counter()
-    for unit in _units(kind, labelled):
+    for unit in dataset_kind(kind).units(labelled):
         is_right = unit.is_right(predictions)
         for group in (*unit.groups, None) if unit.overall else unit.groups:
             right[group] += is_right
             total[group] += 1
     if not total[None]:
         raise UsageError("No question can be scored: each answer needs its reason beside it.")
-    usual = [group for group in _GROUP_ORDER.get(kind, ()) if group in total]
+    usual = [group for group in dataset_kind(kind).group_order if group in total]
     groups = usual + sorted(group for group in total if group and group not in usual)
     return {
         "accuracy": round(100 * right[None] / total[None], 2),
         "count": len(labelled),
         "groups": {group: round(100 * right[group] / total[group], 2) for group in groups},
         "counts": {group: total[group] for group in groups},
+        **task_of(kind).figures(labelled, predictions, classes),
     }
 
 
@@ -70,7 +56,7 @@ def bootstrap_interval(
     Several predictions, as from several seeds, are averaged.
     """
     runs, baseline_runs = _as_runs(predictions), _as_runs(baseline or [])
-    every_unit = _units(kind, _labelled(list(questions), [*runs, *baseline_runs]))
+    every_unit = dataset_kind(kind).units(_labelled(list(questions), [*runs, *baseline_runs]))
     units = [unit for unit in every_unit if (group in unit.groups if group else unit.overall)]
     if not units:
         known = {name for unit in every_unit for name in unit.groups}
@@ -93,7 +79,7 @@ def _as_runs(predictions: Predictions | Sequence[Predictions]) -> Sequence[Predi
     return [predictions] if isinstance(predictions, Mapping) else predictions
 
 
-def _points(units: Sequence[_Unit], runs: Sequence[Predictions]) -> Array:
+def _points(units: Sequence[Unit], runs: Sequence[Predictions]) -> Array:
     right_RU = np.array([[unit.is_right(run) for unit in units] for run in runs])
     points_U: Array = 100 * right_RU.mean(axis=0)
     return points_U
@@ -117,28 +103,3 @@ def _labelled(questions: Sequence[Question], runs: Iterable[Predictions]) -> lis
                 f"{some(missing)}. A score needs all of them."
             )
     return labelled
-
-
-def _units(kind: Kind, questions: Sequence[Question]) -> list[_Unit]:
-    if kind == "causal-vidqa":
-        return _causal_vidqa_units(questions)
-    if kind == "nextqa":
-        return [_Unit((question,), _nextqa_groups(question.type)) for question in questions]
-    return [_Unit((question,), (question.type,) if question.type else ()) for question in questions]
-
-
-def _nextqa_groups(type: str) -> tuple[str, ...]:
-    """The official scorer folds "previous" into "next"."""
-    groups = _NEXTQA_FAMILIES.get(type[:1]), "TN" if type == "TP" else type
-    return tuple(group for group in groups if group)
-
-
-def _causal_vidqa_units(questions: Sequence[Question]) -> list[_Unit]:
-    by_type = {(question.media, question.type): question for question in questions}
-    units = []
-    for question in questions:
-        section, _, part = question.type.partition("_")
-        units.append(_Unit((question,), (question.type,), overall=not part))
-        if part == "answer" and (reason := by_type.get((question.media, f"{section}_reason"))):
-            units.append(_Unit((question, reason), (section,)))
-    return units

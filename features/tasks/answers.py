@@ -8,10 +8,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from reelcache.features.common.documents import whole_number
+from reelcache.features.common.documents import loose, whole_number
 from reelcache.features.common.errors import UsageError, some
-from reelcache.features.datasets.files import loose
-from reelcache.features.datasets.table import ANSWER_COLUMNS, Record, Table
+from reelcache.features.tasks.table import ANSWER_COLUMNS, Record, Table
 
 _LETTER = re.compile(r"\(?([a-j])[.)]?", re.IGNORECASE)
 _HEADING = re.compile(r"a(\d+)", re.IGNORECASE)

@@ -1,0 +1,23 @@
+"""Multiple choice: `video`, `question`, choices and `answer`."""
+
+from reelcache.features.tasks.answers import read_answers
+from reelcache.features.tasks.interface import Target, Task
+from reelcache.features.tasks.table import Table
+
+
+class Choices(Task):
+    name = "choices"
+    description = "multiple-choice questions on one video"
+    target = "choice"
+
+    def recognises(self, table: Table) -> bool:
+        return "question" in table.columns
+
+    def read(self, table: Table) -> list[Target]:
+        for record in table.records:
+            if len(record.choices) < 2:
+                raise table.error(
+                    record, "it needs two or more choices in the columns a0, a1, ..., or a video2."
+                )
+        choices = (record.choices for record in table.records)
+        return list(map(Target, choices, read_answers(table)))

@@ -1,0 +1,53 @@
+"""What a task is: the columns that state it, its target, its loss and its figures."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from reelcache.features.annotations import Question
+from reelcache.features.tasks.table import Table
+
+Predictions: TypeAlias = Mapping[str, int]  # by question id
+
+OUTSIDE = -1  # the answer of a question whose label is no class, so that every prediction is wrong
+
+
+class Target(NamedTuple):
+    """The fields of a `Question` that its task reads from a table's row."""
+
+    choices: tuple[str, ...] = ()
+    answer: int | None = None
+    label: str = ""
+
+
+class Task:
+    name: str  # also the stored kind of one's own table
+    description: str
+    like: str = ""  # a task whose stages in a recipe this one takes too
+    videos = 1  # a question
+    has_text = True
+    target: Literal["choice", "video", "class"] | None  # what `Question.answer` indexes
+    loss: Literal["cross_entropy"] | None = "cross_entropy"  # unless a model's settings say
+
+    def recognises(self, table: Table) -> bool:
+        raise NotImplementedError
+
+    def read(self, table: Table) -> list[Target]:
+        """One for each record."""
+        raise NotImplementedError
+
+    def figures(
+        self, questions: Sequence[Question], predictions: Predictions, classes: Sequence[str]
+    ) -> dict[str, Any]:
+        """What to report of the labelled questions beside their accuracy."""
+        return {}
+
+    def classes(self, training: Iterable[Question]) -> tuple[str, ...]:
+        """What a model chooses among, if questions do not bring their own candidates."""
+        return tuple(sorted({question.label for question in training} - {""}))
+
+    def numbered(self, questions: Iterable[Question], classes: Sequence[str]) -> list[Question]:
+        """The questions, with each label's place among the classes as its answer."""
+        places = {name: place for place, name in enumerate(classes)}
+        return [
+            q._replace(answer=places.get(q.label, OUTSIDE)) if q.label else q for q in questions
+        ]
