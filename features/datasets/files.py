@@ -1,6 +1,7 @@
 """Finds media files: all those of a folder, or those that annotations name."""
 
 import os
+import re
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,10 @@ VIDEO_EXTENSIONS = frozenset(
 AUDIO_EXTENSIONS = frozenset(
     {".aac", ".ac3", ".aif", ".aiff", ".amr", ".au", ".caf", ".flac", ".m4a", ".mka", ".mp2"}
     | {".mp3", ".oga", ".ogg", ".opus", ".wav", ".weba", ".wma"}
+)
+IMAGE_EXTENSIONS = frozenset(
+    {".apng", ".avif", ".bmp", ".heic", ".heif", ".hif", ".jfif", ".jpe", ".jpeg", ".jpg", ".png"}
+    | {".tif", ".tiff", ".webp"}
 )
 _MEDIA_EXTENSIONS = VIDEO_EXTENSIONS | AUDIO_EXTENSIONS
 # What archivers, file servers and Windows leave behind, besides names that start with a dot.
@@ -46,6 +51,17 @@ def names(folder: Path) -> list[str]:
         return []
     except OSError as error:
         raise UsageError(f"Cannot list {folder}: {error.strerror}.") from None
+
+
+def frame_files(folder: Path) -> list[Path]:
+    """The pictures in a folder of frames, in natural order: frame2 before frame10."""
+    pictures = [n for n in names(folder) if n[0] != "." and _extension(n) in IMAGE_EXTENSIONS]
+    return [folder / name for name in sorted(pictures, key=_natural)]
+
+
+def _natural(name: str) -> list[int | str]:
+    parts = re.split("([0-9]+)", name[: name.rfind(".")].casefold())
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)]
 
 
 @dataclass

@@ -12,7 +12,7 @@ from reelcache.features.annotations import Annotations, Question
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.rows import Array, Failure
 from reelcache.features.common.spreadsheets import write_csv
-from reelcache.features.datasets import task_of
+from reelcache.features.datasets import dataset_kind, task_of
 from reelcache.features.datasets.splitting import split_in_name
 from reelcache.features.exchange import hdf5, tokens
 from reelcache.features.exchange.halves import to_single
@@ -174,13 +174,14 @@ def _write_questions(
     export: Export, split: str, questions: list[Question], numbers: dict[str, int]
 ) -> None:
     """The text file has no ids, so the CSV that gives its order goes with it."""
+    has_qids = dataset_kind(export.data.annotations.kind).is_published
     width = max(len(question.choices) for question in questions)
     rows = (
         [
             numbers[question.media[0]],
             question.text,
             -1 if question.answer is None else question.answer,
-            _qid(question, row),
+            question.id.removeprefix(f"{question.media[0]}_") if has_qids else row,
             question.type,
             *question.choices,
         ]
@@ -189,12 +190,6 @@ def _write_questions(
     write_csv(
         export.folder / f"{split}.csv", [*_CSV_HEADER, *(f"a{i}" for i in range(width))], rows
     )
-
-
-def _qid(question: Question, row: int) -> int | str:
-    """The layout's ids are `<video>_<number>`. Other questions are numbered by their row."""
-    video, _, qid = question.id.rpartition("_")
-    return qid if video == question.media[0] and qid.isdecimal() and video.isdecimal() else row
 
 
 def _write_text(export: Export, split: str, questions: list[Question]) -> None:
