@@ -1,4 +1,4 @@
-"""The plain data in Causal-VidQA's pickles. No code that a pickle names is ever run."""
+"""The plain data in published pickles. No code that a pickle names is ever run."""
 
 import pickle
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ def read_pickle(path: Path) -> Any:
     """Lists, dicts, strings and numbers as they are; arrays as objects for `numpy.asarray`."""
     try:
         with path.open("rb") as file:
-            return _DataUnpickler(file).load()
+            return _DataUnpickler(file, encoding="latin-1").load()
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -46,17 +46,21 @@ class _Array:
         return np.array(self.values, dtype, copy=copy)
 
 
-def _from_buffer(data: bytes, dtype: _Dtype, shape: tuple[int, ...], order: Any = "C") -> Array:
+def _from_buffer(
+    data: bytes | str, dtype: _Dtype, shape: tuple[int, ...], order: Any = "C"
+) -> Array:
+    if isinstance(data, str):  # Python 2 pickled bytes as text
+        data = data.encode("latin-1")
     values: Array = np.frombuffer(data, dtype.dtype).reshape(shape, order=order)
     return values
 
 
-def _empty_dict() -> dict[Any, Any]:
-    return {}
+class _Dict(dict[Any, Any]):
+    """Takes attributes, as a state dict's OrderedDict has one."""
 
 
 def _scalar(dtype: _Dtype, data: bytes) -> Any:
-    return np.frombuffer(data, dtype.dtype).item()
+    return _from_buffer(data, dtype, ()).item()
 
 
 _STAND_INS: dict[tuple[str, str], Any] = {
@@ -65,9 +69,9 @@ _STAND_INS: dict[tuple[str, str], Any] = {
     ("numpy.core.multiarray", "_reconstruct"): lambda *_: _Array(),
     ("numpy.core.multiarray", "scalar"): _scalar,
     ("numpy.core.numeric", "_frombuffer"): lambda *arguments: _Array(_from_buffer(*arguments)),
-    ("builtins", "dict"): _empty_dict,
+    ("builtins", "dict"): _Dict,
     ("_codecs", "encode"): lambda text, _: str.encode(text, "latin-1"),  # bytes, in protocol 2
-    ("collections", "OrderedDict"): _empty_dict,
+    ("collections", "OrderedDict"): _Dict,
 }
 
 

@@ -1,5 +1,6 @@
 """Typed settings from YAML files and `--set key=value`, with errors in the user's terms."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -9,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from reelcache.features.common.documents import read_bytes
 from reelcache.features.common.errors import UsageError, unknown
+
+_NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99})?(\.[0-9]*([eE][-+][0-9]+)?)?")
 
 
 class Settings(BaseModel):
@@ -54,10 +57,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return document
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys, which would silently drop a setting."""
-
+class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """PyYAML keeps the last of two equal keys, which would silently drop a setting."""
         seen: set[str] = set()
         for key, _ in node.value:
             if str(key.value) in seen:
@@ -67,9 +69,16 @@ class _UniqueKeyLoader(yaml.SafeLoader):
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        """YAML 1.1 would make a date of 2024-01-31, and other numbers of 2024_01, 010 and 1:30."""
+        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        is_converted = tag.endswith((":int", ":float", ":timestamp"))
+        return self.DEFAULT_SCALAR_TAG if is_converted and not _NUMBER.fullmatch(value) else tag
+
 
 def _load(document: str | bytes, origin: str) -> Any:
     try:
-        return yaml.load(document, _UniqueKeyLoader)
-    except yaml.YAMLError as error:
+        return yaml.load(document, _Loader)
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
+        # A wrong explicit tag, as in `!!int x`, raises whatever its constructor does.
         raise UsageError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from None

@@ -8,12 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from reelcache.features.annotations import Kind, Source
-from reelcache.features.common.errors import UsageError
+from reelcache.features.common.digests import remembered_digests
+from reelcache.features.common.errors import UsageError, some
 from reelcache.features.datasets import own
 from reelcache.features.datasets.causal_vidqa import CAUSAL_VIDQA
 from reelcache.features.datasets.interface import DatasetKind, Request
 from reelcache.features.datasets.nextqa import NEXTQA
 from reelcache.features.datasets.pacs import PACS
+from reelcache.features.datasets.splitting import split_notes, with_splits
 from reelcache.features.tasks import TASKS
 from reelcache.features.tasks.interface import Task
 
@@ -38,7 +40,8 @@ def read_source(
     columns: Mapping[str, str] | None = None,
 ) -> Source:
     """The annotations at `path`, with the media files found below it or below `videos`."""
-    return _with_files(_read(path, labels, columns), videos)
+    source = _with_files(read_annotations(path, labels, columns), videos)
+    return replace(source, annotations=with_splits(source.annotations, {}))
 
 
 def read_questions(
@@ -49,19 +52,37 @@ def read_questions(
     videos: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
 ) -> Source:
-    """As `read_source`, without looking for the media files that the questions name.
+    """The annotations with all their splits. Media files are read only to make those it lacks.
 
     With `only`, a large dataset may leave the files of its other splits unread.
     """
-    return _read(path, labels, columns, only)
+    source = read_annotations(path, labels, columns, only)
+    return split_by_content(source, videos)
 
 
-def _read(
+def split_by_content(source: Source, videos: str | Path | None) -> Source:
+    """The source with the splits that a store which holds its files gives it."""
+    annotations, notes, digests = source.annotations, list(source.notes), {}
+    if not all(question.split for question in annotations.questions.values()):
+        paths = {id: f.video for id, f in _with_files(source, videos).files.items() if f.video}
+        found = remembered_digests(paths.values())
+        digests = {id: {"video": d} for id, p in paths.items() if isinstance(d := found[p], str)}
+        if lost := [id for id in annotations.media if id not in digests]:
+            notes.append(
+                f"{len(lost):,} videos are not found ({some(lost, 3)}), so their names decide "
+                "their split, and it may differ from an extraction's. --videos names their folder."
+            )
+    notes += split_notes(annotations, digests)
+    return replace(source, annotations=with_splits(annotations, digests), notes=tuple(notes))
+
+
+def read_annotations(
     path: str | Path,
-    labels: str | Path | None,
-    columns: Mapping[str, str] | None,
+    labels: str | Path | None = None,
+    columns: Mapping[str, str] | None = None,
     only: str | None = None,
 ) -> Source:
+    """What the source says, without looking for the media files that it names."""
     path = Path(path).absolute()
     if not path.exists():
         raise UsageError(f"There is no file or folder {path}.")

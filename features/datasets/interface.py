@@ -98,7 +98,7 @@ def best(scores: Sequence[float]) -> int:
 def flattened(document: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Entries may be nested by the first part of their ids, as {"a": {"b": ...}} for a/b."""
     for key, entry in document.items():
-        if isinstance(entry, dict) and "prediction" not in entry:
+        if isinstance(entry, dict) and entry.keys().isdisjoint(("prediction", "answer")):
             yield from ((f"{key}/{rest}", value) for rest, value in entry.items())
         else:
             yield key, entry

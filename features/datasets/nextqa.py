@@ -10,7 +10,7 @@ from reelcache.features.common.documents import read_json, whole_number
 from reelcache.features.datasets.files import find_by_id, is_media
 from reelcache.features.datasets.interface import DatasetKind, Request, Unit
 from reelcache.features.datasets.own import split_files
-from reelcache.features.datasets.splitting import assign_splits, split_in_name
+from reelcache.features.datasets.splitting import given_splits, split_in_name
 from reelcache.features.tasks import TASKS
 from reelcache.features.tasks.answers import read_answers, repeated_answer_notes
 from reelcache.features.tasks.table import NoHeaderError, Record, Table
@@ -87,9 +87,9 @@ def _read(tables: Sequence[Table], root: Path) -> Source:
         for record in table.records:
             _check(table, record)
         videos = [(_id(table, record, "video"),) for record in table.records]
-        splits, split_notes = assign_splits(table, videos, split_in_name(table.path))
+        splits = given_splits(table, split_in_name(table.path))
         answers = read_answers(table, counts_from=0)
-        notes += split_notes + repeated_answer_notes(table, answers)
+        notes += repeated_answer_notes(table, answers)
         origin = table.path.name
         for record, video, split, answer in zip(
             table.records, videos, splits, answers, strict=True
@@ -99,9 +99,7 @@ def _read(tables: Sequence[Table], root: Path) -> Source:
                 raise table.error(record, f"question {id} is also in {places[id]}. Keep one.")
             places[id] = f"{origin}, row {record.line}"
             text, type = record.cells["question"], record.cells["type"].upper()
-            questions[id] = Question(
-                id, split or "train", text, video, record.choices, answer, type, origin
-            )
+            questions[id] = Question(id, split, text, video, record.choices, answer, type, origin)
     map_file = tables[0].path.with_name(_MAP)
     paths = read_json(map_file) if map_file.exists() else {}
     ids = dict.fromkeys(question.media[0] for question in questions.values())

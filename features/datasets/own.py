@@ -12,7 +12,7 @@ from reelcache.features.common.hashing import digest_json
 from reelcache.features.datasets import files
 from reelcache.features.datasets.boxes import fit_boxes, parse_box
 from reelcache.features.datasets.interface import Request
-from reelcache.features.datasets.splitting import SPLIT_NAMES, assign_splits
+from reelcache.features.datasets.splitting import SPLIT_NAMES, given_splits
 from reelcache.features.tasks import TASKS
 from reelcache.features.tasks.answers import repeated_answer_notes
 from reelcache.features.tasks.interface import Target, Task
@@ -39,7 +39,7 @@ def read(request: Request) -> Source:
     if not path.is_dir():
         if files.is_media(path.name):
             return files.read_media_file(path)
-        return _read_tables([request.table(path)], path.parent, named_splits=False)
+        return _read_tables([request.table(path)], path.parent)
     tables, refusals = [], []
     for file in split_files(path):
         try:
@@ -50,7 +50,7 @@ def read(request: Request) -> Source:
         return files.read_media_folder(path, remarks=tuple(map(str, refusals)))
     if refusals:
         raise refusals[0]
-    return _read_tables(tables, path, named_splits=True)
+    return _read_tables(tables, path)
 
 
 def split_files(folder: Path) -> list[Path]:
@@ -62,25 +62,22 @@ def _task(table: Table) -> Task:
     return next(task for task in TASKS.values() if task.recognises(table))
 
 
-def _read_tables(tables: Sequence[Table], root: Path, named_splits: bool) -> Source:
-    """With `named_splits`, the files are train.csv, val.csv and test.csv."""
+def _read_tables(tables: Sequence[Table], root: Path) -> Source:
     task = _task(tables[0])
     entries: list[_Entry] = []
     notes = []
     for table in tables:
-        file_split = SPLIT_NAMES[table.path.stem.lower()] if named_splits else None
+        file_split = SPLIT_NAMES.get(table.path.stem.lower())
         _check(table, task, file_split)
         objects = [tuple(_objects(table, record)) for record in table.records]
-        paths = [tuple(path for path, _ in row) for row in objects]
-        splits, split_notes = assign_splits(table, paths, file_split)
+        splits = given_splits(table, file_split)
         targets = task.read(table)
-        notes += split_notes + repeated_answer_notes(table, [t.answer for t in targets])
+        notes += repeated_answer_notes(table, [t.answer for t in targets])
         entries += [
             _Entry(table, record, row, split, target)
             for record, row, split, target in zip(
                 table.records, objects, splits, targets, strict=True
             )
-            if split
         ]
 
     media_ids = _media_ids(entries)
@@ -95,6 +92,7 @@ def _read_tables(tables: Sequence[Table], root: Path, named_splits: bool) -> Sou
             entry.target.answer,
             entry.record.cells.get("type", ""),
             entry.table.path.name,
+            entry.record.cells.get("group", ""),
         )
         for id, entry in zip(_question_ids(entries), entries, strict=True)
     }
@@ -172,12 +170,6 @@ def _question_ids(entries: Sequence[_Entry]) -> list[str]:
 
 
 def _remarks(entries: Sequence[_Entry]) -> Iterator[str]:
-    splits_of = defaultdict(set)
-    for entry in entries:
-        for item in entry.objects:
-            splits_of[item.path].add(entry.split)
-    if shared := [path for path, splits in splits_of.items() if len(splits) > 1]:
-        yield f"Videos in two splits, which flatters scores ({len(shared):,}): {some(shared)}."
     unlabelled = [
         f"{entry.table.path.name} row {entry.record.line}"
         for entry in entries

@@ -1,15 +1,21 @@
-"""Splits rows so that no video is on both sides, and names splits."""
+"""Splits questions so that no content and no group is on both sides, and names splits."""
 
 import heapq
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeAlias
 
+from reelcache.features.annotations import Annotations, Media, Question
 from reelcache.features.common.documents import loose
+from reelcache.features.common.errors import some
 from reelcache.features.common.hashing import DIGEST_LENGTH, digest_bytes
 from reelcache.features.datasets.files import without_extension
 from reelcache.features.tasks.table import Record, Table
+
+Digests: TypeAlias = Mapping[str, Mapping[str, str]]  # of an item's files, by its id and their role
 
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -26,25 +32,11 @@ def split_in_name(path: Path) -> str | None:
     return named.pop() if len(named) == 1 else None
 
 
-def assign_splits(
-    table: Table, videos: Sequence[tuple[str, ...]], file_split: str | None
-) -> tuple[list[str | None], list[str]]:
-    """Each record's split, or None if it fits neither side, and what the user should hear."""
+def given_splits(table: Table, file_split: str | None) -> list[str]:
+    """Each record's split. It is empty if the source names none, and `with_splits` makes it."""
     if "split" in table.columns:
-        return [_written_split(table, record) for record in table.records], []
-    if file_split:
-        return [file_split] * len(videos), []
-    # `clip` and `Clip.mp4` may well be one file.
-    sides = hold_out(
-        [tuple(loose(without_extension(v)) for v in row) for row in videos], _VAL_SHARE
-    )
-    note = f"{table.path.name} has no split column, so it is split by video: "
-    note += f"{sides.count(False):,} questions to train and {sides.count(True):,} to val."
-    if None in sides:
-        note += f" {sides.count(None):,} more pair a video of each side, and are left out."
-    elif True not in sides:
-        note += " Its questions share too many videos to hold any out."
-    return [None if side is None else "val" if side else "train" for side in sides], [note]
+        return [_written_split(table, record) for record in table.records]
+    return [file_split or ""] * len(table.records)
 
 
 def _written_split(table: Table, record: Record) -> str:
@@ -54,16 +46,78 @@ def _written_split(table: Table, record: Record) -> str:
     return SPLIT_NAMES[written.lower()]
 
 
+def links(question: Question, media: Mapping[str, Media], digests: Digests) -> tuple[str, ...]:
+    """Questions belong together if they have one of these in common: a file's bytes, or a group.
+
+    So do copies under two names, and the boxes and segments of one file.
+    """
+    found = [f" group {question.group}"] if question.group else []  # sorts first, so it is drawn
+    for id in question.media:
+        files = digests.get(id) or {}
+        found.append(
+            files.get("video")
+            or min(files.values(), default="")
+            or loose(without_extension(media[id].path or id))  # `clip` may well be `Clip.mp4`
+        )
+    return tuple(found)
+
+
+def with_splits(annotations: Annotations, digests: Digests) -> Annotations:
+    """Give train or val to each question without a split. Leaves out pairs that fit neither."""
+    questions = list(annotations.questions.values())
+    if all(question.split for question in questions):
+        return annotations
+    rows = [links(question, annotations.media, digests) for question in questions]
+    splits = [question.split for question in questions]
+    # What belongs with questions that have a split follows them.
+    rows_of = _rows_of(rows)
+    for group in _linked_groups(rows, rows_of) if any(splits) else ():
+        members = {index for link in group for index in rows_of[link]}
+        given = {splits[index] for index in members} - {""}
+        for index in members:
+            splits[index] = splits[index] or min(given & {"train"} or given, default="")
+    free = [index for index, split in enumerate(splits) if not split]
+    for index, side in zip(free, hold_out([rows[i] for i in free], _VAL_SHARE), strict=True):
+        splits[index] = {True: "val", False: "train", None: ""}[side]
+    placed = {q.id: q._replace(split=s) for q, s in zip(questions, splits, strict=True) if s}
+    return replace(annotations, questions=placed)
+
+
+def split_notes(annotations: Annotations, digests: Digests) -> list[str]:
+    """What the user should hear of the splits of annotations as they were read."""
+    notes, placed = [], with_splits(annotations, digests).questions
+    free = [question for question in annotations.questions.values() if not question.split]
+    if free:
+        counts = Counter(placed[q.id].split if q.id in placed else "" for q in free)
+        notes.append(
+            "The source names no splits, so it is split by video: "
+            f"{counts['train']:,} questions to train and {counts['val']:,} to val."
+        )
+        if counts[""]:
+            notes[0] += f" {counts['']:,} more link the two sides, and are left out."
+        elif not counts["val"]:
+            notes[0] += " Its questions share too many videos or groups to hold any out."
+    splits_of, names = defaultdict(set), {}
+    for question in placed.values():
+        named = [f"group {question.group}"] * bool(question.group) + list(question.media)
+        for link, name in zip(links(question, annotations.media, digests), named, strict=True):
+            splits_of[link].add(question.split)
+            names[link] = name
+    if shared := [names[link] for link, splits in splits_of.items() if len(splits) > 1]:
+        notes.append(
+            f"Videos or groups in two splits, which flatters scores ({len(shared):,}): "
+            f"{some(shared)}."
+        )
+    return notes
+
+
 def hold_out(rows: Sequence[tuple[str, ...]], share: float, seed: int = 0) -> list[bool | None]:
-    """For each row's videos: True if held out, False if kept, None if they fall on both sides.
+    """For each row's `links`, here called videos: True if held out, False if kept, None if both.
 
     A video's own hash decides its side, so it stays there when rows are added or reordered. That
     yields only where the held share would stray by over half, which small datasets risk.
     """
-    rows_of: dict[str, list[int]] = defaultdict(list)
-    for index, row in enumerate(rows):
-        for video in set(row):
-            rows_of[video].append(index)
+    rows_of = _rows_of(rows)
     draws = {video: _draw(video, seed) for video in rows_of}
     groups = sorted(_linked_groups(rows, rows_of), key=lambda group: draws[min(group)])
     sizes = [len({index for video in group for index in rows_of[video]}) for group in groups]
@@ -84,6 +138,14 @@ def hold_out(rows: Sequence[tuple[str, ...]], share: float, seed: int = 0) -> li
             held |= _cut(groups[max(free)[1]], rows, rows_of, draws, share)
     sides = [{video in held for video in row} for row in rows]
     return [side.pop() if len(side) == 1 else None for side in sides]
+
+
+def _rows_of(rows: Sequence[tuple[str, ...]]) -> dict[str, list[int]]:
+    rows_of = defaultdict(list)
+    for index, row in enumerate(rows):
+        for video in set(row):
+            rows_of[video].append(index)
+    return rows_of
 
 
 def _draw(video: str, seed: int) -> float:

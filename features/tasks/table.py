@@ -20,6 +20,7 @@ _CHOICE = re.compile(r"(?:a|choice|option|answer)(\d{1,3})|(?:choice|option)?([a
 # A header that says how answers are written settles what the column alone cannot.
 ANSWER_COLUMNS = ("answer", "answertext", "answerfrom0", "answerfrom1")
 _COLUMNS = {"video", "video2", "question", "split", "type", "qid", "box", "box2", "framecount"}
+_COLUMNS |= {"group"}
 _SYNONYMS = {"videoid": "video", "video1": "video", "box1": "box", "questionid": "qid"}
 
 
@@ -57,7 +58,9 @@ def read_table(path: Path) -> Table:
     text = io.StringIO(content, newline=None)
     header_line, delimiter, header = _find_header(path, text)
     columns, choice_columns, first_choice = _read_header(path, header_line, header)
-    needed = 1 + max(columns[name] for name in columns.keys() - {"type", "qid", "box", "box2"})
+    needed = 1 + max(
+        columns[name] for name in columns.keys() - {"type", "qid", "box", "box2", "group"}
+    )
     # File names keep their own spelling.
     prose = [*choice_columns, *(at for name, at in columns.items() if "video" not in name)]
 
