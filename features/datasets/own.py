@@ -12,7 +12,7 @@ from reelcache.features.common.hashing import digest_json
 from reelcache.features.datasets import files
 from reelcache.features.datasets.boxes import fit_boxes, parse_box
 from reelcache.features.datasets.interface import Request
-from reelcache.features.datasets.splitting import SPLIT_NAMES, given_splits
+from reelcache.features.datasets.splitting import file_split_of, given_splits
 from reelcache.features.tasks import TASKS
 from reelcache.features.tasks.answers import repeated_answer_notes
 from reelcache.features.tasks.interface import Target, Task
@@ -67,7 +67,7 @@ def _read_tables(tables: Sequence[Table], root: Path) -> Source:
     entries: list[_Entry] = []
     notes = []
     for table in tables:
-        file_split = SPLIT_NAMES.get(table.path.stem.lower())
+        file_split = file_split_of(table.path)
         _check(table, task, file_split)
         objects = [tuple(_objects(table, record)) for record in table.records]
         splits = given_splits(table, file_split)

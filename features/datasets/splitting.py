@@ -12,7 +12,7 @@ from reelcache.features.annotations import Annotations, Media, Question
 from reelcache.features.common.documents import loose
 from reelcache.features.common.errors import some
 from reelcache.features.common.hashing import DIGEST_LENGTH, digest_bytes
-from reelcache.features.datasets.files import without_extension
+from reelcache.features.datasets.files import names, without_extension
 from reelcache.features.tasks.table import Record, Table
 
 Digests: TypeAlias = Mapping[str, Mapping[str, str]]  # of an item's files, by its id and their role
@@ -30,6 +30,22 @@ def split_in_name(path: Path) -> str | None:
     words = re.findall("[a-z]+", path.stem.lower())
     named = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
     return named.pop() if len(named) == 1 else None
+
+
+def file_split_of(path: Path) -> str | None:
+    """The split of val.csv, or of a file such as train_qa.json that lies beside val_qa.json.
+
+    Alone, train.csv or test_run.csv may well be all that its owner has, and is split as any file.
+    """
+    split = split_in_name(path)
+    if split is None or (split != "train" and path.stem.lower() in SPLIT_NAMES):
+        return split
+    siblings = (name for name in names(path.parent) if _unsplit(name) == _unsplit(path.name))
+    return split if any(split_in_name(Path(name)) != split for name in siblings) else None
+
+
+def _unsplit(name: str) -> str:
+    return re.sub("[a-z]+", lambda word: "*" if word[0] in SPLIT_NAMES else word[0], name.lower())
 
 
 def given_splits(table: Table, file_split: str | None) -> list[str]:
@@ -97,13 +113,13 @@ def split_notes(annotations: Annotations, digests: Digests) -> list[str]:
             notes[0] += f" {counts['']:,} more link the two sides, and are left out."
         elif not counts["val"]:
             notes[0] += " Its questions share too many videos or groups to hold any out."
-    splits_of, names = defaultdict(set), {}
+    splits_of, shown = defaultdict(set), {}
     for question in placed.values():
         named = [f"group {question.group}"] * bool(question.group) + list(question.media)
         for link, name in zip(links(question, annotations.media, digests), named, strict=True):
             splits_of[link].add(question.split)
-            names[link] = name
-    if shared := [names[link] for link, splits in splits_of.items() if len(splits) > 1]:
+            shown[link] = name
+    if shared := [shown[link] for link, splits in splits_of.items() if len(splits) > 1]:
         notes.append(
             f"Videos or groups in two splits, which flatters scores ({len(shared):,}): "
             f"{some(shared)}."
