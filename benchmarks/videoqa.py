@@ -13,7 +13,7 @@ from benchmarks.support.videoqa_batches import Generated, network_for
 from benchmarks.support.videoqa_plain import Plain
 from reelcache.features.annotations import Kind
 from reelcache.train.interface import Batch
-from reelcache.train.loop.steps import make_stepper
+from reelcache.train.loop.steps import Stepper
 from reelcache.train.videoqa.methods.mcr_visual import objects_of
 from reelcache.train.videoqa.methods.selection import draw_partners
 
@@ -54,8 +54,8 @@ def _compare(case: Case, device: torch.device, settings: dict[str, Any]) -> Comp
     batch = {name: tensor.to(device) for name, tensor in batch.items()}
     plain, phase = Plain(network), network.phase(0)
     plain_loss = _plain_mcr_loss if phase else _plain_loss
-    optimizer = torch.optim.Adam(network.parameters(), network.settings.lr)
-    stepper = make_stepper(network, network.settings, device)
+    optimizer = torch.optim.Adam(network.parameters(), network.settings.lr, fused=True)
+    stepper = Stepper(network, network.settings, device)
 
     def plain_step() -> None:
         optimizer.zero_grad()

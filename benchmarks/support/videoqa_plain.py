@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from reelcache.train.interface import Batch
+from reelcache.train.videoqa.layers.block import signed_root
 from reelcache.train.videoqa.words import dependency_links
 
 
@@ -103,7 +104,7 @@ class Plain:
         fused = []
         for left, right in zip(*sides, strict=True):
             z = (left * right).view(len(x), -1, width).sum(1)
-            fused.append(F.normalize(F.relu(z).sqrt() - F.relu(-z).sqrt()))
+            fused.append(F.normalize(signed_root(z)))
         return F.linear(cat(*fused), block.out.weight, block.out.bias)
 
     def head(self, rows: list[Tensor]) -> list[Tensor]:

@@ -12,10 +12,14 @@ from benchmarks.support.videoqa_batches import LABELS
 from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError
 from reelcache.train.videoqa.backbone import Backbone, Encoding, Words
-from reelcache.train.videoqa.methods.explanations import describe_keywords
 from reelcache.train.videoqa.methods.igv import IGV
 from reelcache.train.videoqa.methods.mcr import MCR
-from reelcache.train.videoqa.methods.mcr_textual import Insertion, insert, plan_insertion
+from reelcache.train.videoqa.methods.mcr_textual import (
+    Insertion,
+    describe_keywords,
+    insert,
+    plan_insertion,
+)
 from reelcache.train.videoqa.methods.mcr_visual import objects_of
 from reelcache.train.videoqa.methods.selection import Selection, draw_partners, select
 from reelcache.train.videoqa.settings import VideoQASettings

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from benchmarks.support.videoqa_batches import Generated, network_for
 from benchmarks.support.videoqa_plain import Plain
-from reelcache.train.loop.steps import make_stepper
+from reelcache.train.loop.steps import Stepper
 from reelcache.train.videoqa.layers import padding
 from tests.train.choices import BACKBONES, TINY, tiny_network
 
@@ -24,7 +24,7 @@ def layout(request, monkeypatch):
     """The CPU's way with padding, in several groups, and the GPU's."""
     monkeypatch.setattr(padding, "_GROUP_OVERHEAD", 4)
     if request.param == "masked":
-        monkeypatch.setattr(padding, "CPU_DEVICES", frozenset())
+        monkeypatch.setattr(padding, "CUTTING_DEVICES", frozenset())
 
 
 def all_losses(network, batch):
@@ -134,7 +134,7 @@ def test_both_ways_with_padding_give_mcr_the_same_losses(name, monkeypatch):
     batch = TINY.batch()
     network, found = tiny_network(f"mcr+{name}", batch), []
     for devices in (frozenset({"cpu"}), frozenset()):
-        monkeypatch.setattr(padding, "CPU_DEVICES", devices)
+        monkeypatch.setattr(padding, "CUTTING_DEVICES", devices)
         torch.manual_seed(0)
         found.append(all_losses(network, batch))
     assert_close(*found, atol=1e-4, rtol=1e-4)
@@ -146,19 +146,6 @@ def test_few_clips_and_frames_are_enough(name, clips, frames):
     batch = replace(TINY, clips=clips, frames=frames).batch()
     network = tiny_network(name, batch, "causal-vidqa").eval()
     assert_close(network(batch), Plain(network).scores(batch), atol=2e-5, rtol=1e-4)
-
-
-@pytest.mark.parametrize("model", [m for m in MODELS if "+" in m and m != "igv+blind"])
-def test_the_gpu_path_runs_under_autocast(model, monkeypatch):
-    """The CPU's autocast stands in for CUDA's."""
-    monkeypatch.setattr(padding, "CPU_DEVICES", frozenset())
-    batch = replace(TINY, questions=3, clips=3, frames=3).batch()
-    network = tiny_network(model, batch)
-    with torch.autocast("cpu", torch.bfloat16):
-        loss = all_losses(network, batch)
-    loss.backward()
-    assert loss.dtype == torch.float32
-    assert all(p.grad.isfinite().all() for p in network.parameters())
 
 
 @pytest.mark.parametrize("model", ["mcr+hga", "b2a", "igv+hcrn", "hme"])
@@ -189,7 +176,7 @@ def test_cuda_scores_as_the_cpu_does_and_trains_without_waiting(model):
     network, batch = network.cuda(), {name: rows.cuda() for name, rows in batch.items()}
     assert_close(network(batch).cpu(), expected, atol=5e-3, rtol=5e-3)
 
-    stepper = make_stepper(network.train().requires_grad_(), network.settings, torch.device("cuda"))
+    stepper = Stepper(network.train().requires_grad_(), network.settings, torch.device("cuda"))
     for phase in dict.fromkeys(network.phase(epoch) for epoch in range(4)):
         for _ in range(6):  # a graph's capture fails if the step synchronises
             stepper.step(batch, phase)

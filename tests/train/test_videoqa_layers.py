@@ -12,7 +12,8 @@ from torch.testing import assert_close
 from reelcache.features.annotations import Text
 from reelcache.train.videoqa.backbone import Words
 from reelcache.train.videoqa.inputs import heads_of_tokens, tags_of_tokens
-from reelcache.train.videoqa.layers.basic import Dropout, MaskedBatchNorm
+from reelcache.train.videoqa.layers.basic import MaskedBatchNorm
+from reelcache.train.videoqa.layers.block import signed_root
 from reelcache.train.videoqa.layers.relation import RelationUnit
 from reelcache.train.videoqa.losses import cross_entropy, distance_from_neutral, divergence, hinges
 from reelcache.train.videoqa.settings import VideoQASettings
@@ -27,13 +28,12 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("rate", [0.15, 0.5])
-def test_dropout_drops_its_share_of_every_column_independently(rate):
-    dropped = Dropout(rate)(torch.ones(20_001, 4))
-    assert dropped.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
-    assert_close((dropped == 0).float().mean(0), torch.full((4,), rate), atol=0.012, rtol=0)
-    assert_close(dropped.T.corrcoef(), torch.eye(4), atol=0.03, rtol=0)
-    assert Dropout(rate).eval()(dropped) is dropped
+def test_the_signed_root_is_exact_and_its_slope_bounded():
+    values = tensor([-4, -1e-6, 0, 1e-6, 9], requires_grad=True)
+    roots = signed_root(values)
+    assert roots.tolist() == pytest.approx([-2, -1e-3, 0, 1e-3, 3], rel=1e-5)
+    [slopes] = torch.autograd.grad(roots.sum(), values)
+    assert slopes.tolist() == pytest.approx([1 / 4, 1.96, 1.96, 1.96, 1 / 6], rel=0.03)
 
 
 def test_batch_norm_sees_only_real_rows():

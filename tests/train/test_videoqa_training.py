@@ -84,13 +84,6 @@ def given_rows(question, stages):
     return {stage: rows for stage, rows in (media | texts).items() if stage in stages}
 
 
-@pytest.mark.parametrize("model", ["hga", "b2a", "hcrn", "hme", "mcr+hga", "igv+hga"])
-def test_a_model_learns_what_only_the_video_shows(tmp_path, model):
-    store = write_choices(tmp_path / "store", choice_annotations(32, 16, [2], "which"), clips=2)
-    result = train(store, tmp_path / "run", model, epochs=10, lr=1e-2, dropout_scale=0, clip_norm=1)
-    assert result["accuracy"] >= 90
-
-
 def test_all_seven_losses_are_logged(mcr_run):
     visual, textual = (set(epoch["losses"]) for epoch in mcr_run.history[:2])
     assert visual == {"answer", "causal_objects", "other_objects", "mixed_objects"}

@@ -1,11 +1,39 @@
 """The settings of the multiple-choice models, and the recipes that they were published with."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from reelcache.features.annotations import Kind
 from reelcache.train.settings import TrainSettings
+
+
+class Structure(NamedTuple):
+    """Where the two sets of reference models differ."""
+
+    input_norm: bool  # HGA: layer norm after the GRUs
+    graph_layers: int  # HGA
+    gru_encoders: bool  # HME, HCRN: GRUs with their dropout rates, in the place of LSTMs
+    question_conditions: bool  # HCRN: the question alone conditions the hierarchy
+    norm_by_position: bool  # B2A, HCRN: each candidate position has its own batch statistics
+
+
+_STRUCTURES = {
+    "nextqa": Structure(
+        input_norm=True,
+        graph_layers=3,
+        gru_encoders=False,
+        question_conditions=False,
+        norm_by_position=False,
+    ),
+    "causal-vidqa": Structure(
+        input_norm=False,
+        graph_layers=2,
+        gru_encoders=True,
+        question_conditions=True,
+        norm_by_position=True,
+    ),
+}
 
 
 class VideoQASettings(TrainSettings):
@@ -30,6 +58,10 @@ class VideoQASettings(TrainSettings):
     lambda1: NonNegativeFloat = 1
     lambda2: NonNegativeFloat = 1
     temperature: PositiveFloat = 1  # MCR, IGV: of the Gumbel-softmax
+
+    @property
+    def structure(self) -> Structure:
+        return _STRUCTURES[self.variant]
 
 
 def published_recipe(kind: Kind, method: str | None) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from reelcache.train.videoqa.backbone import Backbone, ClipFeatures, Encoding, Sizes, Words
 from reelcache.train.videoqa.layers.basic import (
-    Dropout,
     DroppedWeight,
     Head,
     masked_softmax,
@@ -48,7 +47,7 @@ class B2A(Backbone[Streams, TextGraphs]):
         # The streams share their projection, as published, wherever their widths allow.
         same = sizes.motion == sizes.appearance
         self.project_motion = None if same else nn.Linear(sizes.motion, width)
-        self.dropout = Dropout(0.3)
+        self.dropout = nn.Dropout(0.3)
         self.video = Recurrent("gru", width, width)
         self.text = RecurrentText("gru", sizes.word, width, dropout_in=0.3, both_ways=True)
         self.attention = nn.ModuleList(DroppedWeight(width, settings) for _ in range(5))

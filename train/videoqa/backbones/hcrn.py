@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from reelcache.features.annotations import Kind
 from reelcache.train.videoqa.backbone import Backbone, ClipFeatures, Encoding, Sizes, Words
-from reelcache.train.videoqa.layers.basic import Dropout, Head, initialise_as_xavier, project_frames
+from reelcache.train.videoqa.layers.basic import Head, initialise_as_xavier, project_frames
 from reelcache.train.videoqa.layers.recurrent import Recurrent, RecurrentText
 from reelcache.train.videoqa.layers.relation import RelationUnit
 from reelcache.train.videoqa.settings import VideoQASettings
@@ -22,7 +22,7 @@ class Relations(NamedTuple):
 
 
 class HCRN(Backbone[Relations, Encoding]):
-    """For NExT-QA each candidate conditions the hierarchy; for Causal-VidQA only the question."""
+    """Each candidate conditions the hierarchy or, with `reads_question`, only the question."""
 
     reads_video = "frames"
     capturable = True
@@ -37,7 +37,7 @@ class HCRN(Backbone[Relations, Encoding]):
     def __init__(self, sizes: Sizes, settings: VideoQASettings) -> None:
         super().__init__(sizes, settings)
         width, subsets = settings.width, settings.subsets
-        self.reads_question = settings.variant == "causal-vidqa"
+        self.reads_question = settings.structure.question_conditions
         self.project_frames = nn.Linear(sizes.appearance, width)
         self.project_motion = nn.Linear(sizes.motion, width)
         self.project_text = nn.Linear(width, width)
@@ -48,7 +48,7 @@ class HCRN(Backbone[Relations, Encoding]):
         self.video_motion = RelationUnit(sizes.clips, width, subsets)
         self.video_text = RelationUnit(self.video_motion.outputs, width, subsets, gated=True)
         self.pool = _Pool(width)
-        if self.reads_question:
+        if settings.structure.gru_encoders:
             self.text = RecurrentText("gru", sizes.word, width, dropout_in=0.3, dropout_out=0.2)
         else:
             self.text = RecurrentText(
@@ -63,7 +63,7 @@ class HCRN(Backbone[Relations, Encoding]):
         texts = 2 if self.reads_question else 1
         self.parts = nn.ModuleList(nn.Linear(width, width) for _ in range(texts))
         self.head = Head(2 * texts * width, settings)
-        if not self.reads_question:
+        if not settings.structure.gru_encoders:
             initialise_as_xavier(self)
             for unit in (self.clip_motion, self.clip_text, self.video_motion, self.video_text):
                 bound = (6 / sum(unit.weight.shape[2:])) ** 0.5  # Xavier's, for each size's map
@@ -112,7 +112,7 @@ class _Pool(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.dropout = Dropout(0.15)
+        self.dropout = nn.Dropout(0.15)
         self.vector = nn.Linear(width, width, bias=False)
         self.query = nn.Linear(width, width, bias=False)
         self.hidden = nn.Linear(2 * width, width)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from reelcache.train.videoqa.backbone import Backbone, ClipFeatures, Encoding, Sizes, Words
-from reelcache.train.videoqa.layers.basic import Dropout, DroppedWeight, masked_softmax, normalise
+from reelcache.train.videoqa.layers.basic import DroppedWeight, masked_softmax, normalise
 from reelcache.train.videoqa.layers.block import Block
 from reelcache.train.videoqa.layers.graph import Adjacency, GraphLayers
 from reelcache.train.videoqa.layers.padding import Groups
@@ -18,15 +18,15 @@ class HGA(Backbone[Tensor, Encoding]):
 
     def __init__(self, sizes: Sizes, settings: VideoQASettings) -> None:
         super().__init__(sizes, settings)
-        width, nextqa = settings.width, settings.variant == "nextqa"
+        width, structure = settings.width, settings.structure
         self.project = nn.Linear(sizes.appearance + sizes.motion, width)
-        self.dropout = Dropout(0.3)
+        self.dropout = nn.Dropout(0.3)
         self.video = Recurrent("gru", width, width)
         self.text = RecurrentText("gru", sizes.word, width, dropout_in=0.3)
-        self.input_norm = nn.LayerNorm(width, elementwise_affine=False) if nextqa else nn.Identity()
+        self.input_norm = normalise if structure.input_norm else nn.Identity()
         self.attention = nn.ModuleList(DroppedWeight(width, settings) for _ in range(6))
         self.adjacency = Adjacency(width)
-        self.graph = GraphLayers(width, layers=3 if nextqa else 2)
+        self.graph = GraphLayers(width, structure.graph_layers)
         self.inner = Block(settings, width, dropout=0.3)
         self.outer = Block(settings, 1)
 

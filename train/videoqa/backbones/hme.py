@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from reelcache.train.videoqa.backbone import Backbone, ClipFeatures, Encoding, Sizes, Words
-from reelcache.train.videoqa.layers.basic import Dropout, initialise_as_xavier, masked_softmax
+from reelcache.train.videoqa.layers.basic import in_float32, initialise_as_xavier, masked_softmax
 from reelcache.train.videoqa.layers.memories import TextMemory, VideoMemory
 from reelcache.train.videoqa.layers.padding import Packing
 from reelcache.train.videoqa.layers.recurrent import Cell, Recurrent, RecurrentText
@@ -47,7 +47,7 @@ class AdditiveAttention(nn.Module):
         self.out = nn.Linear(width, 1, bias=False)
 
     def keyed(self, values: Tensor) -> Keyed:
-        return Keyed(values, self.key(values))
+        return Keyed(values.float(), self.key(values).float())
 
     def forward(self, query_BKD: Tensor, clips: Keyed) -> Tensor:
         hidden_BKCW = self.query(query_BKD)[:, :, None] + clips.keys[:, None]
@@ -65,8 +65,8 @@ class HME(Backbone[Watched, Read]):
 
     def __init__(self, sizes: Sizes, settings: VideoQASettings) -> None:
         super().__init__(sizes, settings)
-        width, nextqa = settings.width, settings.variant == "nextqa"
-        cell: Cell = "lstm" if nextqa else "gru"
+        width, gru = settings.width, settings.structure.gru_encoders
+        cell: Cell = "gru" if gru else "lstm"
         self.lower = nn.ModuleList(
             Recurrent(cell, d, width) for d in (sizes.appearance, sizes.motion)
         )
@@ -77,8 +77,8 @@ class HME(Backbone[Watched, Read]):
             width,
             layers=2,
             dropout_in=0.2,
-            dropout_between=0.5 if nextqa else 0,
-            dropout_out=0 if nextqa else 0.5,
+            dropout_between=0 if gru else 0.5,
+            dropout_out=0.5 if gru else 0,
         )
         self.over_appearance = AdditiveAttention(2 * width, width)
         self.over_motion = AdditiveAttention(2 * width, width)
@@ -86,7 +86,7 @@ class HME(Backbone[Watched, Read]):
         self.text_memory = TextMemory(width, settings.text_slots)
 
         self.start = nn.Linear(2 * width, width)
-        self.dropout = Dropout(0.2)
+        self.dropout = nn.Dropout(0.2)
         self.first_cell = nn.LSTMCell(width, width)
         self.second_cell = nn.LSTMCell(width, width)
         self.over_video = AdditiveAttention(width, width)
@@ -119,22 +119,25 @@ class HME(Backbone[Watched, Read]):
             streams.append(attention.keyed(torch.cat([lower_BCW, tops[-1]], -1)))
         memory = self.over_video.keyed(self.video_memory(*tops))
         start_B1W = self.start(torch.cat([top[:, -1:] for top in tops], -1)).tanh()
-        return Watched(streams, memory, start_B1W)
+        return Watched(streams, memory, start_B1W.float())
 
     def encode_text(self, words: Words) -> Read:
         packing, rows_RW, final_BKD = self.text.packed(words)
         memory_RW = self.text_memory(rows_RW, packing.steps)
-        memory = packing.pad(memory_RW), self.over_text.key(memory_RW)
+        memory = packing.pad(memory_RW).float(), self.over_text.key(memory_RW).float()
         return Read(packing.pad(rows_RW), final_BKD, words.lengths, *memory, packing, words.mask)
 
     def fuse(self, video: Watched, text: Read) -> Tensor:
-        appearance_BKD = self.over_appearance(text.final, video.streams[0])
-        motion_BKD = self.over_motion(text.final, video.streams[1])
-        parts = [self.summarise_stream(appearance_BKD), self.summarise_stream(motion_BKD)]
-        return torch.cat([*parts, self.summarise_states(self._reason(video, text))], -1).tanh()
+        """At first the candidates' results differ by less than bfloat16 can tell apart."""
+        with in_float32(text.final):
+            appearance_BKD = self.over_appearance(text.final, video.streams[0])
+            motion_BKD = self.over_motion(text.final, video.streams[1])
+            parts = [self.summarise_stream(appearance_BKD), self.summarise_stream(motion_BKD)]
+            return torch.cat([*parts, self.summarise_states(self._reason(video, text))], -1).tanh()
 
     def score(self, video: Watched, candidates: Read, question: Read, valid: Tensor) -> Tensor:
-        scores_BK1: Tensor = self.out(self.fuse(video, candidates))
+        with in_float32(valid):
+            scores_BK1: Tensor = self.out(self.fuse(video, candidates))
         return scores_BK1[..., 0]
 
     def _reason(self, video: Watched, text: Read) -> Tensor:

@@ -12,6 +12,11 @@ from reelcache.train.videoqa.layers.padding import on_real
 from reelcache.train.videoqa.settings import VideoQASettings
 
 
+def in_float32(tensor: Tensor) -> torch.autocast:
+    """Turns autocast off on this tensor's device."""
+    return torch.autocast(tensor.device.type, enabled=False)
+
+
 def normalise(rows: Tensor) -> Tensor:
     """Layer normalisation without parameters."""
     return functional.layer_norm(rows, rows.shape[-1:])
@@ -35,17 +40,6 @@ def project_frames(layer: nn.Module, appearance_BCFD: Tensor) -> Tensor:
     return projected.expand(-1, -1, appearance_BCFD.shape[2], -1)
 
 
-class Dropout(nn.Dropout):
-    """On a CPU, four decisions from each 64 random bits: several times as fast as torch's."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not self.training or self.p == 0 or input.device.type != "cpu":
-            return super().forward(input)
-        bits = torch.empty(-(-input.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-        draws = bits.view(torch.int16)[: input.numel()].view(input.shape).to(input.dtype)
-        return input * draws.ge_(round(self.p * 2**16) - 2**15).mul_(1 / (1 - self.p))
-
-
 class DroppedWeight(nn.Module):
     """A square matrix under weight dropout; calling it draws one, to multiply from the right."""
 
@@ -53,7 +47,7 @@ class DroppedWeight(nn.Module):
         super().__init__()
         initial_WW = torch.empty(width, width).uniform_(-(width**-0.5), width**-0.5)
         self.weight = nn.Parameter(initial_WW, requires_grad=settings.train_attention)
-        self.dropout = Dropout(0.3)
+        self.dropout = nn.Dropout(0.3)
 
     def forward(self) -> Tensor:
         dropped_WW: Tensor = self.dropout(self.weight)
@@ -131,9 +125,9 @@ class Head(nn.Module):
 
     def __init__(self, width_in: int, settings: VideoQASettings) -> None:
         super().__init__()
-        self.dropout = Dropout(0.15)
+        self.dropout = nn.Dropout(0.15)
         self.hidden = nn.Linear(width_in, settings.width)
-        self.norm = MaskedBatchNorm(settings.width, settings.variant == "causal-vidqa")
+        self.norm = MaskedBatchNorm(settings.width, settings.structure.norm_by_position)
         self.out = nn.Linear(settings.width, 1, bias=False)
 
     def forward(self, parts: list[Tensor], valid_BK: Tensor) -> Tensor:

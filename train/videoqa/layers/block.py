@@ -1,14 +1,20 @@
 """BLOCK fusion (Ben-younes et al., AAAI 2019): a block-diagonal, low-rank bilinear map."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reelcache.train.videoqa.layers.basic import Dropout
-from reelcache.train.videoqa.layers.padding import on_cpu
 from reelcache.train.videoqa.settings import VideoQASettings
+
+
+def signed_root(values: Tensor) -> Tensor:
+    """sign(x) √|x|. Its slope levels off below a tenth of the last axis's mean size.
+
+    In bfloat16 sums cancel to exactly 0, where the true slope would drown every other gradient.
+    """
+    sizes = values.detach().abs()
+    gentle = values * (values.abs() + 0.1 * sizes.mean(-1, keepdim=True) + 1e-6).rsqrt()
+    return values.detach() * (sizes + 1e-12).rsqrt() + (gentle - gentle.detach())
 
 
 class _Side(nn.Module):
@@ -19,21 +25,16 @@ class _Side(nn.Module):
         chunks, width = settings.block_chunks, settings.block_width
         factors, bound = settings.block_rank * width, width**-0.5
         self.project = nn.Linear(width_in, chunks * width)
-        self.dropout = Dropout(dropout)
+        self.dropout = nn.Dropout(dropout)
         self.weight = nn.Parameter(torch.empty(chunks, width, factors).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(chunks, 1, factors).uniform_(-bound, bound))
 
-    def forward(self, rows_BKW: Tensor) -> Iterator[Tensor]:
-        """The factors (chunks, B, K, rank, chunk width), in pieces along the first axis.
-
-        A GPU takes all chunks in one product. A CPU takes one at a time, which stays in its cache.
-        """
+    def forward(self, rows_BKW: Tensor) -> Tensor:
+        """The factors (chunks, B, K, rank, chunk width)."""
         chunks, width, _ = self.weight.shape
         projected = self.dropout(self.project(rows_BKW)).view(-1, chunks, width).transpose(0, 1)
-        size = 1 if on_cpu(rows_BKW) else chunks
-        pieces = (part.split(size) for part in (self.bias, projected, self.weight))
-        for bias, inputs, weight in zip(*pieces, strict=True):
-            yield torch.baddbmm(bias, inputs, weight).view(size, *rows_BKW.shape[:2], -1, width)
+        factors = torch.baddbmm(self.bias, projected, self.weight)
+        return factors.view(chunks, *rows_BKW.shape[:2], -1, width)
 
 
 class Block(nn.Module):
@@ -46,8 +47,6 @@ class Block(nn.Module):
 
     def forward(self, left_BKW: Tensor, right_BKW: Tensor) -> Tensor:
         """`right` may have K = 1, to be shared by the candidates."""
-        pairs = zip(self.left(left_BKW), self.right(right_BKW), strict=True)
-        products = torch.cat([(left * right).sum(3) for left, right in pairs]).float()
-        roots = products * (products.abs() + 1e-12).rsqrt()  # signed, with a finite slope at 0
+        roots = signed_root((self.left(left_BKW) * self.right(right_BKW)).sum(3).float())
         fused: Tensor = self.out(functional.normalize(roots, dim=-1).movedim(0, 2).flatten(2))
         return fused

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.parametrizations import weight_norm
 
-from reelcache.train.videoqa.layers.basic import Dropout, normalise
+from reelcache.train.videoqa.layers.basic import normalise
 
 
 class Adjacency(nn.Module):
@@ -33,7 +33,7 @@ class GraphLayers(nn.Module):
     def __init__(self, width: int, layers: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(layers))
-        self.dropout = Dropout(0.3)
+        self.dropout = nn.Dropout(0.3)
 
     def forward(self, nodes_SNW: Tensor, adjacency_SNN: Tensor) -> Tensor:
         for layer in self.layers:

@@ -10,18 +10,18 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-CPU_DEVICES = frozenset({"cpu"})  # tests empty this, to run the GPU's path without one
+CUTTING_DEVICES = frozenset({"cpu"})  # tests empty this, to run the GPU's path without one
 _GROUP_OVERHEAD = 128  # one more group costs about as much as this many padded tokens
 
 
-def on_cpu(tensor: Tensor) -> bool:
-    return tensor.device.type in CPU_DEVICES
+def _cuts(tensor: Tensor) -> bool:
+    return tensor.device.type in CUTTING_DEVICES
 
 
 def on_real(layer: Callable[[Tensor, Tensor], Tensor], rows: Tensor, real: Tensor) -> Tensor:
     """`layer(rows, which are real)` for the real rows, and zeros for the others."""
     flat, real_R = rows.flatten(0, real.ndim - 1), real.flatten()
-    if on_cpu(real):
+    if _cuts(real):
         index = real_R.nonzero()[:, 0]
         found = layer(flat.index_select(0, index), real_R[index])
         whole = found.new_zeros(len(flat), found.shape[1]).index_copy_(0, index, found)
@@ -38,7 +38,7 @@ class Packing:
 
     def __init__(self, lengths: Tensor, longest: int) -> None:
         self.shape = (*lengths.shape, longest)
-        self._cut = on_cpu(lengths)
+        self._cut = _cuts(lengths)
         lengths_S = lengths.flatten()
         sequences_S = torch.arange(len(lengths_S), device=lengths.device)
         order_S = lengths_S.argsort(descending=True, stable=True) if self._cut else sequences_S
@@ -88,7 +88,7 @@ class Groups:
     def __init__(self, lengths_BK: Tensor, longest: int) -> None:
         self._shape = lengths_BK.shape
         lengths_S = lengths_BK.flatten()
-        if on_cpu(lengths_S):
+        if _cuts(lengths_S):
             self._order = lengths_S.argsort(descending=True, stable=True)
             self._counts, self._longests = _divide(lengths_S.tolist())
         else:

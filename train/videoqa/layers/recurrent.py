@@ -4,11 +4,11 @@ from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.nn.utils.rnn import PackedSequence
 
 from reelcache.train.videoqa.backbone import Encoding, Words
-from reelcache.train.videoqa.layers.basic import Dropout
-from reelcache.train.videoqa.layers.padding import Packing, on_cpu
+from reelcache.train.videoqa.layers.basic import in_float32
+from reelcache.train.videoqa.layers.padding import Packing
 
 Cell: TypeAlias = Literal["gru", "lstm"]
 
@@ -27,36 +27,14 @@ class Recurrent(nn.Module):
 
     def packed(self, rows_RD: Tensor, steps: list[int]) -> Tensor:
         """The states of rows that are laid out as by `Packing`, so many at each step."""
-        if on_cpu(rows_RD):
-            return self._scan(rows_RD, steps)
         # Autocast would take cuDNN to float16, whose gradients need a loss scale.
-        with torch.autocast(rows_RD.device.type, enabled=False):
-            states_TSW: Tensor = self.rnn(rows_RD.float().unflatten(0, (len(steps), -1)))[0]
-        return states_TSW.flatten(0, 1)
-
-    def _scan(self, rows_RD: Tensor, steps: list[int]) -> Tensor:
-        """torch's equations, without the waste of its CPU kernels.
-
-        Those allocate a whole gradient for each packed step, and give stored features gradients.
-        """
-        w_in, w_state, b_in, b_state = self.rnn.parameters()
-        state = cell = rows_RD.new_zeros(steps[0], self.rnn.hidden_size)
-        states = []
-        for inputs in functional.linear(rows_RD, w_in, b_in).split(steps):
-            if len(inputs) < len(state):
-                state, cell = state[: len(inputs)], cell[: len(inputs)]
-            recalled = functional.linear(state, w_state, b_state)
-            if isinstance(self.rnn, nn.GRU):
-                sides = zip(inputs.chunk(3, 1), recalled.chunk(3, 1), strict=True)
-                reset, update, (new, old) = sides
-                proposal = torch.addcmul(new, torch.add(*reset).sigmoid_(), old).tanh_()
-                state = proposal.lerp(state, torch.add(*update).sigmoid_())
+        with in_float32(rows_RD):
+            if steps[-1] < steps[0]:
+                states = self.rnn(PackedSequence(rows_RD.float(), torch.tensor(steps)))[0].data
             else:
-                admit, forget, proposal, emit = (inputs + recalled).chunk(4, 1)
-                cell = torch.addcmul(forget.sigmoid() * cell, admit.sigmoid(), proposal.tanh())
-                state = emit.sigmoid() * cell.tanh()
-            states.append(state)
-        return torch.cat(states)
+                states = self.rnn(rows_RD.float().unflatten(0, (len(steps), -1)))[0]
+        states_RW: Tensor = states.flatten(0, -2)
+        return states_RW
 
 
 class RecurrentText(nn.Module):
@@ -83,9 +61,9 @@ class RecurrentText(nn.Module):
             for _ in range(ways)
         )
         self.ways, self.squash = ways, squash
-        self.dropout_in = Dropout(dropout_in)
-        self.dropout_between = Dropout(dropout_between)
-        self.dropout_out = Dropout(dropout_out)
+        self.dropout_in = nn.Dropout(dropout_in)
+        self.dropout_between = nn.Dropout(dropout_between)
+        self.dropout_out = nn.Dropout(dropout_out)
 
     def forward(self, words: Words) -> Encoding:
         packing, rows_RW, final_BKW = self.packed(words)

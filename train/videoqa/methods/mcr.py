@@ -16,9 +16,19 @@ from reelcache.train.videoqa.answerer import Answerer, Texts
 from reelcache.train.videoqa.backbone import Backbone, ClipFeatures, Words
 from reelcache.train.videoqa.layers.basic import untracked_statistics
 from reelcache.train.videoqa.losses import cross_entropy, distance_from_neutral, mean_where
-from reelcache.train.videoqa.methods.explanations import describe_keywords, describe_objects
-from reelcache.train.videoqa.methods.mcr_textual import answer_mask, blank, insert, plan_insertion
-from reelcache.train.videoqa.methods.mcr_visual import VisualModule, divide, objects_of
+from reelcache.train.videoqa.methods.mcr_textual import (
+    answer_mask,
+    blank,
+    describe_keywords,
+    insert,
+    plan_insertion,
+)
+from reelcache.train.videoqa.methods.mcr_visual import (
+    VisualModule,
+    describe_objects,
+    divide,
+    objects_of,
+)
 from reelcache.train.videoqa.methods.selection import Indicator, Selection, draw_partners
 from reelcache.train.videoqa.settings import VideoQASettings
 

@@ -1,5 +1,6 @@
 """MCR's textual interventions (section 3.3 of the paper): masking and moving keywords."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from reelcache.features.annotations import Question
+from reelcache.features.common.rows import Row
 from reelcache.train.videoqa.backbone import Words
 from reelcache.train.videoqa.methods.selection import Selection, draw
 
@@ -76,3 +79,22 @@ def insert(words: Words, insertion: Insertion) -> Words:
         touches_new = is_new_BKL[..., None] | is_new_BKL[:, :, None]
         links = torch.where(touches_new, time_L[:, None] == time_L, links)
     return Words(vectors_BKLW, words.lengths + count_BK1[..., 0], links)
+
+
+def describe_keywords(
+    selection: Selection, question: Question, rows: Mapping[str, Row]
+) -> dict[str, list[list[list[int]]]]:
+    """For each choice, the character ranges of its keywords in that choice's own text."""
+    keywords = []
+    for text, chosen_L in zip(question.texts, selection.chosen[0].tolist(), strict=False):
+        if "offsets" not in rows[text.id]:
+            return {}
+        shift = len(text.question) + 1
+        ranges: list[list[int]] = []
+        for (start, end), chosen in zip(rows[text.id]["offsets"].tolist(), chosen_L, strict=False):
+            if chosen and ranges and ranges[-1][1] >= start - shift:  # pieces of one word
+                ranges[-1][1] = end - shift
+            elif chosen:
+                ranges.append([max(0, start - shift), end - shift])
+        keywords.append(ranges)
+    return {"keywords": keywords}

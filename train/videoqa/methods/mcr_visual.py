@@ -1,11 +1,13 @@
 """MCR's visual causal module (section 3.2 of the paper): which objects a question depends on."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from reelcache.features.common.rows import Row
 from reelcache.train.interface import Batch
 from reelcache.train.videoqa.backbone import ClipFeatures, Sizes
 from reelcache.train.videoqa.layers.basic import MLP, masked_softmax
@@ -123,3 +125,20 @@ class VisualModule(nn.Module):
         described_BND = torch.cat([histories_BNW, self.interactions(objects)], -1)  # Eq. 3 and 4
         selection: Selection = self.indicator(question_BD, described_BND, objects.real)
         return selection
+
+
+def describe_objects(
+    selection: Selection, stored: Row, labels: Sequence[str]
+) -> list[dict[str, Any]]:
+    """One entry for each object in the video. `slot` is its row in the objects stage."""
+    chosen, probabilities = selection.chosen[0].tolist(), selection.margin[0].sigmoid().tolist()
+    return [
+        {
+            "slot": slot,
+            "label": labels[category] if 0 <= category < len(labels) else f"category {category}",
+            "causal": chosen[slot] > 0,
+            "probability": round(probabilities[slot], 4),
+        }
+        for slot, category in enumerate(stored["categories"].tolist())
+        if stored["mask"][slot].any()
+    ]
