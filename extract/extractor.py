@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
-from reelcache.extract.items import MediaItem, Reads, Result
+from reelcache.extract.items import Computed, MediaItem, Reads
 from reelcache.extract.media.requests import Frames, Request, Sound
 from reelcache.extract.weights.library import Library, Weights
 from reelcache.features.annotations import Box, Text
@@ -53,6 +53,7 @@ class Extractor(Settings):
     added_later: ClassVar[Mapping[str, Any]] = {}
     # Arrays of a row that other stages of the same run may read, but that are never stored.
     unstored: ClassVar[tuple[str, ...]] = ()
+    takes_tensors: ClassVar[bool] = False  # whether those may come as they lie on the device
 
     inputs: tuple[str, ...] = ()  # the stages that it reads
 
@@ -76,8 +77,11 @@ class Extractor(Settings):
         return None
 
     @abstractmethod
-    def extract(self, model: Any, samples: Sequence[Sample]) -> Iterable[Result]:
-        """One result for each sample, in order, none depending on the other samples."""
+    def extract(self, model: Any, samples: Sequence[Sample]) -> Iterable[Computed]:
+        """One result for each sample, in order, none depending on the other samples.
+
+        A row's values are arrays, or tensors on any device.
+        """
 
 
 class Pretrained(Extractor):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from reelcache.features.annotations import Box, MediaFiles, Text
 from reelcache.features.common.hashing import digest_json
@@ -11,6 +11,7 @@ from reelcache.features.common.rows import Absent, Failure, Row
 
 Reads: TypeAlias = Literal["video", "image", "audio", "text"]
 Result: TypeAlias = Row | Absent | Failure
+Computed: TypeAlias = Mapping[str, Any] | Absent | Failure  # a result that may still hold tensors
 
 
 class MediaItem(NamedTuple):
@@ -24,7 +25,9 @@ class MediaItem(NamedTuple):
         return getattr(self.files, reads) or self.files.video
 
     def digest(self, reads: str) -> str | None:
-        return self.digests.get(reads) or self.digests.get("video")
+        """Where store format 1 holds a misreading of the picture, that has a digest of its own."""
+        role = reads if reads in self.digests else "video"
+        return (reads != "audio" and self.digests.get(f"{role}.picture")) or self.digests.get(role)
 
 
 def item_key(item: MediaItem | Text, sources: Sequence[Reads]) -> str:

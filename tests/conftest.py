@@ -25,6 +25,18 @@ def _own_cache_folder(tmp_path_factory):
     os.environ["REELCACHE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def gpu(request):
+    """A device on which extraction does all that it does on a GPU: a CPU, and a GPU if any."""
+    if request.param == "cuda":
+        yield "cuda"
+        return
+    from tests.extract.gpu_habits import gpu_habits_on_a_cpu
+
+    with gpu_habits_on_a_cpu():
+        yield "cpu"
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Third-party clips, sounds and annotations, which the repository does not carry."""

@@ -2,13 +2,18 @@
 
 import inspect
 import operator
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import fx, nn
 from torch.nn import functional
 
 from reelcache.extract.engine.convolution import FusedConvolution
+from reelcache.extract.engine.device import Kernels
+
+_Build: TypeAlias = Callable[[Any, Any, bool], FusedConvolution]  # from a layer, norm and ReLU
 
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d)
 _RELUS = (functional.relu, torch.relu, torch.relu_, "relu")
@@ -31,22 +36,23 @@ def _holds_convolution(module: nn.Module) -> bool:
     return any(type(part) in _CONVOLUTIONS for part in module.modules())
 
 
-def fuse(module: nn.Module, device: torch.device) -> nn.Module:
-    """Rewrites, in place, the largest parts of `module` whose code does not branch on its input.
+def fused_parts(
+    module: nn.Module, kernels: Kernels, channels_last: bool = True
+) -> dict[nn.Module, fx.GraphModule]:
+    """The largest parts of `module` whose code does not branch on its input, each rewritten.
 
-    It must be in evaluation mode, and cannot be trained afterwards.
+    It must be in evaluation mode, and is left as it is.
     """
     if not _holds_convolution(module):
-        return module
+        return {}
     if traced := _traced(module):
-        _rewrite(traced, device)
-        # The module itself stays, since its parent may read its attributes.
-        module.add_module("fused", traced)
-        module.forward = traced.forward
-        return module
-    for child in module.children():
-        fuse(child, device)
-    return module
+        _rewrite(traced, partial(FusedConvolution, kernels=kernels, channels_last=channels_last))
+        return {module: traced}
+    return {
+        part: fused
+        for child in module.children()
+        for part, fused in fused_parts(child, kernels, channels_last).items()
+    }
 
 
 def _traced(module: nn.Module) -> fx.GraphModule | None:
@@ -63,14 +69,14 @@ def _traced(module: nn.Module) -> fx.GraphModule | None:
     return traced
 
 
-def _rewrite(traced: fx.GraphModule, device: torch.device) -> None:
+def _rewrite(traced: fx.GraphModule, build: _Build) -> None:
     for node in list(traced.graph.nodes):
         if type(_module_of(node)) is nn.Identity and node.args:
             node.replace_all_uses_with(node.args[0])
             traced.graph.erase_node(node)
     for node in list(traced.graph.nodes):
         if type(_module_of(node)) in _CONVOLUTIONS:
-            _absorb_followers(traced, node, device)
+            _absorb_followers(traced, node, build)
     for node in traced.graph.nodes:
         if isinstance(layer := _module_of(node), FusedConvolution):
             layer.overwrites_summand = _may_overwrite_summand(node)
@@ -78,7 +84,7 @@ def _rewrite(traced: fx.GraphModule, device: torch.device) -> None:
     traced.recompile()
 
 
-def _absorb_followers(traced: fx.GraphModule, convolution: fx.Node, device: torch.device) -> None:
+def _absorb_followers(traced: fx.GraphModule, convolution: fx.Node, build: _Build) -> None:
     layer, norm, summand = _module_of(convolution), None, None
     if layer.padding_mode != "zeros" or isinstance(layer.padding, str):
         return
@@ -97,7 +103,7 @@ def _absorb_followers(traced: fx.GraphModule, convolution: fx.Node, device: torc
         chain.append(node)
 
     name = f"fused_{convolution.name}"
-    traced.add_submodule(name, FusedConvolution(layer, norm, relu, device))
+    traced.add_submodule(name, build(layer, norm, relu))
     with traced.graph.inserting_before(convolution):
         fused = traced.graph.call_module(name, (convolution.args[0], summand))
     chain[-1].replace_all_uses_with(fused)

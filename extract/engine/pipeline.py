@@ -14,12 +14,12 @@ import torch
 
 from reelcache.extract.engine.loaded_stage import LoadedStage
 from reelcache.extract.engine.runtime import Runtime
+from reelcache.extract.engine.settings import settings_by_stage
 from reelcache.extract.extractor import Sample
 from reelcache.extract.items import Job, MediaItem, Outcome, Result
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.extract.media.requests import Decoded, Frames, Sound
 from reelcache.extract.stages import Stage
-from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Absent, Failure
 
 _LIBRARIES = ("torch", "torchvision", "timm", "transformers", "av", "decord", "detectron2", "spacy")
@@ -50,16 +50,12 @@ class Engine:
         self,
         stages: Mapping[str, Stage],
         device: str | torch.device = "cpu",
-        batch_size: int | Mapping[str, int] | None = None,
         decoders: int | None = None,
+        **settings: Any,
     ) -> None:
-        """`batch_size` counts the frames, clips, windows or texts of one pass of a network."""
+        """`settings` are those of `EngineSettings`, as `key` or `stage.key`."""
         self.stages, self.device = stages, torch.device(device)
-        by_stage = dict.fromkeys(stages, batch_size) if isinstance(batch_size, int) else batch_size
-        self._batch_sizes = by_stage or {}
-        for name, size in self._batch_sizes.items():
-            if size < 1:
-                raise UsageError(f"{name}.batch_size must be at least 1, not {size}.")
+        self._settings = settings_by_stage(settings, stages)
         self.waits = {"decoding": 0.0, "models": 0.0}  # seconds
         self._wave = _GPU_WAVE if self.device.type == "cuda" else _CPU_WAVE
         self._pool = DecoderPool(decoders)
@@ -79,7 +75,7 @@ class Engine:
             "libraries": {},
         }
         for runner in self._loaded[stage].runtime.runners if stage in self._loaded else ():
-            facts["precision"] = "float16" if runner.half else "float32"
+            facts["precision"] = runner.fast.precision
             facts["batch_size"] = runner.batch_size
         for library in _LIBRARIES:
             with suppress(PackageNotFoundError):
@@ -140,7 +136,9 @@ class Engine:
 
     def _load(self, name: str) -> LoadedStage:
         if name not in self._loaded:
-            runtime = Runtime(name, self.device, self._batch_sizes.get(name))
+            runtime = Runtime(
+                name, self.device, self._settings[name], "source" in self.stages[name].identity
+            )
             self._loaded[name] = LoadedStage(self.stages[name], runtime)
         return self._loaded[name]
 

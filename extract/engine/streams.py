@@ -11,37 +11,33 @@ from typing import TypeVar
 
 import torch
 
-Unit = TypeVar("Unit")
 Output = TypeVar("Output")
-
-_MOST_STREAMS = 8  # each holds a batch's activations
 
 
 def map_batches(
-    function: Callable[[list[Unit]], Output], groups: Sequence[list[Unit]], batch_size: int
+    function: Callable[[int, range], Output], lengths: Sequence[int], batch_size: int, streams: int
 ) -> list[list[Output]]:
-    """For each group, the outputs of its batches in order."""
+    """For groups of these lengths, `function(group, rows)` of each one's batches, in order."""
     threads = torch.get_num_threads()
-    streams = min(threads, _MOST_STREAMS)
+    streams = min(threads, streams)
     # A few groups are cut so that every stream gets an equal share; many even out by themselves.
-    multiple = streams if len(groups) < 2 * streams else 1
-    batches = [_split(group, batch_size, multiple) for group in groups]
-    streams = min(streams, sum(map(len, batches)))
+    multiple = streams if len(lengths) < 2 * streams else 1
+    batches = list(enumerate(_split(length, batch_size, multiple) for length in lengths))
+    streams = min(streams, sum(len(ranges) for _, ranges in batches))
     if streams <= 1:
-        return [[function(batch) for batch in group] for group in batches]
+        return [[function(group, rows) for rows in ranges] for group, ranges in batches]
     pool = ThreadPoolExecutor(streams, initializer=_use_threads, initargs=(threads // streams,))
     try:
-        running = [[pool.submit(function, batch) for batch in group] for group in batches]
+        running = [[pool.submit(function, g, rows) for rows in ranges] for g, ranges in batches]
         return [[future.result() for future in group] for group in running]
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)  # the streams also changed what new threads start with
 
 
-def _split(units: list[Unit], largest: int, multiple: int) -> list[list[Unit]]:
-    count = min(-(-len(units) // (largest * multiple)) * multiple, len(units))
-    cuts = (len(units) * step // count for step in range(count + 1))
-    return [units[start:end] for start, end in pairwise(cuts)]
+def _split(length: int, largest: int, multiple: int) -> list[range]:
+    count = min(-(-length // (largest * multiple)) * multiple, length)
+    return [range(*ends) for ends in pairwise(length * step // count for step in range(count + 1))]
 
 
 def _use_threads(count: int) -> None:

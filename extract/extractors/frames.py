@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from pydantic import Field, PositiveFloat
 
 from reelcache.extract.extractor import Pretrained, Sample
+from reelcache.extract.items import Computed
 from reelcache.extract.media.requests import Decoder, Filter, FrameRequest, Frames
 from reelcache.extract.media.sampling import Clips
-from reelcache.features.common.rows import Array, Row
+from reelcache.features.common.rows import Array
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runner
@@ -63,12 +64,19 @@ class ReadsClips(ReadsFrames):
 class EncodesClips(ReadsClips):
     """Runs a network that takes whole clips."""
 
-    def extract(self, model: SquareNetwork, samples: Sequence[Sample]) -> list[Row]:
-        clips = [sample.frames.pixels[sample.frames.positions] for sample in samples]
+    def extract(self, model: SquareNetwork, samples: Sequence[Sample]) -> list[Computed]:
+        clips = [by_clip(sample.frames.pixels, sample.frames) for sample in samples]
         return [
             {**outputs, "times": clip_times(sample.frames)}
-            for sample, outputs in zip(samples, model.run(clips), strict=True)
+            for sample, outputs in zip(samples, model.run.on_device(clips), strict=True)
         ]
+
+
+def by_clip(distinct: Any, frames: Frames) -> Any:
+    """An array or tensor (U, …) as (C, F, …). It is copied only if the clips overlap."""
+    if np.array_equal(frames.positions.ravel(), np.arange(len(distinct))):
+        return distinct.reshape(*frames.positions.shape, *distinct.shape[1:])
+    return distinct[frames.positions]
 
 
 def clip_times(frames: Frames) -> Array:

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from reelcache.extract.stages import Job, Outcome
 from reelcache.features.common.progress import Advance, progress
@@ -33,11 +34,12 @@ def execute(
     plan: Plan,
     store: str,
     cluster: Cluster,
-    batch_sizes: Mapping[str, int],
+    settings: Mapping[str, Any],
     decoders: int | None,
     tally: Tally,
 ) -> None:
-    assignment = Assignment(secrets.token_hex(8), store, plan.stages, batch_sizes, decoders)
+    settings = {f"{k}.batch_size" if k in plan.stages else k: v for k, v in settings.items()}
+    assignment = Assignment(secrets.token_hex(8), store, plan.stages, settings, decoders)
     try:
         for per, jobs in plan.jobs.items():
             with progress(f"Extracting {per}", len(jobs), _UNITS[per]) as advance:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 from reelcache.extract.stages import Job, MediaItem, Outcome, Stage, resolve_stages
 from reelcache.features.common.digests import file_stamp, remembered_digests
@@ -24,7 +25,7 @@ class Assignment:
     run_id: str
     store: str
     stages: Mapping[str, Stage]
-    batch_sizes: Mapping[str, int]
+    settings: Mapping[str, Any]  # the engine's
     decoders: int | None
 
     def __hash__(self) -> int:
@@ -62,7 +63,7 @@ class _Worker:
         from reelcache.extract.engine.pipeline import Engine
 
         self._stages = _resolve_here(assignment.stages)
-        engine = Engine(self._stages, device, assignment.batch_sizes, assignment.decoders)
+        engine = Engine(self._stages, device, assignment.decoders, **assignment.settings)
         self._engine = _open_engines.enter_context(engine)
         self._store = Store.open(assignment.store)
         self._rows = cache(lambda name: self._store.rows(name, self._stages[name].fingerprint))

@@ -1,9 +1,10 @@
+from dataclasses import replace
 from itertools import count, islice
 
 import numpy as np
 import pytest
 
-from reelcache.extract.engine import streams
+from reelcache.extract.engine import device
 from reelcache.extract.engine.pipeline import Engine
 from reelcache.extract.extractor import Extractor
 from reelcache.extract.media.pool import DecoderPool
@@ -55,9 +56,9 @@ def test_a_file_is_decoded_once_for_all_stages(specs, videos, monkeypatch):
 
 
 def test_batches_span_videos_and_their_size_changes_nothing(specs, videos, monkeypatch):
-    monkeypatch.setattr(streams, "_MOST_STREAMS", 1)
+    monkeypatch.setattr(device, "CPU_HABITS", replace(device.CPU_HABITS, streams=1))
     stages, sizes = resolve_stages({"motion": specs["motion"]}), []
-    with Engine(stages, batch_size={"motion": 16}, decoders=1) as engine:
+    with Engine(stages, batch_size=16, decoders=1) as engine:
         results_of(engine, videos[:1])
         [runner] = engine._loaded["motion"].runtime.runners
         runner.network.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))

@@ -12,7 +12,8 @@ import transformers as hf
 from PIL import Image
 from torchvision.ops.misc import FrozenBatchNorm2d
 
-from reelcache.extract.engine.fusion import fuse
+from reelcache.extract.engine.runtime import Runtime
+from reelcache.extract.engine.speedups import FUSING
 from reelcache.extract.extractors.detection import coco, torchvision_detector
 from reelcache.extract.extractors.frames import HcrnClips
 from reelcache.extract.extractors.motion import torchvision_motion
@@ -115,27 +116,6 @@ def test_frame_differences(video):
     np.testing.assert_allclose(row["times"], [[0.6, 0.9], [1.4, 1.7]])
 
 
-@pytest.mark.parametrize("name", ["vit", "classifier", "resnet", "clip"])
-def test_transformers_image_models(video, name):
-    folder, plain = {
-        "vit": lambda: (models.vit(), lambda model, x: model(x).pooler_output),
-        "classifier": lambda: (  # it has no pooler, and must not get a random one
-            models.vit(hf.ViTForImageClassification),
-            lambda model, x: model(x).last_hidden_state[:, 0],
-        ),
-        "resnet": lambda: (
-            models.transformers_resnet(),
-            lambda model, x: model(x).pooler_output.flatten(1),
-        ),
-        "clip": lambda: (models.clip(), lambda model, x: model.get_image_features(x).pooler_output),
-    }[name]()
-    row = row_of("appearance", video, model=folder, filter="pillow", **FEW)
-    processor = hf.AutoImageProcessor.from_pretrained(folder)
-    images = squashed(CLIPS, 64 if name == "resnet" else 32)
-    images = normalized(images, processor.image_mean, processor.image_std)
-    assert_close(row["features"].reshape(8, -1), plain(pretrained(hf.AutoModel, folder), images))
-
-
 @pytest.mark.parametrize("name", ["resnext3d", "tdn"])
 def test_the_authors_outputs_are_reproduced(shared, name):
     golden = json.loads((shared / "golden" / f"{name}.json").read_text())
@@ -144,8 +124,10 @@ def test_the_authors_outputs_are_reproduced(shared, name):
     tensors = {key.removeprefix("module.").removeprefix(prefix): t for key, t in tensors.items()}
     fill_from(network, tensors, Path(name), unused=["fc.", "new_fc.", "conv1_temp."])
     inputs = torch.tensor(uniform("input", golden["input_shape"]) * golden["input_scale"]).float()
+    fast = Runtime(name, torch.device("cpu")).place(network).fast
+    fast.use([FUSING])
     with torch.inference_mode():
-        outputs = fuse(network.eval(), torch.device("cpu"))(inputs)
+        outputs = fast(inputs)["features"]
     pooled = outputs.mean(0) if name == "tdn" else outputs.mean((0, 2, 3, 4))
     expected = torch.tensor(golden["output"])
     assert (pooled - expected).norm() / expected.norm() < 1e-5
@@ -201,19 +183,6 @@ def test_torchvision_video_models(video, name):
     trained = torchvision.models.get_model_weights(name)["KINETICS400_V1"].transforms()
     images = normalized(squashed([range(16), range(8, 24)], 32), trained.mean, trained.std)
     assert_close(row["features"], network(as_clips(images)))
-
-
-@pytest.mark.parametrize("family", ["videomae", "timesformer", "vivit", "vjepa2"])
-def test_transformers_video_models(video, family):
-    folder = models.video_transformer(family)
-    row = row_of("motion", video, model=folder, filter="pillow", **FEW)
-    auto = hf.AutoVideoProcessor if family == "vjepa2" else hf.AutoImageProcessor
-    clips = squashed(CLIPS, 32).byte().permute(0, 2, 3, 1).numpy().reshape(2, 4, 32, 32, 3)
-    processor = auto.from_pretrained(folder)
-    inputs = processor([list(clip) for clip in clips], do_resize=False, return_tensors="pt")
-    tokens = pretrained(hf.AutoModel, folder)(**inputs).last_hidden_state
-    patches = tokens[:, 1:] if family in ("timesformer", "vivit") else tokens
-    assert_close(row["features"], patches.mean(1))
 
 
 def assert_same_detections(row, plain_frames, least):

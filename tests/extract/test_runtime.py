@@ -1,6 +1,6 @@
-"""The GPU's policies, exercised on a CPU, and the rewriting of networks."""
+"""Batching and speed-ups. What a GPU does by default is done here on a CPU, and on a GPU if any."""
 
-import copy
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
@@ -10,13 +10,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
-from reelcache.extract.engine import streams, winograd
 from reelcache.extract.engine.convolution import FusedConvolution
-from reelcache.extract.engine.fusion import fuse
-from reelcache.extract.engine.runtime import Runner, Runtime
-from reelcache.extract.extractors.motion.tdn_network import _Block as TdnBlock
+from reelcache.extract.engine.fusion import fused_parts
+from reelcache.extract.engine.runtime import Runtime
+from reelcache.extract.engine.settings import EngineSettings
+from reelcache.extract.engine.speedups import COMPILING, FUSING
 from reelcache.extract.extractors.pixels import ClipEncoder, Normalize
 from tests.extract.seeded import assert_close, seeded, uniform
 
@@ -33,14 +32,17 @@ class Function(nn.Module):
         return self.function(inputs)
 
 
-@pytest.fixture(autouse=True)
-def _one_stream(monkeypatch):
-    """As on a GPU."""
-    monkeypatch.setattr(streams, "_MOST_STREAMS", 1)
+def placed(network, device=CPU, fixed_shape=False, **settings):
+    network = network if isinstance(network, nn.Module) else Function(network)
+    runtime = Runtime("stage", torch.device(device), EngineSettings(**settings))
+    return runtime.place(network, fixed_shape=fixed_shape)
 
 
-def test_on_a_cpu_batches_run_side_by_side_with_a_thread_each(monkeypatch):
-    monkeypatch.setattr(streams, "_MOST_STREAMS", 8)
+def features(runner, inputs=INPUTS):
+    return runner([inputs])[0]["features"]
+
+
+def test_on_a_cpu_batches_run_side_by_side_with_a_thread_each():
     before, both, seen = torch.get_num_threads(), Barrier(2, timeout=60), []
 
     def meet(inputs):
@@ -50,67 +52,132 @@ def test_on_a_cpu_batches_run_side_by_side_with_a_thread_each(monkeypatch):
 
     torch.set_num_threads(2)
     try:
-        [outputs] = Runner("stage", Function(meet), CPU, 8)([INPUTS])
+        found = features(placed(meet))
         with ThreadPoolExecutor() as later:
             assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(before)
-    np.testing.assert_array_equal(outputs["features"], -INPUTS)
+    np.testing.assert_array_equal(found, -INPUTS)
     assert sorted(seen) == [(2, 1), (3, 1)]
 
 
-def test_stacks_of_different_shapes_come_back_in_order():
-    stacks = [INPUTS[:2], INPUTS[:1, :3], INPUTS[:0], INPUTS[2:]]
-    first, narrow, empty, last = Runner("stage", Function(torch.neg), CPU, 4)(stacks)
-    assert empty == {}
-    for outputs, stack in [(first, stacks[0]), (narrow, stacks[1]), (last, stacks[3])]:
-        np.testing.assert_array_equal(outputs["features"], -stack)
+@given(
+    st.lists(st.tuples(st.integers(0, 7), st.sampled_from([1, 2**14]))),
+    st.integers(1, 9),
+    st.data(),
+)
+def test_every_stack_gets_its_own_rows_back(shapes, batch_size, data):
+    stacks = [uniform(str(n), shape).astype(np.float32) for n, shape in enumerate(shapes)]
+    rows = [
+        st.lists(st.sampled_from(range(n)), min_size=1) if n else st.just([]) for n, _ in shapes
+    ]
+    picks = [sorted(data.draw(choice)) for choice in rows]
+    runner = placed(lambda inputs: {"all": -inputs, "some": 2 * inputs}, batch_size=batch_size)
+    on_host, on_device = (
+        runner(stacks, keep=["all"]),
+        runner.on_device(stacks, picks={"some": picks}),
+    )
+    for stack, picked, arrays, tensors in zip(stacks, picks, on_host, on_device, strict=True):
+        if len(stack):
+            assert list(arrays) == ["all"] and np.array_equal(arrays["all"], -stack)
+            assert np.array_equal(tensors["some"], 2 * stack[picked])
+        else:
+            assert arrays == tensors == {}
 
 
-def test_out_of_memory_halves_the_batch(capsys):
+def test_ones_own_network_may_write_into_its_input_and_get_any_view():
+    inputs = INPUTS.copy()
+    np.testing.assert_array_equal(features(placed(torch.Tensor.neg_), inputs), -INPUTS)
+    np.testing.assert_array_equal(features(placed(torch.neg), inputs[:, ::-1]), -INPUTS[:, ::-1])
+
+
+def test_a_network_that_loses_rows_is_refused():
+    with pytest.raises(ValueError, match="gave 1 features for"):
+        features(placed(lambda inputs: inputs[:1]))
+
+
+def test_out_of_memory_halves_the_batch(gpu, capsys):
     def fits_two(inputs):
         if len(inputs) > 2 or inputs.shape[1] > 8:
             raise torch.OutOfMemoryError
         return inputs
 
-    runner = Runner("stage", Function(fits_two), CPU, 64)
-    np.testing.assert_array_equal(runner([INPUTS])[0]["features"], INPUTS)
+    runner = placed(fits_two, gpu)
+    np.testing.assert_array_equal(features(runner), INPUTS)
     assert runner.batch_size == 2 and "batches of 2" in capsys.readouterr().err
     with pytest.raises(torch.OutOfMemoryError):
         runner([np.zeros((2, 9), np.float32)])
 
 
-def test_half_precision_stays_while_it_agrees_and_ends_when_it_overflows(capsys):
+def test_half_precision_stays_while_it_agrees_and_ends_when_it_overflows(gpu, capsys):
     layer = seeded(nn.Linear(8, 8))
-    runner = Runner("stage", layer, CPU, 2, half=True)
-    found = runner([INPUTS])[0]["features"]
-    assert runner.half and found.dtype == np.float32
-    assert_close(found, layer(torch.tensor(INPUTS)), 5e-3)
-    assert_close(runner([INPUTS * 1e6])[0]["features"], layer(torch.tensor(INPUTS * 1e6)), 1e-6)
-    assert not runner.half and "overflows; using float32" in capsys.readouterr().err
+    small, large = (layer(torch.tensor(inputs)) for inputs in (INPUTS, INPUTS * 1e6))
+    runner = placed(layer, gpu)
+    assert_close(features(runner), small, 5e-3)
+    assert runner.fast.precision == "float16" and layer.weight.dtype == torch.float16
+    assert not np.isfinite(features(runner, INPUTS * np.nan)).any()  # the item's own fault
+    assert runner.fast.precision == "float16"
+    assert_close(features(runner, INPUTS * 1e6), large, 1e-6)
+    assert runner.fast.precision == "float32" and "float16 overflows" in capsys.readouterr().err
 
 
-def test_half_precision_that_disagrees_on_the_first_batch_is_never_used(capsys):
-    cancelling = Function(lambda inputs: (inputs + 2000) @ torch.eye(8) - 2000)
-    runner = Runner("stage", cancelling, CPU, 2, half=True)
-    assert_close(runner([INPUTS])[0]["features"], INPUTS, 1e-3)
-    assert not runner.half and "cosine similarity" in capsys.readouterr().err
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_half_precision_that_disagrees_is_never_used(precision, capsys):
+    runner = placed(lambda inputs: (inputs + 2000) @ torch.eye(8) - 2000, precision=precision)
+    assert_close(features(runner), INPUTS, 1e-3)
+    assert runner.fast.precision == "float32" and "cosine similarity" in capsys.readouterr().err
 
 
-def test_a_long_job_compiles_and_survives_a_compiler_that_fails(monkeypatch, capsys):
+@pytest.mark.parametrize("widths", [[8, 4], [4, 8]], ids=["at once", "later"])
+def test_half_precision_that_raises_is_dropped_but_not_for_an_items_fault(gpu, capsys, widths):
+    def masks_as_deberta_does(inputs):
+        scores = inputs @ torch.eye(inputs.shape[1], device=inputs.device)
+        if inputs.shape[1] == 2:
+            raise ValueError("too narrow")
+        return scores.masked_fill(scores > 9, -1e38) if inputs.shape[1] == 8 else scores
+
+    runner = placed(masks_as_deberta_does, gpu)
+    for width in widths:
+        with pytest.raises(ValueError, match="too narrow"):
+            features(runner, INPUTS[:, :2])
+        assert not capsys.readouterr().err
+        assert_close(features(runner, INPUTS[:, :width]), INPUTS[:, :width])
+        assert ("float16 fails" in capsys.readouterr().err) == (width == 8)
+    assert runner.fast.precision == "float32"
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_a_long_job_is_really_compiled(gpu, capsys):
+    network = seeded(nn.Sequential(nn.Linear(8, 8), nn.GELU()))
+    expected, runner = network(torch.tensor(INPUTS)), placed(network, gpu, compile_after=1e-9)
+    for compiled in (False, True, True):
+        assert_close(features(runner), expected, 5e-3)
+        assert list(runner.fast.speedups) == ["float16"] + [COMPILING] * compiled
+    assert "going on without" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fault", ["at once", "later", "wrong"])
+def test_a_compiler_that_fails_is_dropped_alone(gpu, monkeypatch, capsys, fault):
     calls = []
 
     def compiled(inputs):
-        calls.append(len(inputs))
-        if len(calls) > 1:
+        calls.append(1)
+        if fault == "at once" or (fault == "later" and len(calls) > 2):
             raise RuntimeError("no C compiler")
-        return -inputs
+        return inputs if fault == "wrong" else -inputs
 
     monkeypatch.setattr(torch, "compile", lambda network: compiled)
-    runner = Runner("stage", Function(torch.neg), CPU, 8, compile_after=0)
+    runner = placed(torch.neg, gpu, compile_after=0)
     for _ in range(4):
-        np.testing.assert_array_equal(runner([INPUTS])[0]["features"], -INPUTS)
-    assert calls == [5, 5] and "cannot compile" in capsys.readouterr().err
+        np.testing.assert_array_equal(features(runner), -INPUTS)
+    assert runner.fast.speedups == ["float16"]
+    assert capsys.readouterr().err.count("stage: compiling") == 1
+
+
+def test_by_default_only_networks_that_fusing_does_not_serve_are_compiled(gpu):
+    dense, convolving = nn.Linear(8, 8), nn.Conv2d(8, 8, 1)
+    waits = [placed(net, gpu, fixed_shape=True)._until_compiling for net in (dense, convolving)]
+    assert waits == [120, np.inf] and placed(dense, gpu)._until_compiling == np.inf
 
 
 class Residual(nn.Module):
@@ -154,56 +221,52 @@ class Branching(nn.Module):
         return self.inner(maps) if maps.shape[0] > 1 else maps
 
 
+def assert_fusing_keeps_the_outputs(network, tolerance, speedups, **options):
+    plain, runner = seeded(network()), placed(seeded(network()), batch_size=1024, **options)
+    runner._streams = 1
+    for shape in [(2, 128, 9, 6), (3, 128, 1, 1)]:
+        maps = uniform("maps", shape).astype(np.float32)
+        assert_close(features(runner, maps), plain(torch.tensor(maps)), tolerance)
+    assert runner.fast.speedups == speedups
+
+
 @pytest.mark.parametrize("network", [Residual, Stacked, Branching])
 def test_fusing_keeps_the_outputs(network):
-    plain = seeded(network())
-    fused = fuse(copy.deepcopy(plain), CPU)
+    [fused] = fused_parts(network().eval(), "plain").values()
     assert sum(isinstance(module, FusedConvolution) for module in fused.modules()) == 4
-    for shape in [(2, 128, 9, 6), (3, 128, 1, 1)]:
-        maps = torch.tensor(uniform("maps", shape)).float()
-        assert_close(fused(maps), plain(maps), 1e-4)
+    assert_fusing_keeps_the_outputs(network, 1e-4, [FUSING], precision="float32")
+    assert_fusing_keeps_the_outputs(network, 3e-2, ["bfloat16", FUSING], precision="bfloat16")
 
 
-@given(st.integers(1, 3), st.integers(1, 19), st.integers(1, 19), st.sampled_from([1, 64, 2**16]))
-def test_winograd_equals_a_direct_convolution(batch, height, width, values_at_once):
-    layer = seeded(nn.Conv2d(4, 6, 3, padding=1))
-    maps = torch.tensor(uniform("maps", (batch, 4, height, width))).float()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(winograd, "_VALUES_AT_ONCE", values_at_once)
-        patch.setattr(winograd, "_FEWEST_TILES", 1)
-        found = winograd.convolve(maps, winograd.transform_weight(layer.weight), layer.bias)
-    assert_close(found, layer(maps), 2e-5)
+class Shortcut(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(128, 8, 3, 2, 1), nn.Conv2d(8, 8, 3, 1, 2, 2)
+
+    def forward(self, maps):
+        maps = self.first(maps).relu()
+        return (self.second(maps) + maps).relu()
 
 
-def clip_encoder():
-    trunk = nn.Sequential(nn.Conv3d(3, 8, 3), nn.BatchNorm3d(8), nn.ReLU())
-    return ClipEncoder(Normalize((0.5,) * 3, (0.2,) * 3), seeded(trunk))
+@pytest.mark.parametrize("network", [Residual, Stacked, Shortcut])
+def test_cudnns_fused_kernels_keep_the_outputs(gpu, network):
+    assert_fusing_keeps_the_outputs(network, 5e-3, ["float16", FUSING], device=gpu)
 
 
-@pytest.mark.parametrize(
-    ("network", "shape"),
-    [
-        (Residual, (2, 128, 8, 8)),
-        (clip_encoder, (2, 4, 8, 8, 3)),
-        (lambda: TdnBlock(32, 16, 2, segments=8), (8, 32, 8, 8)),
-    ],
-)
-def test_no_tensor_is_left_behind_on_the_host(network, shape):
-    gpu = torch.device("cuda", 0)
-    fused = fuse(network().eval().requires_grad_(False), gpu)
-    with FakeTensorMode():
-        state = dict(fused.named_parameters()) | dict(fused.named_buffers())
-        moved = {name: torch.empty(tensor.shape, device=gpu) for name, tensor in state.items()}
-        outputs = torch.func.functional_call(fused, moved, torch.empty(shape, device=gpu))
-    assert (outputs["maps"] if isinstance(outputs, dict) else outputs).device == gpu
+def test_a_fused_kernel_that_fails_is_dropped(gpu, monkeypatch, capsys):
+    monkeypatch.delattr(torch, "cudnn_convolution_add_relu")
+    assert_fusing_keeps_the_outputs(Shortcut, 5e-3, ["float16"], device=gpu)
+    assert "fusing convolutions fails (AttributeError" in capsys.readouterr().err
 
 
-@pytest.mark.cuda
-def test_half_precision_overlapped_copies_and_compiling_on_a_gpu():
+@pytest.mark.parametrize(("groups", "speedups"), [(1, ["float16", FUSING]), (3, [FUSING])])
+def test_grouped_3d_convolutions_stay_in_contiguous_float32(gpu, groups, speedups):
+    trunk = nn.Sequential(nn.Conv3d(3, 9, 3, groups=groups), nn.BatchNorm3d(9), nn.ReLU())
+    network = ClipEncoder(Normalize((0.5,) * 3, (0.2,) * 3), seeded(trunk))
     clips = np.random.default_rng(0).integers(0, 256, (40, 4, 16, 16, 3), np.uint8)
-    expected = Runtime("stage", CPU).place(clip_encoder())([clips])[0]["features"]
-    runner = Runtime("stage", torch.device("cuda"), batch_size=8).place(clip_encoder())
-    runner._compile_after = 0
-    for _ in range(2):
-        assert_close(runner([clips])[0]["features"], expected, 1e-2)
-    assert runner.half and runner._compiled
+    expected, runner = network(torch.tensor(clips))["features"], placed(network, gpu, batch_size=8)
+    assert_close(features(runner, clips), expected, 1e-2)
+    [fused] = runner.fast._fused.values()
+    [layer] = (module for module in fused.modules() if isinstance(module, FusedConvolution))
+    assert runner.fast.speedups == speedups
+    assert (layer.layout == torch.contiguous_format) == (groups > 1)

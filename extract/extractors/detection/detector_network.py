@@ -11,6 +11,7 @@ from torch.nn import functional
 # Scores are compared between precisions. Cutting them at the stage's own threshold would turn
 # a rounding error into a missing detection there.
 LOW_SCORE = 0.05
+_SUMMARY_LABELS = 128
 
 
 class ScoreWatch:
@@ -45,4 +46,18 @@ def stack_detections(
     boxes_BK4, (height, width) = stacked["boxes"].float(), size
     boxes_BK4[..., 0::2] /= width
     boxes_BK4[..., 1::2] /= height
-    return stacked | {"boxes": boxes_BK4}
+    return {
+        "summary": _summary(stacked["scores"], stacked["labels"]),
+        **stacked,
+        "boxes": boxes_BK4,
+    }
+
+
+def _summary(scores_BK: Tensor, labels_BK: Tensor) -> Tensor:
+    """What precisions are compared by: each label's best score, and a 1 for the background.
+
+    A list of detections would jump whenever rounding tips an overlap or a threshold.
+    """
+    best_BL = scores_BK.new_zeros(len(scores_BK), _SUMMARY_LABELS, dtype=torch.float32)
+    best_BL.scatter_reduce_(1, labels_BK % _SUMMARY_LABELS, scores_BK.float() - LOW_SCORE, "amax")
+    return functional.pad(best_BL, (0, 1), value=1)

@@ -17,6 +17,7 @@ _SAMPLES = 2  # on each side of a bin
 
 class Objects(Extractor):
     stored_as: ClassVar = "objects"
+    takes_tensors: ClassVar = True
 
     inputs: tuple[str, str, str] = ("appearance", "motion", "detections")
     categories: Count = 10  # kept for each video, by summed confidence
@@ -56,11 +57,14 @@ class Objects(Extractor):
         counts_NC = member_NCK.sum(2)
         share_NCK = (member_NCK / counts_NC.clip(1)[..., None]).astype(np.float32)
 
-        def pooled(maps_CDHW: Array) -> Array:
-            weights_NCP = share_NCK @ roi_weights(boxes_K4, *maps_CDHW.shape[2:])
-            maps_CPD = maps_CDHW.reshape(*maps_CDHW.shape[:2], -1).swapaxes(1, 2)
-            pooled_CND: Array = weights_NCP.swapaxes(0, 1) @ maps_CPD
-            return pooled_CND.swapaxes(0, 1)
+        def pooled(maps_CDHW: Any) -> Any:
+            """Only the weights go to the maps' device, and the maps stay there."""
+            import torch
+
+            weights_CNP = share_NCK.swapaxes(0, 1) @ roi_weights(boxes_K4, *maps_CDHW.shape[2:])
+            maps_CPD = torch.as_tensor(maps_CDHW).flatten(2).mT
+            pooled_CND = torch.from_numpy(weights_CNP).to(maps_CPD, non_blocking=True) @ maps_CPD
+            return pooled_CND.transpose(0, 1)
 
         return {
             "features": pooled(appearance["maps"]),
@@ -76,13 +80,16 @@ class Objects(Extractor):
 def roi_weights(boxes_K4: Array, height: int, width: int) -> Array:
     """What each of a map's P positions adds to the mean of each box's ROI Align bins.
 
-    ROI Align is linear, so aligning one channel for each position stands for aligning thousands.
+    That mean is one of bilinear samples on an even grid, so it is a product of one for each axis.
     """
-    import torch
-    from torchvision.ops import roi_align
+    rows_KH, columns_KW = _shares(boxes_K4[:, 1::2], height), _shares(boxes_K4[:, ::2], width)
+    weights_KHW: Array = rows_KH[:, :, None] * columns_KW[:, None]
+    return weights_KHW.reshape(-1, height * width).astype(np.float32)
 
-    positions_1PHW = torch.eye(height * width).view(1, -1, height, width)
-    on_map_K4 = torch.tensor(boxes_K4) * torch.tensor([width, height, width, height])
-    bins_KPBB = roi_align(positions_1PHW, [on_map_K4], _BINS, sampling_ratio=_SAMPLES, aligned=True)
-    weights_KP: Array = bins_KPBB.mean((2, 3)).numpy()
-    return weights_KP
+
+def _shares(ends_K2: Array, cells: int) -> Array:
+    steps_S = (np.arange(_BINS * _SAMPLES) + 0.5) / (_BINS * _SAMPLES)
+    samples_KS = (ends_K2[:, :1] + steps_S * np.diff(ends_K2)) * cells - 0.5
+    distances_KSC = np.abs(samples_KS.clip(0, cells - 1)[..., None] - np.arange(cells))
+    shares_KC: Array = (1 - distances_KSC).clip(0).mean(1)
+    return shares_KC

@@ -1,17 +1,31 @@
-"""torchvision's R-CNNs, without the mask head: only boxes are used."""
+"""torchvision's R-CNNs, without the mask head, on whole batches.
+
+torchvision's own forward pass resizes and filters picture by picture, and waits for the device at
+each step. Here only the suppression of overlaps does, and boxes are always worked out in float32.
+
+Axes: B pictures, A anchors, P proposals, L labels, K detections.
+"""
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 from torchvision import models
+from torchvision.models.detection.image_list import ImageList
+from torchvision.ops import batched_nms, clip_boxes_to_image
 
 from reelcache.extract.extractors.detection.detector_network import (
     LOW_SCORE,
     ScoreWatch,
     stack_detections,
 )
+from reelcache.extract.extractors.pixels import Normalize
 from reelcache.extract.weights.checkpoints import fill
 from reelcache.extract.weights.library import Weights
+
+_SMALLEST_SIDE = 1e-2  # of a detection, in pixels
 
 
 class TorchvisionRcnn(nn.Module):
@@ -21,14 +35,11 @@ class TorchvisionRcnn(nn.Module):
         super().__init__()
         # A Mask R-CNN without its mask head is the Faster R-CNN of the same name.
         self.model: Any = models.get_model(
-            name.replace("maskrcnn", "fasterrcnn"),
-            weights_backbone=None,
-            num_classes=classes,
-            min_size=sides[0],
-            max_size=sides[1],
-            box_score_thresh=min(min_score, LOW_SCORE),
+            name.replace("maskrcnn", "fasterrcnn"), weights_backbone=None, num_classes=classes
         )
         fill(self.model, weights, unused=["roi_heads.mask_"])
+        self.normalize = Normalize(self.model.transform.image_mean, self.model.transform.image_std)
+        self.sides, self.min_score = sides, min(min_score, LOW_SCORE)
         self.watch = ScoreWatch(self.model)
         if not name.endswith("_v2"):  # trained so, and loaded so by torchvision
             for module in self.model.modules():
@@ -36,6 +47,87 @@ class TorchvisionRcnn(nn.Module):
                     module.eps = 0.0
 
     def forward(self, frames_BHW3: Tensor) -> dict[str, Tensor]:
-        found = self.model(list(frames_BHW3.permute(0, 3, 1, 2) / 255))
+        sides = sorted(frames_BHW3.shape[1:3])
+        images_B3HW = functional.interpolate(
+            self.normalize(frames_BHW3).permute(0, 3, 1, 2),
+            scale_factor=min(self.sides[0] / sides[0], self.sides[1] / sides[1]),
+            mode="bilinear",
+            recompute_scale_factor=True,
+        )
+        size, step = (
+            (images_B3HW.shape[2], images_B3HW.shape[3]),
+            self.model.transform.size_divisible,
+        )
+        images_B3HW = functional.pad(images_B3HW, (0, -size[1] % step, 0, -size[0] % step))
+        pyramid = self.model.backbone(images_B3HW)
+        proposals = self._propose(ImageList(images_B3HW, [size]), list(pyramid.values()))
+        found = self._classify(pyramid, *proposals, size)
         most = self.model.roi_heads.detections_per_img
-        return self.watch.mark(stack_detections(found, most, frames_BHW3.shape[1:3]))
+        return self.watch.mark(stack_detections(found, most, size))
+
+    def _propose(self, images: ImageList, levels: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Boxes (B, P, 4), and which of them are more than padding."""
+        rpn, count = self.model.rpn, len(levels[0])
+        logits, shifts = rpn.head(levels)
+        # Anchors take the precision of the maps that they are laid over.
+        grids = [maps[:1, :1].float() for maps in levels]
+        anchors = rpn.anchor_generator(images, grids)[0].split([x[0].numel() for x in logits])
+        best: list[tuple[Tensor, ...]] = []
+        for level, anchors_A4 in enumerate(anchors):
+            logits_BA = logits[level].permute(0, 2, 3, 1).reshape(count, -1)
+            shifts_BA4 = shifts[level].permute(0, 2, 3, 1).reshape(count, -1, 4)
+            logits_BP, at_BP = logits_BA.topk(min(rpn.pre_nms_top_n(), len(anchors_A4)))
+            shifts_BP4 = shifts_BA4.take_along_dim(at_BP[..., None], 1)
+            best.append((logits_BP, shifts_BP4, anchors_A4[at_BP], torch.full_like(at_BP, level)))
+        logits_BP, shifts_BP4, anchors_BP4, levels_BP = (
+            torch.cat(parts, 1) for parts in zip(*best, strict=True)
+        )
+        boxes_BP4 = _shifted(rpn, anchors_BP4, shifts_BP4, images.image_sizes[0])[:, :, 0]
+        # Boxes that are left out get the lowest score, so that they suppress no other.
+        usable_BP = _is_large(boxes_BP4, rpn.min_size)
+        scores_BP = logits_BP.float().sigmoid().nan_to_num().masked_fill(~usable_BP, -1)
+        kept = [
+            batched_nms(*picture, rpn.nms_thresh)[: rpn.post_nms_top_n()]
+            for picture in zip(boxes_BP4, scores_BP, levels_BP, strict=True)
+        ]
+        kept_BP = pad_sequence(kept, batch_first=True, padding_value=-1)
+        real_BP, kept_BP = kept_BP >= 0, kept_BP.clamp(min=0)
+        return boxes_BP4.take_along_dim(kept_BP[..., None], 1), real_BP & usable_BP.gather(
+            1, kept_BP
+        )
+
+    def _classify(
+        self, pyramid: Any, proposals_BP4: Tensor, real_BP: Tensor, size: tuple[int, int]
+    ) -> list[dict[str, Tensor]]:
+        heads = self.model.roi_heads
+        pooled = heads.box_roi_pool(pyramid, list(proposals_BP4), [size] * len(real_BP))
+        logits, shifts = heads.box_predictor(heads.box_head(pooled))
+        scores_BPL = logits.float().softmax(1).unflatten(0, real_BP.shape)
+        boxes_BPL4 = _shifted(heads, proposals_BP4, shifts, size)
+        kept_BPL = (scores_BPL > self.min_score) & _is_large(boxes_BPL4, _SMALLEST_SIDE)
+        kept_BPL &= real_BP[..., None]
+        kept_BPL[..., 0] = False  # the background
+        at = kept_BPL.nonzero(as_tuple=True)
+        counts = kept_BPL.sum((1, 2)).tolist()
+        columns = (column.split(counts) for column in (boxes_BPL4[at], scores_BPL[at], at[2]))
+        found = []
+        for boxes_K4, scores_K, labels_K in zip(*columns, strict=True):
+            best = batched_nms(boxes_K4, scores_K, labels_K, heads.nms_thresh)
+            found.append(
+                {"boxes": boxes_K4[best], "scores": scores_K[best], "labels": labels_K[best]}
+            )
+        return found
+
+
+def _shifted(head: Any, boxes_BP4: Tensor, shifts: Tensor, size: tuple[int, int]) -> Tensor:
+    """(B, P, L, 4), inside the picture."""
+    boxes_N4 = boxes_BP4.flatten(0, 1)
+    shifted = head.box_coder.decode_single(shifts.float().reshape(len(boxes_N4), -1), boxes_N4)
+    clipped: Tensor = clip_boxes_to_image(
+        shifted.nan_to_num().view(*boxes_BP4.shape[:2], -1, 4), size
+    )
+    return clipped
+
+
+def _is_large(boxes: Tensor, side: float) -> Tensor:
+    return (boxes[..., 2:] - boxes[..., :2] >= side).all(-1)

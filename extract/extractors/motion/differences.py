@@ -9,8 +9,8 @@ from pydantic import Field
 from reelcache.extract.extractor import Sample
 from reelcache.extract.extractors.appearance.image_model import load_image_model, locate_image_model
 from reelcache.extract.extractors.frames import Count, ReadsClips, SquareNetwork, clip_times
+from reelcache.extract.items import Computed
 from reelcache.extract.weights.library import Library, Weights
-from reelcache.features.common.rows import Row
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runtime
@@ -28,15 +28,13 @@ class FrameDifferences(ReadsClips):
     def load(self, weights: Weights, runtime: "Runtime") -> SquareNetwork:
         return load_image_model(weights, runtime, self.size, mean=(0, 0, 0))
 
-    def extract(self, model: SquareNetwork, samples: Sequence[Sample]) -> Iterator[Row]:
+    def extract(self, model: SquareNetwork, samples: Sequence[Sample]) -> Iterator[Computed]:
         steps = np.unique(np.arange(self.differences + 1) * (self.frames - 1) // self.differences)
         stacks = []
-        for sample in samples:
-            frames_CSHW3 = sample.frames.pixels[sample.frames.positions[:, steps]]
-            stacks.append(np.concatenate(np.diff(frames_CSHW3.astype(np.int16), axis=1)))
-        for sample, outputs in zip(samples, model.run(stacks), strict=True):
-            means = {
-                name: array.reshape(self.clips, -1, *array.shape[1:]).mean(1)
-                for name, array in outputs.items()
-            }
+        for video in (sample.frames for sample in samples):
+            [frames_CSHW3] = model.run.transfers.upload([video.pixels[video.positions[:, steps]]])
+            stacks.append(frames_CSHW3.short().diff(dim=1).flatten(0, 1))
+        for sample, outputs in zip(samples, model.run.on_device(stacks), strict=True):
+            clips = len(sample.frames.positions)
+            means = {name: each.unflatten(0, (clips, -1)).mean(1) for name, each in outputs.items()}
             yield {**means, "times": clip_times(sample.frames)}

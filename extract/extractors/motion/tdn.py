@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 from pydantic import Field
 
 from reelcache.extract.extractor import Sample
-from reelcache.extract.extractors.frames import Pixels, ReadsFrames, clip_times
+from reelcache.extract.extractors.frames import Pixels, ReadsFrames, by_clip, clip_times
 from reelcache.extract.media.requests import Filter, FrameRequest, ShortSide
 from reelcache.extract.media.sampling import Segments
 from reelcache.extract.weights.library import Library, Weights
@@ -42,6 +42,6 @@ class TDN(ReadsFrames):
         return FrameRequest(Segments(self.segments, 5), size, self.filter, self.decoder)
 
     def extract(self, model: "Runner", samples: Sequence[Sample]) -> Iterator[Row]:
-        videos = [sample.frames.pixels[sample.frames.positions][None] for sample in samples]
+        videos = [by_clip(sample.frames.pixels, sample.frames)[None] for sample in samples]
         for sample, outputs in zip(samples, model(videos), strict=True):
             yield {"features": outputs["features"][0], "times": clip_times(sample.frames)}

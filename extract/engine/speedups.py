@@ -1,0 +1,133 @@
+"""Ways to run a network faster. Each can be switched off, and stays on only while it is right."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, fx, nn
+
+from reelcache.extract.engine.convolution import FusedConvolution
+from reelcache.extract.engine.device import Kernels
+from reelcache.extract.engine.fusion import fused_parts
+from reelcache.features.common.progress import notify
+
+Tensors: TypeAlias = dict[str, Tensor]
+
+FUSING, COMPILING = "fusing convolutions", "compiling"
+HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+
+_LEAST_SIMILARITY = 0.999
+_MULTIPLYING = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, FusedConvolution)
+
+
+class FastNetwork:
+    """A network with some of fusing, one half precision and compiling switched on."""
+
+    def __init__(
+        self,
+        stage: str,
+        network: nn.Module,
+        device: torch.device,
+        kernels: Kernels,
+        channels_last: bool = True,
+    ) -> None:
+        self.stage, self.network, self.device = stage, network, device
+        self.speedups: Sequence[str] = ()
+        self._fusing = (kernels, channels_last)
+        self._fused: dict[nn.Module, fx.GraphModule] | None = None
+        self._float32: dict[Tensor, Tensor] = {}  # the values of weights that are halved now
+        self._forward: Callable[[Tensor], Any] = network
+
+    @property
+    def precision(self) -> str:
+        return next((name for name in self.speedups if name in HALVES), "float32")
+
+    def __call__(self, batch: Tensor) -> Tensors:
+        """A lone tensor is named "features"."""
+        half = HALVES.get(self.precision)
+        with torch.autocast(self.device.type, half, enabled=half is not None):
+            outputs = self._forward(batch)
+        return {"features": outputs} if isinstance(outputs, Tensor) else dict(outputs)
+
+    @torch.inference_mode(False)
+    def use(self, speedups: Sequence[str]) -> None:
+        """Never while another thread calls the network."""
+        self.speedups = speedups
+        for weight, values in self._float32.items():
+            weight.data = values
+        self._float32 = {}
+        if FUSING in speedups and self._fused is None:
+            self._fused = fused_parts(self.network, *self._fusing)
+        # The parts themselves stay, since their parents may read their attributes.
+        for part, fused in (self._fused or {}).items():
+            vars(part).pop("forward", None)
+            if FUSING in speedups:
+                part.forward = fused.forward
+        if half := HALVES.get(self.precision):  # autocast alone would convert them at every call
+            for weight in _weights([self.network, *(self._fused or {}).values()]):
+                self._float32[weight], weight.data = weight.data, weight.data.to(half)
+        self._forward = torch.compile(self.network) if COMPILING in speedups else self.network
+
+    def admit(self, wanted: Sequence[str], run: Callable[[], list[Tensors]]) -> list[Tensors]:
+        """Keep those of `wanted` that leave the result of `run` alone, and return that result.
+
+        An error that `run` raises without any is not theirs, and changes nothing.
+        """
+        before = self.speedups
+        self.use(())
+        try:
+            plain = run()
+        except BaseException:
+            self.use(before)
+            raise
+        if not all(map(is_finite, plain)):  # nothing can be compared with that
+            self.use(before)
+        elif self._fault(wanted, run, plain):
+            kept: list[str] = []
+            for speedup in wanted:
+                if fault := self._fault([*kept, speedup], run, plain):
+                    notify(f"{self.stage}: {speedup} {fault}; going on without it.")
+                else:
+                    kept.append(speedup)
+            self.use(kept)
+        return plain
+
+    def _fault(
+        self, speedups: Sequence[str], run: Callable[[], list[Tensors]], plain: list[Tensors]
+    ) -> str:
+        try:
+            self.use(speedups)
+            fast = run()
+            if not all(map(is_finite, fast)):
+                return "overflows"
+            similarity = min(_least_similarity(*pair) for pair in zip(fast, plain, strict=True))
+        except Exception as error:  # of a compiler, a kernel or the network's own code
+            cause = str(error).strip().partition("\n")[0][:120]
+            return f"fails ({type(error).__name__}: {cause})"
+        if similarity < _LEAST_SIMILARITY:
+            return f"has a cosine similarity of {similarity:.4f} to plain float32"
+        return ""
+
+
+def is_finite(outputs: Tensors) -> bool:
+    """A sum is finite only if all its terms are, and takes one pass."""
+    sums = [t.sum(dtype=torch.float32) for t in outputs.values() if t.is_floating_point()]
+    return not sums or bool(torch.stack(sums).isfinite().all())
+
+
+def _weights(networks: Iterable[nn.Module]) -> set[Tensor]:
+    layers = (m for network in networks for m in network.modules() if isinstance(m, _MULTIPLYING))
+    tensors = (tensor for layer in layers for tensor in (layer.weight, layer.bias))
+    return {tensor for tensor in tensors if tensor is not None and tensor.dtype == torch.float32}
+
+
+def _least_similarity(fast: Tensors, plain: Tensors) -> float:
+    """Of the first output: for each token if it has three axes, and else for each row."""
+    name, first = next(iter(plain.items()))
+    count = first.shape[:2].numel() if first.ndim == 3 else len(first)
+    if not first.numel():
+        return 1.0
+    fast_ND, plain_ND = (outputs[name].reshape(count, -1).float() for outputs in (fast, plain))
+    similarity_N = torch.cosine_similarity(fast_ND, plain_ND, eps=1e-30)
+    # Two rows of zeros agree, although their cosine is 0.
+    return float(similarity_N.masked_fill((fast_ND == plain_ND).all(1), 1).min())
