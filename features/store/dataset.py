@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from reelcache.features.annotations import Annotations
@@ -9,7 +10,7 @@ from reelcache.features.common.errors import unknown
 from reelcache.features.store.feature import Feature
 from reelcache.features.store.history import History
 from reelcache.features.store.layout import stage_folder
-from reelcache.features.store.snapshots import MEDIA, StageRecord
+from reelcache.features.store.snapshots import DIGESTS, MEDIA, StageRecord
 from reelcache.features.store.stage_rows import StageRows
 
 
@@ -64,6 +65,24 @@ class Dataset:
         stored = [self.keys(stage) for stage, r in self.stages.items() if r.per == "media"]
         listed = self.contents.table(MEDIA)
         return [id for id in listed if not stored or any(id in keys for keys in stored)]
+
+    @property
+    def digests(self) -> Mapping[str, Mapping[str, str]]:
+        """By media id and role ("video", "image", "audio"), the digests of the item's files."""
+        return self.contents.table(DIGESTS)
+
+    def content(self, id: str) -> str:
+        """What is equal for copies of a file under any name, and for its boxes and segments."""
+        digests = self.digests.get(id, {})
+        found = [digests[role] for role in ("video", "image", "audio") if role in digests]
+        return found[0] if found else self.annotations.media[id].path or id
+
+    def folder_of(self, id: str) -> str:
+        """What the item's `Media.path` was relative to, when it was extracted."""
+        return self.videos
+
+    def protect(self, run: Path) -> None:
+        """Tell `gc` that the run in this folder needs the dataset's rows."""
 
     def arrays(self, stage: str) -> list[str]:
         """The names of a stage's arrays, the main one first."""

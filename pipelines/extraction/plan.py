@@ -102,7 +102,7 @@ def _media_items(
     every_path = [path for by_role in paths.values() for path in by_role.values()]
     with progress("Hashing", len(every_path), "files", transient=True) as advance:
         found = remembered_digests(every_path, advance)
-    for id, path, box, _ in media:
+    for id, path, box, *_ in media:
         results = {role: found[file] for role, file in paths.get(id, {}).items()}
         digests = {role: digest for role, digest in results.items() if isinstance(digest, str)}
         errors = [error for error in results.values() if isinstance(error, OSError)]
