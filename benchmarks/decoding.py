@@ -20,7 +20,7 @@ from PIL import Image
 from benchmarks.harness import Comparison, compare, measure
 from reelcache.extract.media.audio import read_sound
 from reelcache.extract.media.pool import DecoderPool
-from reelcache.extract.media.reader import Reader
+from reelcache.extract.media.readers.stream import StreamReader
 from reelcache.extract.media.requests import FrameRequest, Frames
 from reelcache.extract.media.sampling import Clips
 from reelcache.extract.media.video import Video
@@ -95,7 +95,7 @@ def _ours(path: Path, threads: int = 1) -> Array:
 
 
 def _unsized(path: Path) -> int:
-    with closing(Reader(path)) as reader:
+    with closing(StreamReader(path)) as reader:
         return sum(1 for _ in reader.read(np.unique(Clips()(len(reader.times)))))
 
 

@@ -1,142 +1,120 @@
 """Reads a file's sound as mono windows on the picture's clock."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
-from itertools import chain, groupby
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import groupby
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
-from typing import IO, Any
 
-import av
 import numpy as np
 import soxr
-from av import AudioFrame
 
-from reelcache.extract.media.container import (
-    check_duration,
-    clock_origin,
-    damaged,
-    decode_strictly,
-    format_name,
-    naming,
-)
-from reelcache.extract.media.requests import Sound, SoundRequest
+from reelcache.extract.media.container import ffmpeg_errors, naming
+from reelcache.extract.media.requests import Sound, SoundRequest, Span
+from reelcache.extract.media.samples import MonoStream
+from reelcache.extract.media.spans import bounds, check_inside, describe
 from reelcache.extract.media.survey import NoStreamError, Survey
 from reelcache.features.common.errors import AbsentError, MediaError
 from reelcache.features.common.rows import Array
 
-_BLOCK = 2**16  # samples converted at a time
 _IN_MEMORY = 2**25  # bytes of samples; longer sound waits in a temporary file
-_GAP = 0.1  # seconds: a longer pause in the timestamps is silence; a shorter one is jitter
-_RAGGED_END = 2  # packets at either end that may be partial, or tags
+_PIECE_SAMPLES = 2**22
 
 
 def read_sound(
-    path: str | Path, rate: int, window: float | None = None, most: int | None = None
+    path: str | Path,
+    rate: int,
+    window: float | None = None,
+    most: int | None = None,
+    span: Span | None = None,
 ) -> Sound:
     """See `SoundRequest`. Raises `AbsentError` for a file without sound."""
-    with naming(Path(path)):
+    request = SoundRequest(rate, window, most, span)
+    with naming(Path(path)), closing(Soundtrack(Path(path), [request])) as track:
         try:
-            return read_sounds(Path(path), [SoundRequest(rate, window, most)])[0]
+            return next(track.cut(request))
         except NoStreamError as error:
             raise AbsentError(f"{path} {error}.") from None
 
 
-def read_sounds(path: Path, requests: Sequence[SoundRequest]) -> list[Sound]:
-    """Answer every request from one decode."""
-    survey = Survey(path, "audio")
-    with survey.container, closing(survey.read()) as packets, ExitStack() as stack:
-        track = _Track(survey, packets)
-        spools = {
-            rate: stack.enter_context(SpooledTemporaryFile(_IN_MEMORY))
-            for rate in {request.rate for request in requests}
-        }
-        for native, blocks in groupby(track.blocks(), key=lambda block: block[0]):
-            resamplers = {rate: soxr.ResampleStream(native, rate, 1) for rate in spools}
-            for _, samples in blocks:
-                for rate, spool in spools.items():
-                    spool.write(resamplers[rate].resample_chunk(samples).tobytes())
-            for rate, spool in spools.items():
-                spool.write(resamplers[rate].resample_chunk(_silence(0), last=True).tobytes())
-        return [_cut(spools[request.rate], request, track.start) for request in requests]
+class Soundtrack:
+    """The sound at each rate that is asked for, decoded once and as far as the requests reach."""
 
-
-class _Track:
-    def __init__(self, survey: Survey, packets: Iterable["av.Packet[Any]"]) -> None:
-        self._container, self._stream, self._packets = survey.container, survey.stream, packets
-        decode_strictly(self._stream)
-        self.start = 0.0  # of the first sample, in seconds
-
-    def blocks(self) -> Iterator[tuple[int, Array]]:
-        """Mono float32 samples, with their rate. Broadcasts change channels and rate midway."""
-        for (rate, _, _), frames in groupby(
-            self._frames(), key=lambda pair: (pair[1].rate, pair[1].layout, pair[1].format.name)
-        ):
-            # Weights that sum to one: the mean of stereo, and every channel of 5.1 but the LFE.
-            mixer = av.AudioResampler("flt", "mono", options={"rematrix_maxval": "1"}, threads=1)
-            queue = av.AudioFifo()
-            for pause, frame in frames:
-                if pause or queue.samples >= _BLOCK:
-                    yield from ((rate, samples) for samples in _mix(mixer, queue))
-                for start in range(0, pause, _BLOCK):
-                    yield rate, _silence(min(_BLOCK, pause - start))
-                frame.pts = None
-                queue.write(frame)
-            yield from ((rate, samples) for samples in _mix(mixer, queue))
-
-    def _frames(self) -> Iterator[tuple[int, AudioFrame]]:
-        """Each frame, after the number of silent samples that its timestamp calls for."""
-        origin, tick = clock_origin(self._container), float(self._stream.time_base)
-        reached: float | None = None
-        gapless = format_name(self._container) == "flac"  # its timestamps count samples
-        bad_packets = 0
-        for packet in chain(self._packets, [None]):
+    def __init__(self, path: Path, requests: Sequence[SoundRequest]) -> None:
+        rates = {request.rate for request in requests}
+        self._spools = {rate: SpooledTemporaryFile(_IN_MEMORY) for rate in rates}  # noqa: SIM115
+        self._start = 0.0  # of the first sample, in seconds
+        self._file_end = 0.0
+        self._error: MediaError | None = None  # what ended decoding early
+        self._whole = False  # whether the container vouches for what was decoded until then
+        if requests:
             try:
-                frames = self._stream.codec_context.decode(packet)
-            except av.FFmpegError:
-                bad_packets += 1
-                if bad_packets > _RAGGED_END:
-                    raise damaged(reached or 0, "has damaged sound") from None
-                continue
-            for frame in frames:
-                if frame.is_corrupt or (bad_packets and reached is not None and packet):
-                    raise damaged(reached or 0, "has damaged sound")
-                bad_packets = 0
-                stamp = (reached or 0) if frame.pts is None else frame.pts * tick - origin
-                if reached is None:
-                    reached = self.start = max(stamp, 0)
-                if gapless and stamp > reached + 1e-3:
-                    raise damaged(reached, "has lost data")
-                pause = round((stamp - reached) * frame.rate) if stamp - reached > _GAP else 0
-                reached += (pause + frame.samples) / frame.rate
-                check_duration(reached)
-                yield pause, frame
+                with ffmpeg_errors():
+                    self._read(path, until=max(bounds(r.span)[1] for r in requests))
+            except MediaError as error:
+                self._error = error
 
+    def close(self) -> None:
+        for spool in self._spools.values():
+            spool.close()
 
-def _mix(mixer: av.AudioResampler, queue: av.AudioFifo) -> Iterator[Array]:
-    if queue.samples:
-        for frame in mixer.resample(queue.read()):
-            samples = frame.to_ndarray()[0]
-            if not np.isfinite(samples).all():
-                raise MediaError("has sound samples that are not finite numbers")
-            yield samples
+    def cut(self, request: SoundRequest) -> Iterator[Sound]:
+        """One piece, unless the request is streamed."""
+        first, stop = self._extent(request.span, request.rate)
+        length = max(round(request.window * request.rate), 1) if request.window else stop - first
+        starts_W = np.arange(first, stop, length)
+        if not request.streamed and request.most is not None and len(starts_W) > request.most:
+            starts_W = starts_W[np.arange(request.most) * len(starts_W) // request.most]
+        bounds_W2 = np.stack([starts_W, np.minimum(starts_W + length, stop)], axis=1)
+        step = max(_PIECE_SAMPLES // length, 1) if request.streamed else len(bounds_W2)
+        for piece_W2 in np.split(bounds_W2, range(step, len(bounds_W2), step)):
+            windows = tuple(self._samples(request.rate, *pair) for pair in piece_W2.tolist())
+            yield Sound(windows, self._start + piece_W2 / request.rate, request.rate)
 
+    def _read(self, path: Path, until: float) -> None:
+        survey = Survey(path, "audio")
+        with survey.container, closing(survey.read()) as packets:
+            try:
+                self._decode(MonoStream(survey, packets), until)
+            except MediaError as error:
+                self._error = error
+            deque(packets, maxlen=0)
+        if survey.whole:
+            self._whole, self._file_end = True, survey.packets.file_end
 
-def _silence(samples: int) -> Array:
-    return np.zeros(samples, np.float32)
+    def _decode(self, stream: MonoStream, until: float) -> None:
+        for native, blocks in groupby(stream.blocks(), key=lambda block: block[0]):
+            resamplers = {rate: soxr.ResampleStream(native, rate, 1) for rate in self._spools}
+            for _, samples in blocks:
+                self._start = stream.start
+                for rate, spool in self._spools.items():
+                    spool.write(resamplers[rate].resample_chunk(samples).tobytes())
+                if all(self._reached(rate) > until for rate in self._spools):
+                    return
+            for rate, spool in self._spools.items():
+                rest = resamplers[rate].resample_chunk(np.zeros(0, np.float32), last=True)
+                spool.write(rest.tobytes())
 
+    def _count(self, rate: int) -> int:
+        return self._spools[rate].seek(0, 2) // 4
 
-def _cut(spool: IO[bytes], request: SoundRequest, start_seconds: float) -> Sound:
-    total = spool.seek(0, 2) // 4
-    if total == 0:
-        raise NoStreamError("has an audio stream without samples")
-    length = total if request.window is None else max(round(request.window * request.rate), 1)
-    starts_W = np.arange(0, total, length)
-    if request.most is not None and len(starts_W) > request.most:
-        starts_W = starts_W[np.arange(request.most) * len(starts_W) // request.most]
-    bounds_W2 = np.stack([starts_W, np.minimum(starts_W + length, total)], axis=1)
-    windows = []
-    for start, stop in bounds_W2.tolist():
-        spool.seek(4 * start)
-        windows.append(np.frombuffer(spool.read(4 * (stop - start)), np.float32).copy())
-    return Sound(tuple(windows), start_seconds + bounds_W2 / request.rate, request.rate)
+    def _reached(self, rate: int) -> float:
+        return self._start + self._count(rate) / rate
+
+    def _extent(self, span: Span | None, rate: int) -> tuple[int, int]:
+        """The span's first sample, and the one past its last."""
+        (start, end), count = bounds(span), self._count(rate)
+        if self._error and not (self._whole and end < self._reached(rate)):
+            raise self._error.with_traceback(None)
+        if count == 0:
+            raise NoStreamError("has an audio stream without samples")
+        check_inside(span, max(self._file_end, self._reached(rate)))
+        first, stop = (round(min(max((t - self._start) * rate, 0), count)) for t in (start, end))
+        if first == stop:
+            raise NoStreamError(f"has no sound in {describe(span)}")
+        return first, stop
+
+    def _samples(self, rate: int, first: int, stop: int) -> Array:
+        self._spools[rate].seek(4 * first)
+        return np.frombuffer(self._spools[rate].read(4 * (stop - first)), np.float32).copy()

@@ -1,75 +1,110 @@
-"""Answers every request on one file, decoding its picture and its sound once each."""
+"""Answers every request on one file, opening its picture and decoding its sound once each."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
-from functools import partial
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from reelcache.extract.media.audio import read_sounds
+from reelcache.extract.media.audio import Soundtrack
 from reelcache.extract.media.container import ffmpeg_errors
-from reelcache.extract.media.decord_reader import DecordReader
-from reelcache.extract.media.picture import Canvas
-from reelcache.extract.media.reader import Reader
+from reelcache.extract.media.gathering import Gatherer, failure
+from reelcache.extract.media.readers.opening import open_reader
 from reelcache.extract.media.requests import (
     Decoded,
     FrameRequest,
     Frames,
+    Piece,
     Request,
     Sound,
     SoundRequest,
+    Span,
 )
 from reelcache.extract.media.survey import NoStreamError
 from reelcache.features.common.errors import MediaError
 from reelcache.features.common.rows import Absent, Failure
 from reelcache.features.datasets.files import AUDIO_EXTENSIONS
 
-_READERS: dict[str, Callable[[Path], Reader]] = {"pyav": Reader, "decord": DecordReader}
+
+def pieces(path: str | Path, requests: Iterable[Request]) -> Generator[Piece, None, None]:
+    """The results, span by span and in bounded pieces. A bad file gives `Failure`s.
+
+    Spans come in any order, but the pieces of one span come together and in order.
+    """
+    frames: dict[Span | None, list[FrameRequest]] = defaultdict(list)
+    sounds: dict[Span | None, list[SoundRequest]] = defaultdict(list)
+    for request in dict.fromkeys(requests):
+        if isinstance(request, FrameRequest):
+            frames[request.span].append(request)
+        else:
+            sounds[request.span].append(request)
+    heard = [request for asked in sounds.values() for request in asked]
+    with closing(Soundtrack(Path(path), heard)) as track:
+        for piece in _frame_pieces(Path(path), frames):
+            yield from _with_sound(piece, track, sounds.pop(piece.span, ()) if piece.last else ())
+        for span, asked in sounds.items():
+            yield from _with_sound(Piece(span, {}, True), track, asked)
 
 
 def decode(path: str | Path, requests: Iterable[Request]) -> Decoded:
-    """A result for each request. A bad file gives `Failure`s, never an exception."""
-    path, distinct = Path(path), list(dict.fromkeys(requests))
-    frames = [request for request in distinct if isinstance(request, FrameRequest)]
-    sounds = [request for request in distinct if isinstance(request, SoundRequest)]
-    results = _answer(sounds, partial(read_sounds, path, sounds), may_lack=True)
-    for name, open_reader in _READERS.items():
-        group = [request for request in frames if request.decoder == name]
-        read = partial(_read_frames, open_reader, path, group)
-        results |= _answer(group, read, may_lack=path.suffix.lower() in AUDIO_EXTENSIONS)
-    return results
+    """A result for each request, all held at once."""
+    parts = defaultdict(list)
+    for piece in pieces(path, requests):
+        for request, result in piece.results.items():
+            parts[request].append(result)
+    return {request: _joined(results) for request, results in parts.items()}
 
 
-def _answer(
-    requests: Sequence[Request], read: Callable[[], Sequence[Frames | Sound]], may_lack: bool
-) -> Decoded:
-    try:
-        with ffmpeg_errors():
-            return dict(zip(requests, read() if requests else (), strict=True))
-    except MediaError as error:
-        absent = may_lack and isinstance(error, NoStreamError)
-        return dict.fromkeys(requests, (Absent if absent else Failure)(f"the file {error}"))
+def _frame_pieces(path: Path, requests: dict[Span | None, list[FrameRequest]]) -> Iterator[Piece]:
+    if not requests:
+        return
+    with ExitStack() as stack:
+        try:
+            with ffmpeg_errors():
+                reader = stack.enter_context(closing(open_reader(path)))
+        except MediaError as error:
+            result = _lack(error) if path.suffix.lower() in AUDIO_EXTENSIONS else failure(error)
+            for span, asked in requests.items():
+                yield Piece(span, dict.fromkeys(asked, result), True)
+        else:
+            yield from Gatherer(path, reader).pieces(requests)
 
 
-def _read_frames(
-    open_reader: Callable[[Path], Reader], path: Path, requests: Sequence[FrameRequest]
-) -> list[Frames]:
-    with closing(open_reader(path)) as reader:
-        results, painters = [], []
-        for request in requests:
-            indices_CF = request.sampling(len(reader.times)).astype(np.int32)
-            distinct_U = np.unique(indices_CF)
-            canvas = Canvas(reader.geometry, len(distinct_U), request.size, request.filter)
-            painters.append((canvas, {index: at for at, index in enumerate(distinct_U.tolist())}))
-            positions_CF = np.searchsorted(distinct_U, indices_CF)
-            times_CF = reader.times[indices_CF]
-            results.append(
-                Frames(canvas.pixels, positions_CF, indices_CF, times_CF, reader.geometry.size)
-            )
-        wanted = np.unique(np.concatenate([frames.indices.ravel() for frames in results]))
-        for index, stored_HWC in reader.read(wanted):
-            for canvas, positions in painters:
-                if index in positions:
-                    canvas.paint(positions[index], stored_HWC)
-        return results
+def _with_sound(
+    piece: Piece, track: Soundtrack, requests: Sequence[SoundRequest]
+) -> Iterator[Piece]:
+    for request in requests:
+        try:
+            sounds = track.cut(request)
+            held = next(sounds)
+            for following in sounds:
+                yield Piece(piece.span, {request: held}, False)
+                held = following
+            piece.results[request] = held
+        except MediaError as error:
+            piece.results[request] = _lack(error)
+    yield piece
+
+
+def _lack(error: MediaError) -> Absent | Failure:
+    return Absent(failure(error).reason) if isinstance(error, NoStreamError) else failure(error)
+
+
+def _joined(parts: list[Any]) -> Frames | Sound | Absent | Failure:
+    def whole(name: str) -> Any:
+        return np.concatenate([getattr(part, name) for part in parts])
+
+    last: Frames | Sound | Absent | Failure = parts[-1]
+    if len(parts) == 1 or isinstance(last, Absent | Failure):
+        return last
+    if isinstance(last, Sound):
+        return Sound(tuple(w for part in parts for w in part.windows), whole("times"), last.rate)
+    held_N = np.concatenate([np.unique(part.indices) for part in parts])
+    distinct_U, firsts_U = np.unique(held_N, return_index=True)
+    indices_CF = whole("indices")
+    pixels, positions_CF = whole("pixels")[firsts_U], np.searchsorted(distinct_U, indices_CF)
+    return Frames(
+        pixels, positions_CF, indices_CF, whole("times"), last.full_size, whole("moments")
+    )

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
-from reelcache.extract.media.sampling import Sampling
+from reelcache.extract.media.sampling import Rate, Sampling
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Absent, Array, Failure
 
 Decoder: TypeAlias = Literal["pyav", "decord"]
 Filter: TypeAlias = Literal["fast", "pillow"]
+Kernel: TypeAlias = Literal["bicubic", "bilinear", "nearest", "lanczos", "box", "hamming"]
+Span: TypeAlias = tuple[float, float | None]  # seconds from the file's start; None is its end
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,13 @@ class FrameRequest:
     size: Size = None
     filter: Filter = "fast"
     decoder: Decoder = "pyav"
+    span: Span | None = None  # the sampling then sees these frames alone
+    kernel: Kernel = "bicubic"
+
+    @property
+    def streamed(self) -> bool:
+        """Whether the answer may come in several pieces."""
+        return isinstance(self.sampling, Rate)
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,7 @@ class Frames:
     indices: Array  # (C, F) int32, into the video
     times: Array  # (C, F) seconds from the file's start
     full_size: tuple[int, int]
+    moments: Array  # (C,) seconds: where a fixed rate put each clip, else its middle frame's time
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,8 @@ class SoundRequest:
     rate: int
     window: float | None = None  # seconds; None is one window of everything
     most: int | None = None  # of more windows than this, keep this many, spread from the first
+    span: Span | None = None
+    streamed: bool = False  # every window, whatever `most` says, in as many pieces as it takes
 
 
 @dataclass(frozen=True)
@@ -68,6 +80,17 @@ class Sound:
 
 Request: TypeAlias = FrameRequest | SoundRequest
 Decoded: TypeAlias = dict[Request, Frames | Sound | Absent | Failure]
+
+
+class Piece(NamedTuple):
+    """Some results of one span. Its last piece holds whatever is not streamed, and all failures.
+
+    A failure voids that request's earlier pieces.
+    """
+
+    span: Span | None
+    results: Decoded
+    last: bool
 
 
 def check_decoder(decoder: Decoder) -> None:

@@ -1,11 +1,17 @@
-"""Which frames to take. Each sampling maps a frame count to indices of shape (clips, frames)."""
+"""Which frames to take, as indices of shape (clips, frames).
 
+`Rate` goes by timestamps. Every other sampling is a function of the frame count.
+"""
+
+import math
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
 from reelcache.features.common.rows import Array
+
+ROUNDING = 6e-4  # seconds: Matroska rounds its timestamps to milliseconds
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,30 @@ class Listed:
         return _runs(np.array(self.indices), np.arange(1), frame_count)
 
 
-Sampling: TypeAlias = Clips | Segments | Spread | Listed
+@dataclass(frozen=True)
+class Rate:
+    """A run of frames every 1/fps seconds, around the frame that is on screen then."""
+
+    fps: float
+    frames: int = 1
+
+    def moments(self, start: float, end: float) -> Array:
+        """The middle of each step that is more than half there, or else of what there is."""
+        count = math.ceil((end - start - ROUNDING) * self.fps - 0.5)
+        if count < 1:
+            return np.array([(start + end) / 2])
+        return start + (np.arange(count) + 0.5) / self.fps
+
+    def around(self, shown_C: Array, frame_count: int) -> Array:
+        return _runs(shown_C - self.frames // 2, np.arange(self.frames), frame_count)
+
+
+Sampling: TypeAlias = Clips | Segments | Spread | Listed | Rate
+
+
+def on_screen(times_T: Array, moments_C: Array) -> Array:
+    """The latest frame to have appeared at each moment; before the first, the first."""
+    return np.maximum(np.searchsorted(times_T, moments_C + ROUNDING, side="right") - 1, 0)
 
 
 def _middles(stretches: int, length: int) -> Array:

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -51,6 +52,8 @@ class Packets:
     tick: float  # seconds
     origin: float  # seconds; see `clock_origin`
     parameters_change: bool  # keyframes may then need parameters from earlier packets
+    last_duration: float  # seconds, of the packet that is shown last; 0 if unknown
+    file_end: float  # of all streams, in seconds from the origin
 
     def __len__(self) -> int:
         return len(self.pts)
@@ -59,11 +62,26 @@ class Packets:
         ticks = np.fmax(self.pts[packet], self.dts[packet])
         return float(np.nan_to_num(ticks * self.tick - self.origin))
 
+    def numbers_of(self, packet: "av.Packet[Any]") -> list[int]:
+        """Those with its timestamp and its place in the file."""
+        if packet.pts is None:
+            return []
+        order_P, sorted_P = self._by_pts
+        first, stop = sorted_P.searchsorted([packet.pts - 0.5, packet.pts + 0.5])
+        same = order_P[first:stop]
+        return list(map(int, same[self.offsets[same] == packet.pos]))
+
+    @cached_property
+    def _by_pts(self) -> tuple[Array, Array]:
+        order_P = np.argsort(self.pts).astype(np.int32)
+        return order_P, self.pts[order_P]
+
 
 class Survey:
     """An open file and its main stream of one kind. `packets` is known once `read` has ended."""
 
     packets: Packets
+    whole = False  # until `read` has ended without an error
 
     def __init__(self, path: Path, kind: Literal["video", "audio"]) -> None:
         with _logged_errors() as self._errors, ExitStack() as on_error:
@@ -88,42 +106,49 @@ class Survey:
         _check_complete(container, self.stream, self.packets, end, bool(complaints))
         # A recording that merely stops short may have holes of its own, from a variable rate.
         _check_continuous(self.packets, any("ended prematurely" not in text for text in complaints))
+        self.whole = True
 
     def _scan(self) -> Generator["av.Packet[Any]", None, float]:
         """Returns the second at which the last of all streams ends."""
         container, codec, wanted = self.container, self.stream.codec_context, self.stream.index
-        if format_name(container) == "mov":  # its index tells whether it is whole
+        if indexed := format_name(container) == "mov":  # its index tells whether it is whole
             for stream in container.streams:
                 stream.discard = Discard.default if stream.index == wanted else Discard.all
         units = UnitInspector(codec.name, codec.extradata or b"")
         inspects, origin = codec.name in ("h264", "hevc"), clock_origin(container)
         ticks = [float(stream.time_base or 0) for stream in container.streams]
-        table, end, new_header = array("d"), 0.0, False
+        stamps, offsets, sizes, flags = array("d"), array("q"), array("i"), bytearray()
+        end, new_header, latest, last_duration = 0.0, False, -math.inf, 0.0
         for packet in demux(container):
             index, pts, dts = packet.stream_index, packet.pts, packet.dts
             seconds = ((dts or 0) if pts is None else pts) * ticks[index]
-            end = max(end, seconds + (packet.duration or 0) * ticks[index])
+            duration = (packet.duration or 0) * ticks[index]
+            end = max(end, seconds + duration)
             if index != wanted:
                 continue
+            if seconds >= latest and not packet.is_discard:
+                latest, last_duration = seconds, duration
             corrupt, key = packet.is_corrupt, packet.is_keyframe
             try:
                 reference = corrupt or not inspects or units.is_reference(bytes(packet))
             except BrokenUnitError:
                 raise damaged(seconds - origin) from None
             new_header |= key and packet.has_sidedata("new_extradata")
-            stamps = (math.nan if pts is None else pts, math.nan if dts is None else dts)
-            table.extend((*stamps, packet.pos or -1, packet.size))
-            table.extend((key, packet.is_discard, corrupt, reference))
-            if len(table) > 8 * MAX_PACKETS:
+            stamps.extend((math.nan if pts is None else pts, math.nan if dts is None else dts))
+            offsets.append(packet.pos or -1)
+            sizes.append(packet.size)
+            flags.extend((key, packet.is_discard, corrupt, reference))
+            if len(sizes) > MAX_PACKETS:
                 raise MediaError(f"has more than {MAX_PACKETS:,} frames, the limit, so split it")
             yield packet
-        pts_P, dts_P, offsets_P, sizes_P, *flags = np.array(table).reshape(-1, 8).T
-        key_P, hidden_P, corrupt_P, reference_P = (flag_P.astype(bool) for flag_P in flags)
+        pts_P, dts_P = np.frombuffer(stamps).reshape(-1, 2).T
+        key_P, hidden_P, corrupt_P, reference_P = np.frombuffer(flags, bool).reshape(-1, 4).T
+        others_end = (container.duration or 0) / av.time_base if indexed else 0
         self.packets = Packets(
             pts=pts_P,
             dts=dts_P,
-            offsets=offsets_P,
-            sizes=sizes_P,
+            offsets=np.frombuffer(offsets, np.int64),
+            sizes=np.frombuffer(sizes, np.int32),
             key=key_P,
             hidden=hidden_P,
             corrupt=corrupt_P,
@@ -131,6 +156,8 @@ class Survey:
             tick=ticks[wanted],
             origin=origin,
             parameters_change=new_header or units.parameters_change,
+            last_duration=last_duration,
+            file_end=max(end - origin, others_end),
         )
         return end
 

@@ -4,7 +4,7 @@ import operator
 import os
 import threading
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -13,9 +13,10 @@ from typing import Self, SupportsIndex, get_args
 import numpy as np
 
 from reelcache.extract.media.container import naming
-from reelcache.extract.media.picture import Canvas
+from reelcache.extract.media.pixels.resizing import Resizer
 from reelcache.extract.media.pool import usable_cores
-from reelcache.extract.media.reader import Reader
+from reelcache.extract.media.readers.interface import Reader
+from reelcache.extract.media.readers.opening import open_reader
 from reelcache.extract.media.requests import Filter, Size
 from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.rows import Array
@@ -35,7 +36,7 @@ class Video:
 
     def __init__(self, path: str | Path, threads: int = 0) -> None:
         self.path = Path(path)
-        self._open = partial(Reader, self.path.absolute())
+        self._open = partial(open_reader, self.path.absolute())
         self._threads = threads or min(usable_cores(), _MOST_THREADS)
         with naming(self.path):
             reader = self._open()
@@ -63,12 +64,17 @@ class Video:
             if self._closed:
                 raise UsageError(f"{self.path} is closed; read frames inside the `with` block.")
             readers = self._readers[os.getpid()] = self._readers.get(os.getpid()) or [self._open()]
-            canvas = Canvas(readers[0].geometry, len(wanted_N), _checked(size), filter)
+            resizer = Resizer(readers[0].geometry, _checked(size), filter)
+            pixels = resizer.room_for(len(wanted_N))
+
+            def paint(index: int, stored_HWC: Array) -> None:
+                pixels[positions[index]] = resizer(stored_HWC)
+
             runs = readers[0].independent_runs(distinct_U) if self._threads > 1 else [distinct_U]
             threads = min(self._threads, len(runs))
             readers += [readers[0].twin() for _ in range(threads - len(readers))]
-            _paint(canvas, positions, runs, readers[:threads])
-        return canvas.pixels
+            _read(paint, runs, readers[:threads])
+        return pixels
 
     def close(self) -> None:
         with self._lock:
@@ -93,9 +99,7 @@ class Video:
             raise UsageError(f"A frame index is a whole number, not {index!r}.") from None
 
 
-def _paint(
-    canvas: Canvas, positions: Mapping[int, Array], runs: list[Array], readers: list[Reader]
-) -> None:
+def _read(paint: Callable[[int, Array], None], runs: list[Array], readers: list[Reader]) -> None:
     """Each reader takes runs of frames, on a thread of its own, until none is left."""
     pending = deque(runs)
 
@@ -103,7 +107,7 @@ def _paint(
         try:
             while (run := _next_run(pending)) is not None:
                 for index, stored_HWC in reader.read(run):
-                    canvas.paint(positions[index], stored_HWC)
+                    paint(index, stored_HWC)
         finally:
             pending.clear()  # after an error or an interrupt, the others stop too
 

@@ -36,6 +36,7 @@ def test_sound_files(tmp_path, suffix, seconds):
     assert pitch(samples) == pytest.approx(440, abs=10)
 
 
+@pytest.mark.long  # importing librosa takes seconds
 def test_stereo_matches_librosa(tmp_path):
     librosa = pytest.importorskip("librosa")
     ffmpeg("-f lavfi -i aevalsrc=0.5*sin(900*t)|random(0)-0.5:d=4", tmp_path / "a.wav")

@@ -15,7 +15,7 @@ import pytest
 
 from reelcache.extract.media.decoding import decode
 from reelcache.extract.media.pool import DecoderPool
-from reelcache.extract.media.reader import Reader
+from reelcache.extract.media.readers.stream import StreamReader
 from reelcache.extract.media.requests import FrameRequest, Frames, Sound, SoundRequest
 from reelcache.extract.media.sampling import Clips, Segments, Spread
 from reelcache.features.common.rows import Absent, Failure
@@ -29,8 +29,8 @@ SOUND = SoundRequest(16000)
 
 
 def test_one_decode_answers_every_request(awkward, monkeypatch):
-    reads, read = [], Reader.read
-    monkeypatch.setattr(Reader, "read", lambda *arguments: reads.append(1) or read(*arguments))
+    reads, read = [], StreamReader.read
+    monkeypatch.setattr(StreamReader, "read", lambda *given: reads.append(1) or read(*given))
     requests = [CLIPS, FrameRequest(Segments(), (24, 32), "pillow"), FrameRequest(Spread(1))]
     results = decode(awkward("plain.mp4"), [*requests, CLIPS, SOUND, SoundRequest(8000)])
     assert len(reads) == 1

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reelcache.extract.media.requests import ShortSide
-from reelcache.extract.media.sampling import Clips, Segments, Spread
+from reelcache.extract.media.sampling import Clips, Rate, Segments, Spread, on_screen
+from reelcache.extract.media.spans import frames_within
 
 counts = st.integers(1, 40) | st.integers(1, 10**7)
 few = st.integers(1, 32)
@@ -52,3 +53,38 @@ def test_short_side_keeps_the_aspect_within_its_bounds(size):
     assert min(height, width) <= 800 and max(height, width) <= 1333
     assert min(height, width) == 800 or max(height, width) == 1333
     assert abs(height * size[1] - width * size[0]) <= max(size)
+
+
+# Times in whole hundredths of a second: frames that last from 0.01 s to 5 s each.
+clocks = st.lists(st.integers(1, 5) | st.integers(1, 500), min_size=1, max_size=60).map(np.cumsum)
+
+
+@given(clocks, st.sampled_from([0.1, 0.5, 1, 2, 5, 25, 50]))
+def test_a_fixed_rate_takes_the_frame_on_screen(ends, fps):
+    on_screen_by_hundredth = np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))
+    times, length = np.append(0, ends[:-1]) / 100, ends[-1] / 100
+    moments = Rate(fps).moments(0, length)
+    assert len(moments) == 1 or abs(len(moments) - length * fps) <= 0.5 + 1e-9
+    assert np.allclose(np.diff(moments), 1 / fps)
+    expected = on_screen_by_hundredth[(moments * 100 + 1e-6).astype(int)]
+    assert np.array_equal(on_screen(times, moments), expected)
+
+
+@given(counts, few, st.data())
+def test_a_run_of_a_fixed_rate_has_its_frame_in_the_middle(count, frames, data):
+    shown = data.draw(st.integers(0, count - 1))
+    (run,) = Rate(1, frames).around(np.array([shown]), count)
+    assert len(run) == frames and run[frames // 2] == shown
+    assert 0 <= run.min() <= run.max() < count
+
+
+@given(clocks, st.data())
+def test_a_span_holds_its_own_frames_and_at_most_the_one_on_screen_before(ends, data):
+    starts = np.append(0, ends[:-1])
+    start = data.draw(st.integers(0, ends[-1] - 1))
+    end = data.draw(st.integers(start + 1, ends[-1]))
+    within = set(frames_within((start / 100, end / 100), starts / 100, ends[-1] / 100))
+    appearing = set(np.flatnonzero((start <= starts) & (starts < end)))
+    visible = set(np.flatnonzero((start < ends) & (starts < end)))
+    assert within and appearing <= within <= visible
+    assert {i for i in visible if ends[i] - start > 25} <= within

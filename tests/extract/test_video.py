@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from reelcache.extract.media import container, timeline
-from reelcache.extract.media.cursor import Cursor
+from reelcache.extract.media import container
+from reelcache.extract.media.readers import timeline
+from reelcache.extract.media.readers.cursor import Cursor
 from reelcache.extract.media.requests import ShortSide
 from reelcache.extract.media.sampling import Clips
 from reelcache.extract.media.video import Video

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 import av
-import numpy as np
 from av import VideoFrame
 
 from reelcache.extract.media.container import (
@@ -113,10 +112,9 @@ class Cursor:
                 self.container.seek(int(ticks), stream=self.stream)
                 unread = demux(self.container, self.stream)
                 for packet in islice(unread, 1):
-                    same = (packets.offsets == packet.pos) & (packets.pts == packet.pts)
-                    found = np.flatnonzero(same)
+                    found = packets.numbers_of(packet)
                     if len(found) == 1 and found[0] <= number:
-                        self._unread, self.position = chain([packet], unread), int(found[0])
+                        self._unread, self.position = chain([packet], unread), found[0]
                         return True
         return False
 

@@ -7,7 +7,7 @@ import numpy as np
 from av import VideoFrame
 
 from reelcache.extract.media.container import format_name
-from reelcache.extract.media.cursor import Cursor
+from reelcache.extract.media.readers.cursor import Cursor
 from reelcache.features.common.errors import MediaError
 from reelcache.features.common.rows import Array
 
@@ -25,6 +25,7 @@ class Timeline:
     """T frames in the order shown."""
 
     times: Array  # (T,) seconds
+    end: float  # when the last frame leaves the screen
     packets: Array  # (T,) the packet that shows each frame
     start: int  # the packets that are decoded, first and past the last
     stop: int
@@ -78,7 +79,8 @@ def _from_timestamps(cursor: Cursor) -> Timeline | None:
     keyframes_T = keys_K[latest_T]
     jumps = not packets.parameters_change and (keyframes_T <= packets_T).all()
     times_T = packets.pts[packets_T] * packets.tick - packets.origin
-    return Timeline(times_T, packets_T, 0, stop, probe[0][1], keyframes_T if jumps else None)
+    end, sample = _end(cursor, times_T), probe[0][1]
+    return Timeline(times_T, end, packets_T, 0, stop, sample, keyframes_T if jumps else None)
 
 
 def _decodes(cursor: Cursor, first: int, stop: int) -> bool:
@@ -113,7 +115,15 @@ def _count(cursor: Cursor, start: int, stop: int) -> Timeline:
         raise MediaError("has no frame that can be decoded")
     packets_T = np.array(numbers)
     everything = kept if len(kept) == len(numbers) else ()
-    return Timeline(_times(cursor, packets_T), packets_T, start, stop, kept[0], kept=everything)
+    times_T = _times(cursor, packets_T)
+    end = _end(cursor, times_T)
+    return Timeline(times_T, end, packets_T, start, stop, kept[0], kept=everything)
+
+
+def _end(cursor: Cursor, times_T: Array) -> float:
+    """Where the last frame states no duration, it lasts as long as the one before."""
+    last_step = times_T[-1] - times_T[-2] if len(times_T) > 1 else 0
+    return float(times_T[-1] + (cursor.packets.last_duration or last_step))
 
 
 def _times(cursor: Cursor, packets_T: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Finds frames by index, decoding as little as gives the very same pixels."""
+"""Finds a video's frames by index, decoding as little as gives the very same pixels."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -12,14 +12,16 @@ import numpy as np
 from av import VideoFrame
 
 from reelcache.extract.media.container import damaged
-from reelcache.extract.media.cursor import Cursor, Numbered
-from reelcache.extract.media.picture import Colours, Geometry
-from reelcache.extract.media.timeline import read_timeline
+from reelcache.extract.media.pixels.colours import Colours
+from reelcache.extract.media.pixels.geometry import Geometry
+from reelcache.extract.media.readers.cursor import Cursor, Numbered
+from reelcache.extract.media.readers.interface import Reader
+from reelcache.extract.media.readers.timeline import read_timeline
 from reelcache.features.common.errors import MediaError
 from reelcache.features.common.rows import Array
 
 
-class Reader:
+class StreamReader(Reader):
     """It either jumps from keyframe to keyframe, or walks through every frame in order."""
 
     def __init__(self, path: Path) -> None:
@@ -31,7 +33,9 @@ class Reader:
         except BaseException:
             self.close()
             raise
-        self.times: Array = np.maximum(self.timeline.times, 0)
+        self.times = np.maximum(self.timeline.times, 0)
+        self.end = self.timeline.end
+        self.file_end = max(self.end, self.cursor.packets.file_end)
         self._colours = Colours()
         self._keyframes = self.timeline.keyframes
         self._walk: Numbered | None = None
@@ -41,20 +45,17 @@ class Reader:
         self.cursor.close()
 
     def twin(self) -> Self:
-        """A reader of the same file for another thread."""
         twin = copy(self)
         twin.cursor, twin._colours = self.cursor.twin(), Colours()
         twin._walk, twin._upcoming = None, -1
         return twin
 
     def independent_runs(self, indices: Array) -> list[Array]:
-        """Distinct ascending frames, cut into runs that need nothing of each other."""
         if self._keyframes is None or self.timeline.kept:
             return [indices]
         return np.split(indices, np.flatnonzero(np.diff(self._keyframes[indices])) + 1)
 
     def read(self, indices: Array) -> Iterator[tuple[int, Array]]:
-        """The RGB pixels, as stored, of distinct ascending frames."""
         for index, frame in self._frames(indices.tolist()):
             yield index, self._colours.rgb(frame)
 

@@ -1,0 +1,1 @@
+"""From a decoded frame to upright RGB pixels of the wanted size."""
