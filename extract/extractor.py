@@ -5,12 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
+import numpy as np
+
 from reelcache.extract.items import Computed, MediaItem, Reads
 from reelcache.extract.media.requests import Frames, Request, Sound
-from reelcache.extract.weights.library import Library, Weights
 from reelcache.features.annotations import Box, Text
 from reelcache.features.common.rows import Row
 from reelcache.features.common.settings import Settings
+from reelcache.features.weights.library import Library, Weights
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runtime
@@ -82,6 +84,10 @@ class Extractor(Settings):
 
         A row's values are arrays, or tensors on any device.
         """
+
+    def join(self, rows: Sequence[Row]) -> Row:
+        """A request at a fixed rate is answered in pieces, each a sample. This joins their rows."""
+        return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
 
 
 class Pretrained(Extractor):

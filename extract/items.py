@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from reelcache.extract.media.requests import Span
 from reelcache.features.annotations import Box, MediaFiles, Text
 from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.rows import Absent, Failure, Row
@@ -19,6 +20,7 @@ class MediaItem(NamedTuple):
     files: MediaFiles
     digests: Mapping[str, str]  # of the files, by "video", "image" or "audio"
     box: Box | None = None
+    span: Span | None = None  # of a segment
 
     def file(self, reads: str) -> Path | None:
         """A picture or sound that was published apart is preferred to the video's own."""
@@ -36,7 +38,8 @@ def item_key(item: MediaItem | Text, sources: Sequence[Reads]) -> str:
         return digest_json([item.question, item.candidate])
     # An item without the file fails, and must not share that fate through a common key.
     digests = [item.digest(source) or ["no file", item.id] for source in sources]
-    return digest_json([digests, item.box if "image" in sources else None])
+    span = [None if at is None else float(at) for at in item.span] if item.span else []
+    return digest_json([digests, item.box if "image" in sources else None, *span])
 
 
 @dataclass(frozen=True)

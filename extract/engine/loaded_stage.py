@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,9 +9,8 @@ import torch
 from reelcache.extract.engine.narrowing import narrowed
 from reelcache.extract.engine.runtime import Runtime
 from reelcache.extract.extractor import Sample
-from reelcache.extract.items import MediaItem, Result
+from reelcache.extract.items import Result
 from reelcache.extract.stages import Stage
-from reelcache.features.annotations import Text
 from reelcache.features.common.errors import Error, UsageError
 from reelcache.features.common.rows import Absent, Failure
 
@@ -38,11 +36,10 @@ class LoadedStage:
         except Exception as error:  # libraries raise all sorts for a file that they cannot use
             name = getattr(self.extractor, "model", type(self.extractor).__name__)
             raise UsageError(f"{stage.name}: cannot load {name}: {_reason(error)}") from error
+        if self.request and self.request.streamed and self.extractor.inputs:
+            raise UsageError(f"{stage.name} reads at a fixed rate, so it cannot have inputs.")
         self._witness: Sample | None = None  # the last sample that worked
         self._errors: list[str] = []  # since then
-
-    def file(self, item: MediaItem | Text) -> Path | None:
-        return item.file(self.extractor.reads) if isinstance(item, MediaItem) else None
 
     def compute(self, samples: Sequence[Sample]) -> list[Result]:
         """A batch that raises is halved until the item at fault stands alone."""
@@ -63,6 +60,13 @@ class LoadedStage:
                 return [Failure(_reason(error))]
         middle = len(samples) // 2
         return self.compute(samples[:middle]) + self.compute(samples[middle:])
+
+    def joined(self, pieces: Sequence[Result]) -> Result:
+        """The row of a streamed stage. One bad piece spoils it."""
+        rows = [piece for piece in pieces if not isinstance(piece, Absent | Failure)]
+        if len(rows) < len(pieces):
+            return next(piece for piece in pieces if isinstance(piece, Absent | Failure))
+        return self.extractor.join(rows)
 
     def stored(self, result: Result) -> Result:
         if isinstance(result, Absent | Failure) or not self.extractor.unstored:

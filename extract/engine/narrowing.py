@@ -39,7 +39,11 @@ def narrowed(
                     columns[name, (values.dtype, values.device)].append((number, values))
             else:
                 array = row[name] = np.asarray(values)
-                if array.dtype.kind == "f" and name not in unstored:
+                if (
+                    array.dtype.kind != "f"
+                ):  # the extractor may reuse its buffer before it is written
+                    row[name] = array.copy()
+                elif name not in unstored:
                     columns[name, array.dtype].append((number, array))
     flats = [_flat([values for _, values in column], name) for (name, _), column in columns.items()]
     failures: dict[int, Failure] = {}

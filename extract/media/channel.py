@@ -3,11 +3,20 @@
 import pickle
 import socket
 import struct
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from reelcache.features.common.rows import Array
+
+Allocate: TypeAlias = Callable[[int], Array]  # that many bytes, for an array to arrive in
+
 _COUNT = struct.Struct("q")
+
+
+def plain_buffer(size: int) -> Array:
+    return np.empty(size, np.uint8)
 
 
 def send(connection: socket.socket, message: Any) -> None:
@@ -19,11 +28,11 @@ def send(connection: socket.socket, message: Any) -> None:
         connection.sendall(part)
 
 
-def receive(connection: socket.socket) -> Any:
+def receive(connection: socket.socket, allocate: Allocate = plain_buffer) -> Any:
     """Raises `EOFError` if the other end is gone, and `BlockingIOError` if it stays silent."""
     (count,) = _COUNT.unpack(_read(connection, _COUNT.size))
     sizes = np.frombuffer(_read(connection, count * _COUNT.size), np.int64)
-    head, *buffers = (_read(connection, size) for size in sizes.tolist())
+    head, *buffers = (_read(connection, size, allocate) for size in sizes.tolist())
     return pickle.loads(head, buffers=buffers)
 
 
@@ -33,8 +42,8 @@ def limit_silence(connection: socket.socket, seconds: float) -> None:
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
 
 
-def _read(connection: socket.socket, size: int) -> memoryview:
-    whole = rest = np.empty(size, np.uint8).data
+def _read(connection: socket.socket, size: int, allocate: Allocate = plain_buffer) -> memoryview:
+    whole = rest = allocate(size).data
     while rest:
         count = connection.recv_into(rest, 0, socket.MSG_WAITALL)
         if count == 0:

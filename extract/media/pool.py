@@ -10,13 +10,14 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
 from reelcache.extract.media import channel
-from reelcache.extract.media.requests import Decoded, Request
+from reelcache.extract.media.requests import Decoded, Piece, Request, Span
+from reelcache.features.common.errors import MediaError
 from reelcache.features.common.rows import Failure
 
 _ENVIRONMENT = {
@@ -37,17 +38,28 @@ def usable_cores() -> int:
 class DecoderPool:
     """Processes start on demand. One that makes no progress for `patience` seconds is replaced."""
 
-    def __init__(self, processes: int | None = None, patience: float = 120) -> None:
+    def __init__(
+        self,
+        processes: int | None = None,
+        patience: float = 120,
+        allocate: channel.Allocate = channel.plain_buffer,
+    ) -> None:
         self.processes = processes or usable_cores()
-        self._patience = patience
+        self._patience, self._allocate = patience, allocate
         self._threads = ThreadPoolExecutor(self.processes, thread_name_prefix="decoder")
         self._lock = threading.Lock()
         self._workers: dict[int, _Worker] = {}  # by the thread that talks to it
         self._closed = False
 
     def submit(self, path: str | Path, requests: Iterable[Request]) -> Future[Decoded]:
-        """Never blocks, so the caller bounds how many results are waiting."""
-        return self._threads.submit(self._decode, Path(path).absolute(), tuple(requests))
+        """For requests that are not streamed. The caller bounds how many results are waiting."""
+        return self._threads.submit(self._collect, Path(path).absolute(), tuple(requests))
+
+    def stream(
+        self, path: str | Path, requests: Iterable[Request], deliver: Callable[[Piece], None]
+    ) -> Future[None]:
+        """Calls `deliver` on a thread of the pool. While that call blocks, so does the decoder."""
+        return self._threads.submit(self._decode, Path(path).absolute(), tuple(requests), deliver)
 
     def close(self) -> None:
         """Stop at once, abandoning unfinished files."""
@@ -66,33 +78,67 @@ class DecoderPool:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _decode(self, path: Path, requests: tuple[Request, ...]) -> Decoded:
-        thread = threading.get_ident()
-        with self._lock:
-            if self._closed:
-                return dict.fromkeys(requests, Failure("decoding was stopped"))
-            worker = self._workers.get(thread)
-            if worker is None or worker.process.poll() is not None:
-                if worker:
-                    worker.stop()
-                worker = self._workers[thread] = _Worker(self._patience)
+    def _collect(self, path: Path, requests: tuple[Request, ...]) -> Decoded:
+        if any(request.streamed for request in requests):
+            raise ValueError("A request at a fixed rate is answered in pieces: use `stream`.")
+        results: Decoded = {}
+        self._decode(path, requests, lambda piece: results.update(piece.results))
+        return results
+
+    def _decode(
+        self, path: Path, requests: tuple[Request, ...], deliver: Callable[[Piece], None]
+    ) -> None:
+        unanswered: dict[Span | None, list[Request]] = {}
+        for request in requests:
+            unanswered.setdefault(request.span, []).append(request)
+        worker = self._worker()
         try:
-            return worker.decode(path, requests)
+            channel.send(worker.connection, (path, requests))
+            while not isinstance(sent := channel.receive(worker.connection, self._allocate), str):
+                if sent is not None:  # more than a sign of progress
+                    deliver(sent)
+                    if sent.last:
+                        del unanswered[sent.span]
+                del sent
+            reason = sent
         except BlockingIOError:
             worker.stop()
             reason = f"the decoder hung: no progress in {self._patience:g} s"
         except (EOFError, ConnectionError):
-            status = worker.stop()
-            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            reason = f"the decoder crashed ({cause})"
-        return dict.fromkeys(requests, Failure(reason))
+            reason = f"the decoder crashed ({worker.stop()})"
+        except BaseException:
+            worker.stop()  # it is in the middle of this file
+            raise
+        for span, asked in unanswered.items():
+            deliver(Piece(span, dict.fromkeys(asked, Failure(reason)), True))
+
+    def _worker(self) -> "_Worker":
+        """This thread's process. No file is to blame if it cannot start."""
+        thread = threading.get_ident()
+        with self._lock:
+            if self._closed:
+                raise CancelledError
+            worker = self._workers.get(thread)
+            if worker and worker.process.poll() is None:
+                return worker
+            if worker:
+                worker.stop()
+            worker = self._workers[thread] = _Worker(self._patience)
+        try:
+            channel.receive(worker.connection)
+        except (EOFError, OSError):
+            raise MediaError(
+                f"A decoder process could not start ({worker.stop()}). `reelcache doctor` checks "
+                "the installation, and --decoders N starts fewer."
+            ) from None
+        return worker
 
 
 class _Worker:
     def __init__(self, patience: float) -> None:
-        self._connection, theirs = socket.socketpair()
-        self._connection.setblocking(True)
-        channel.limit_silence(self._connection, patience)
+        self.connection, theirs = socket.socketpair()
+        self.connection.setblocking(True)
+        channel.limit_silence(self.connection, patience)
         search_path = os.pathsep.join(map(str, sys.path))
         module = "reelcache.extract.media.worker"
         with theirs:
@@ -106,14 +152,9 @@ class _Worker:
                 process_group=0,  # Ctrl-C is for the caller to handle
             )
 
-    def decode(self, path: Path, requests: tuple[Request, ...]) -> Decoded:
-        channel.send(self._connection, (path, requests))
-        results: Decoded | None = None
-        while results is None:  # a sign of progress
-            results = channel.receive(self._connection)
-        return results
-
-    def stop(self) -> int:
+    def stop(self) -> str:
+        """How it ended."""
         self.process.kill()
-        self._connection.close()
-        return self.process.wait()
+        self.connection.close()
+        status = self.process.wait()
+        return str(signal.strsignal(-status)) if status < 0 else f"exit status {status}"

@@ -1,4 +1,8 @@
-"""A decoder process: `python -m reelcache.extract.media.worker SOCKET PARENT`."""
+"""A decoder process: `python -m reelcache.extract.media.worker SOCKET PARENT`.
+
+It sends "" once it has started. For each file it then sends pieces, None as a sign of progress,
+and at last "" or the reason why it could not go on.
+"""
 
 import os
 import signal
@@ -7,10 +11,10 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from typing import Any
 
 from reelcache.extract.media import channel, container
-from reelcache.extract.media.decoding import decode
-from reelcache.features.common.rows import Failure
+from reelcache.extract.media.decoding import pieces
 
 _PULSE_SECONDS = 0.25
 
@@ -18,19 +22,25 @@ _PULSE_SECONDS = 0.25
 def serve(connection: socket.socket, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     sending = threading.Lock()
-    threading.Thread(target=_pulse, args=(connection, sending, parent), daemon=True).start()
+
+    def send(message: Any) -> None:
+        with sending:
+            channel.send(connection, message)
+
     with suppress(EOFError, ConnectionError):
+        send("")
+        threading.Thread(target=_pulse, args=(connection, sending, parent), daemon=True).start()
         while True:
             path, requests = channel.receive(connection)
             try:
-                results = decode(path, requests)
+                for piece in pieces(path, requests):
+                    send(piece)
+                    del piece
             except Exception as error:  # whatever one file provokes costs that file alone
                 cause = getattr(error, "strerror", None) or error
-                failure = Failure(f"decoding raised {type(error).__name__}: {cause}")
-                results = dict.fromkeys(requests, failure)
-            with sending:
-                channel.send(connection, results)
-            del results
+                send(f"decoding raised {type(error).__name__}: {cause}")
+            else:
+                send("")
 
 
 def _pulse(connection: socket.socket, sending: threading.Lock, parent: int) -> None:

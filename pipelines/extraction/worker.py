@@ -1,21 +1,20 @@
 """One worker's share of an extraction: run the engine, and write its rows straight to the store."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache, partial
-from pathlib import Path
+from functools import cache, partial
 from typing import Any
 
-from reelcache.extract.stages import Job, MediaItem, Outcome, Stage, resolve_stages
-from reelcache.features.common.digests import file_stamp, remembered_digests
+from reelcache.extract.stages import Job, Outcome, Stage, resolve_stages
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Absent, Failure
 from reelcache.features.store import Store
 from reelcache.features.store.layout import DamageError
-from reelcache.features.store.part_writer import BadRowError
+from reelcache.features.store.part_writer import PartWriter
 from reelcache.pipelines.cluster.interface import stopping
-from reelcache.pipelines.extraction.plan import files_by_role, recorded_revisions
+from reelcache.pipelines.extraction.plan import recorded_revisions
+from reelcache.pipelines.extraction.writing import OnOutcome, RowWriter
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Report:
 def run_jobs(
     task: tuple[Assignment, Sequence[Job]],
     device: str,
-    on_outcome: Callable[[Outcome, Failure | None], None] = lambda outcome, failure: None,
+    on_outcome: OnOutcome = lambda outcome, failure: None,
 ) -> Report:
     """Every row is durable when this returns, and also when it is interrupted."""
     assignment, jobs = task
@@ -68,35 +67,32 @@ class _Worker:
         self._store = Store.open(assignment.store)
         self._rows = cache(lambda name: self._store.rows(name, self._stages[name].fingerprint))
 
-    def run(
-        self, jobs: Sequence[Job], on_outcome: Callable[[Outcome, Failure | None], None]
-    ) -> Report:
+    def run(self, jobs: Sequence[Job], on_outcome: OnOutcome) -> Report:
         report, waited = Report(), dict(self._engine.waits)
-        with ExitStack() as stack:
-            writers = {}
-            for name in frozenset[str]().union(*{job.wanted for job in jobs}):
-                writers[name] = self._store.part_writer(
-                    name,
-                    self._stages[name].fingerprint,
-                    partial(self._engine.provenance, name),
-                    self._rows(name).schema,
-                )
-                stack.callback(writers[name].flush)
-            for outcome in stack.enter_context(closing(self._engine.run(self._with_inputs(jobs)))):
-                item, name, result = outcome
-                failure = result if isinstance(result, Failure) else _changed_meanwhile(outcome)
-                if not (failure or isinstance(result, Failure)):
-                    try:
-                        writers[name].add(self._stages[name].item_key(item), result)
-                    except BadRowError as error:
-                        failure = Failure(f"the result was refused: {error}")
-                if failure:
-                    report.failures.append((name, item.id, failure.reason))
-                on_outcome(outcome, failure)
+
+        def note(outcome: Outcome, failure: Failure | None) -> None:
+            if failure:
+                report.failures.append((outcome.stage, outcome.item.id, failure.reason))
+            on_outcome(outcome, failure)
+
+        parts = {
+            name: self._part_writer(name) for name in set[str]().union(*{j.wanted for j in jobs})
+        }
+        with (
+            RowWriter(self._stages, parts, note) as writer,
+            closing(self._engine.run_in_lots(self._with_inputs(jobs))) as lots,
+        ):
+            for outcomes in lots:
+                writer.add(outcomes)
                 if stopping.is_set():
                     break
         report.waits = {wait: total - waited[wait] for wait, total in self._engine.waits.items()}
         return report
+
+    def _part_writer(self, name: str) -> PartWriter:
+        provenance = partial(self._engine.provenance, name)
+        fingerprint = self._stages[name].fingerprint
+        return self._store.part_writer(name, fingerprint, provenance, self._rows(name).schema)
 
     def _with_inputs(self, jobs: Sequence[Job]) -> Iterator[Job]:
         """Hand over cached rows, such as detections, that would otherwise be computed again."""
@@ -131,19 +127,3 @@ def _resolve_here(planned: Mapping[str, Stage]) -> dict[str, Stage]:
                 "machine that planned the run. Give every machine the same."
             )
     return stages
-
-
-def _changed_meanwhile(outcome: Outcome) -> Failure | None:
-    """A file that was still being downloaded, say, must not be stored under its earlier key."""
-    if not isinstance(outcome.item, MediaItem):
-        return None
-    with suppress(OSError):
-        paths = files_by_role(outcome.item.files).items()
-        if {role: _digest(path, file_stamp(path)) for role, path in paths} == outcome.item.digests:
-            return None
-    return Failure("the file changed while it was being extracted")
-
-
-@lru_cache(maxsize=256)
-def _digest(path: Path, stamp: str) -> str | OSError:
-    return remembered_digests([path])[path]

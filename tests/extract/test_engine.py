@@ -1,3 +1,4 @@
+from contextlib import closing
 from dataclasses import replace
 from itertools import count, islice
 
@@ -9,7 +10,7 @@ from reelcache.extract.engine.pipeline import Engine
 from reelcache.extract.extractor import Extractor
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.extract.stages import Job, resolve_stages
-from reelcache.features.annotations import Text
+from reelcache.features.annotations import MediaFiles, Text
 from reelcache.features.common.errors import Error
 from reelcache.features.common.rows import Failure
 from tests.extract import models
@@ -45,14 +46,54 @@ def specs():
     }
 
 
-def test_a_file_is_decoded_once_for_all_stages(specs, videos, monkeypatch):
-    submitted, submit = [], DecoderPool.submit
+def test_a_file_is_opened_once_for_all_its_stages_and_segments(specs, videos, monkeypatch):
+    opened, stream = [], DecoderPool.stream
     monkeypatch.setattr(
-        DecoderPool, "submit", lambda *call: submitted.append(call[1]) or submit(*call)
+        DecoderPool, "stream", lambda *call: opened.append(call[1]) or stream(*call)
     )
-    rows = run(specs, videos)
-    assert submitted == [video.files.video for video in videos]
-    assert len(rows) == 15 and not any("maps" in row for row in rows.values())
+    spans = {"early": (0, 0.8), "late": (1.6, None), "same": (1.6, None), "outside": (9, 10)}
+    segments = [videos[0]._replace(id=id, span=span) for id, span in spans.items()]
+    rows = run(specs, [videos[0], *segments, *videos[1:]])
+    assert opened == [video.files.video for video in videos]
+    assert len(rows) == 35 and not any("maps" in rows[v.id, "motion"] for v in videos)
+    for stage in specs:
+        early, late = (rows[id, stage]["times"] for id in ("early", "late"))
+        assert early.max() <= 0.801 and 1.599 <= late.min() <= late.max() <= 2.401
+        assert isinstance(rows["outside", stage], Failure)
+        np.testing.assert_array_equal(rows["same", stage]["times"], late)
+
+
+def test_an_item_with_several_files_waits_for_all(specs, videos):
+    both = videos[0]._replace(files=MediaFiles(videos[0].files.video, audio=videos[2].files.video))
+    rows = run(specs, [both, videos[2]._replace(id="sound"), videos[0]._replace(id="picture")])
+    for stage, id in {"audio": "sound", "appearance": "picture"}.items():
+        assert_close(rows[both.id, stage]["features"], rows[id, stage]["features"])
+
+
+def test_an_engine_that_was_left_midway_goes_on(specs, videos):
+    jobs = [Job(videos[n % 3]._replace(id=str(n)), frozenset(["motion"])) for n in range(30)]
+    with Engine(resolve_stages({"motion": specs["motion"]}), decoders=2) as engine:
+        with closing(engine.run(jobs)) as outcomes:
+            next(outcomes)
+        ids = [outcome.item.id for outcome in engine.run(jobs) if isinstance(outcome.result, dict)]
+    assert sorted(ids) == sorted(job.item.id for job in jobs)
+
+
+class Brightest(Extractor):
+    """Reads another stage's maps, as one's own extractor may."""
+
+    inputs: tuple[str, ...] = ("appearance",)
+
+    def extract(self, model, samples):
+        return [{"features": sample.inputs[0]["maps"].max(axis=(2, 3))} for sample in samples]
+
+
+def test_ones_own_extractor_gets_arrays_from_other_stages(specs, videos, gpu):
+    own = {"appearance": specs["appearance"], "own": {"extractor": f"{__name__}:Brightest"}}
+    rows = run(own, videos[:1], device=gpu)
+    assert (
+        rows["first.mkv", "own"]["features"] >= rows["first.mkv", "appearance"]["features"][:, 2]
+    ).all()
 
 
 def test_batches_span_videos_and_their_size_changes_nothing(specs, videos, monkeypatch):

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
 
 from reelcache.extract.extractor import Sample
 from reelcache.extract.extractors.appearance.boxed_image import BoxedImage
@@ -59,9 +61,10 @@ def test_a_case_worked_out_on_paper():
     assert row["boxes"][0, 0].tolist() == [0.375, 0.125, 0.625, 0.625]
 
 
-def test_it_equals_roi_align_on_every_channel():
+@given(*[st.lists(st.floats(0, 1, width=16), min_size=2, max_size=2).map(sorted)] * 2)
+def test_it_equals_roi_align_on_every_channel(across, down):
     maps = uniform("maps", (1, 16, 5, 7)).astype(np.float32)
-    box = (0.0, 0.31, 0.83, 1.0)
+    box = (across[0], down[0], across[1], down[1])
     on_map = torch.tensor([box]) * torch.tensor([7, 5, 7, 5])
     bins = torchvision.ops.roi_align(
         torch.tensor(maps), [on_map], 7, sampling_ratio=2, aligned=True

@@ -19,9 +19,9 @@ from reelcache.extract.extractors.frames import HcrnClips
 from reelcache.extract.extractors.motion import torchvision_motion
 from reelcache.extract.extractors.motion.resnext3d_network import resnext3d_101
 from reelcache.extract.extractors.motion.tdn_network import TdnTrunk
+from reelcache.extract.extractors.torchvision_files import HOST
 from reelcache.extract.media.sampling import Clips
-from reelcache.extract.weights.checkpoints import fill_from
-from reelcache.extract.weights.torchvision_files import HOST
+from reelcache.features.weights.checkpoints import fill_from
 from reelcache.pipelines.recipes import load_recipe
 from tests.extract import models
 from tests.extract.seeded import (

@@ -13,8 +13,9 @@ import yaml
 from reelcache.extract.extractors.detection import coco
 from reelcache.extract.extractors.detection.detector import Detector
 from reelcache.extract.media.requests import Frames
-from reelcache.extract.weights.library import Library, Weights
 from reelcache.features.common.errors import UsageError, unknown
+from reelcache.features.common.folders import user_path
+from reelcache.features.weights.library import Library, Weights
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Outputs, Runner, Runtime
@@ -40,7 +41,7 @@ class Detectron2Detector(Detector):
                 f"{library.stage}: detectron2 is not installed. Get it from conda-forge or use the "
                 f"Docker image, or --set {library.stage}.model=torchvision/maskrcnn_resnet50_fpn."
             )
-        config, url = Path(self.model).expanduser().absolute(), ""
+        config, url = user_path(self.model).absolute(), ""
         if self._in_zoo:
             config = _zoo_config(self.model)
             url = zoo_url(self.model.removeprefix(_ZOO).removesuffix(config.suffix))
@@ -111,7 +112,7 @@ def _with_bases(config: Path) -> list[Path]:
         return [config, *sorted(config.parent.glob("*.py")), *sorted(common.rglob("*.py"))]
     chain = [config]
     while base := _plain(chain[-1]).get("_BASE_"):
-        chain.append((chain[-1].parent / Path(base).expanduser()).resolve())
+        chain.append((chain[-1].parent / user_path(base)).resolve())
         if chain[-1] in chain[:-1]:
             raise UsageError(f"{config} is its own _BASE_.")
     return chain

@@ -1,6 +1,5 @@
 """detectron2's detectors, without their mask and keypoint heads: only boxes are used."""
 
-import pickle
 import warnings
 from pathlib import Path
 from typing import Any
@@ -19,9 +18,10 @@ from reelcache.extract.extractors.detection.detector_network import (
     ScoreWatch,
     stack_detections,
 )
-from reelcache.extract.weights.checkpoints import fill_from, read_tensors
-from reelcache.extract.weights.library import CHECKPOINT, Weights
 from reelcache.features.common.errors import UsageError
+from reelcache.features.common.pickles import read_pickle
+from reelcache.features.weights.checkpoints import fill_from, read_tensors
+from reelcache.features.weights.library import CHECKPOINT, Weights
 
 _UNUSED = (
     "roi_heads.mask_head.",
@@ -112,25 +112,7 @@ def _unwrap_convolutions(model: nn.Module) -> None:
                 setattr(parent, name, [replacements.get(child, child) for child in listed])
 
 
-class _ArrayUnpickler(pickle.Unpickler):
-    """The zoo's files are pickles of numpy arrays. Nothing else in one is built or called."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        allowed = {
-            "numpy.ndarray": np.ndarray,
-            "numpy.dtype": np.dtype,
-            "numpy.core.multiarray._reconstruct": np.empty(0).__reduce__()[0],
-            "numpy.core.numeric._frombuffer": np.empty(1).__reduce_ex__(5)[0],
-            "collections.OrderedDict": dict,
-            "_codecs.encode": lambda text, encoding: text.encode("latin1"),
-        }
-        qualified = f"{module.replace('numpy._core', 'numpy.core')}.{name}"
-        if qualified not in allowed:
-            raise UsageError(f"its weights ask for {qualified}, and code in a file is never run.")
-        return allowed[qualified]
-
-
 def _read_zoo_file(path: Path) -> dict[str, Tensor]:
-    with path.open("rb") as file:
-        content = _ArrayUnpickler(file, encoding="latin1").load()
-    return {name: torch.tensor(array) for name, array in content.get("model", content).items()}
+    content = read_pickle(path)
+    arrays = content.get("model", content)
+    return {name: torch.tensor(np.asarray(array)) for name, array in arrays.items()}

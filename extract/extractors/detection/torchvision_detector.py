@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from reelcache.extract.extractors.detection import coco
 from reelcache.extract.extractors.detection.detector import Detector
-from reelcache.extract.weights.library import Library, Weights
-from reelcache.extract.weights.torchvision_files import locate_torchvision
+from reelcache.extract.extractors.torchvision_files import locate_torchvision
+from reelcache.features.weights.library import Library, Weights
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runner, Runtime

@@ -22,8 +22,8 @@ from reelcache.extract.extractors.detection.detector_network import (
     stack_detections,
 )
 from reelcache.extract.extractors.pixels import Normalize
-from reelcache.extract.weights.checkpoints import fill
-from reelcache.extract.weights.library import Weights
+from reelcache.features.weights.checkpoints import fill
+from reelcache.features.weights.library import Weights
 
 _SMALLEST_SIDE = 1e-2  # of a detection, in pixels
 

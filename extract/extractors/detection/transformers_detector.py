@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from reelcache.extract.extractors.detection.detector import Detector
 from reelcache.extract.media.requests import Frames
-from reelcache.extract.weights.hub import PROCESSOR_FILES
-from reelcache.extract.weights.library import Library, Weights
+from reelcache.features.weights.hub import PROCESSOR_FILES
+from reelcache.features.weights.library import Library, Weights
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Outputs, Runner, Runtime
@@ -33,7 +33,7 @@ class TransformersDetector(Detector):
         from transformers import AutoImageProcessor
 
         from reelcache.extract.extractors.detection.transformers_network import BoxPredictor
-        from reelcache.extract.weights.transformers_files import load_companion
+        from reelcache.features.weights.transformers_files import load_companion
 
         processor = load_companion(AutoImageProcessor, weights)
         return _Model(runtime.place(BoxPredictor(weights, processor), (2, 32)), processor)

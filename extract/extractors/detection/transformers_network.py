@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_OBJECT_DETECTION_MAPPING
 
 from reelcache.extract.extractors.detection.detector_network import ScoreWatch, stack_detections
-from reelcache.extract.weights.library import Weights
-from reelcache.extract.weights.transformers_files import load_model
+from reelcache.features.weights.library import Weights
+from reelcache.features.weights.transformers_files import load_model
 
 
 class BoxPredictor(nn.Module):

@@ -10,7 +10,7 @@ from reelcache.extract.extractor import Sample
 from reelcache.extract.extractors.appearance.image_model import load_image_model, locate_image_model
 from reelcache.extract.extractors.frames import Count, ReadsClips, SquareNetwork, clip_times
 from reelcache.extract.items import Computed
-from reelcache.extract.weights.library import Library, Weights
+from reelcache.features.weights.library import Library, Weights
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runtime

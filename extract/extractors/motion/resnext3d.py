@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from reelcache.extract.extractors.frames import EncodesClips, Mean, SquareNetwork
-from reelcache.extract.weights.library import Library, Weights
+from reelcache.features.weights.library import Library, Weights
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runtime
@@ -24,7 +24,7 @@ class ResNeXt3D(EncodesClips):
     def load(self, weights: Weights, runtime: "Runtime") -> SquareNetwork:
         from reelcache.extract.extractors.motion.resnext3d_network import resnext3d_101
         from reelcache.extract.extractors.pixels import ClipEncoder, Normalize
-        from reelcache.extract.weights.checkpoints import fill
+        from reelcache.features.weights.checkpoints import fill
 
         trunk = fill(resnext3d_101(), weights, unused=["fc."])
         network = ClipEncoder(Normalize(self.mean, (1, 1, 1), scale=1), trunk)

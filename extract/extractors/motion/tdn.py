@@ -9,8 +9,8 @@ from reelcache.extract.extractor import Sample
 from reelcache.extract.extractors.frames import Pixels, ReadsFrames, by_clip, clip_times
 from reelcache.extract.media.requests import Filter, FrameRequest, ShortSide
 from reelcache.extract.media.sampling import Segments
-from reelcache.extract.weights.library import Library, Weights
 from reelcache.features.common.rows import Row
+from reelcache.features.weights.library import Library, Weights
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runner, Runtime
@@ -31,7 +31,7 @@ class TDN(ReadsFrames):
 
     def load(self, weights: Weights, runtime: "Runtime") -> "Runner":
         from reelcache.extract.extractors.motion.tdn_network import TdnEncoder, TdnTrunk
-        from reelcache.extract.weights.checkpoints import fill
+        from reelcache.features.weights.checkpoints import fill
 
         unused = ["new_fc.", "conv1_temp."]
         trunk = fill(TdnTrunk(self.segments), weights, prefix="base_model.", unused=unused)

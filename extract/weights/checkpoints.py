@@ -1,1 +1,0 @@
-from reelcache.features.weights.checkpoints import *  # noqa: F403

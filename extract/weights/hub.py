@@ -1,1 +1,0 @@
-from reelcache.features.weights.hub import *  # noqa: F403

@@ -1,1 +1,0 @@
-from reelcache.features.weights.library import *  # noqa: F403

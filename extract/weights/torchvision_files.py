@@ -1,1 +1,0 @@
-from reelcache.extract.extractors.torchvision_files import *  # noqa: F403

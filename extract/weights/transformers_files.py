@@ -1,1 +1,0 @@
-from reelcache.features.weights.transformers_files import *  # noqa: F403
