@@ -77,13 +77,13 @@ class FusedConvolution(nn.Module):
         if summand is None:
             activation = "relu" if self.relu else "none"
             result = kernels._convolution_pointwise(maps, *operands, activation, [], "")
-            return result
-        summand = self._conformed(summand)
-        adding: tuple[Any, ...] = ("add", 1.0, "relu" if self.relu else None, [], "")
-        if self.overwrites_summand:
-            result = kernels._convolution_pointwise_.binary(summand, maps, *operands, *adding)
         else:
-            result = kernels._convolution_pointwise.binary(maps, summand, *operands, *adding)
+            summand = self._conformed(summand)
+            adding: tuple[Any, ...] = ("add", 1.0, "relu" if self.relu else None, [], "")
+            if self.overwrites_summand:
+                result = kernels._convolution_pointwise_.binary(summand, maps, *operands, *adding)
+            else:
+                result = kernels._convolution_pointwise.binary(maps, summand, *operands, *adding)
         return result
 
     def _result_shape(self, maps: Tensor) -> tuple[int, ...]:

@@ -106,4 +106,8 @@ class Transfers:
 
 
 def _as_tensor(piece: Array | Tensor) -> Tensor:
-    return piece if isinstance(piece, Tensor) else torch.from_numpy(np.require(piece, None, "CW"))
+    return (
+        piece
+        if isinstance(piece, Tensor)
+        else torch.from_numpy(np.require(piece, None, ["C", "W"]))
+    )

@@ -10,13 +10,14 @@ from pydantic import Field, PositiveFloat
 from reelcache.extract.extractor import Pretrained, Sample
 from reelcache.extract.items import Computed
 from reelcache.extract.media.requests import Decoder, Filter, FrameRequest, Frames
-from reelcache.extract.media.sampling import Clips
+from reelcache.extract.media.sampling import Clips, Rate
 from reelcache.features.common.rows import Array
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runner
 
 Count: TypeAlias = Annotated[int, Field(ge=1, le=1024)]
+Fps: TypeAlias = Annotated[float, Field(gt=0, le=240)]  # entries a second
 Pixels: TypeAlias = Annotated[int, Field(ge=32, le=4096)]
 Mean: TypeAlias = tuple[float, float, float]  # of red, green and blue, on a scale of 0 to 1
 Std: TypeAlias = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
@@ -47,18 +48,21 @@ class ReadsFrames(Pretrained):
 class ReadsClips(ReadsFrames):
     """Reads clips of whole frames squashed to a square, and keeps a map of each for `objects`."""
 
+    added_later: ClassVar = {"fps": None}
     unstored: ClassVar = ("maps",)  # (C, D, H, W)
 
     clips: Count = 8
+    fps: Fps | None = None  # so many clips a second, in place of `clips`
     frames: Count = 16
     size: Pixels | None = None  # by default, what the network was trained on
     filter: Filter = "fast"
     short_videos: Literal["clamp", "hcrn"] = "clamp"
 
     def request(self, model: SquareNetwork) -> FrameRequest:
-        sampling = HcrnClips if self.short_videos == "hcrn" else Clips
+        spread = HcrnClips if self.short_videos == "hcrn" else Clips
+        sampling = Rate(self.fps, self.frames) if self.fps else spread(self.clips, self.frames)
         size = (model.size, model.size)
-        return FrameRequest(sampling(self.clips, self.frames), size, self.filter, self.decoder)
+        return FrameRequest(sampling, size, self.filter, self.decoder)
 
 
 class EncodesClips(ReadsClips):

@@ -1,7 +1,9 @@
 """Any timm or transformers image network, on every frame of each clip."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import model_validator
 
 from reelcache.extract.extractor import Sample
 from reelcache.extract.extractors.appearance.image_model import load_image_model, locate_image_model
@@ -19,6 +21,11 @@ class Appearance(ReadsClips):
     mean: Mean | None = None  # by default, the network's own
     std: Std | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _one_frame_an_entry(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return values if values.get("fps") is None else {**values, "frames": 1}
+
     def locate(self, library: Library) -> Weights:
         return locate_image_model(self, library)
 
@@ -33,7 +40,7 @@ class Appearance(ReadsClips):
         for video, outputs in zip(videos, encoded, strict=True):
             yield {
                 "features": by_clip(outputs["features"], video),
-                "times": video.times,
+                "times": video.moments[:, None] if self.fps else video.times,
                 "frames": video.indices,
                 "maps": outputs["maps"],
             }

@@ -1,15 +1,16 @@
 """What the detectors share: they look at the centre frame of each clip."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from itertools import accumulate
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
 
 from reelcache.extract.extractor import Sample
-from reelcache.extract.extractors.frames import Count, Pixels, ReadsFrames
+from reelcache.extract.extractors.frames import Count, Fps, Pixels, ReadsFrames
 from reelcache.extract.media.requests import FrameRequest, Frames
-from reelcache.extract.media.sampling import Clips
+from reelcache.extract.media.sampling import Clips, Rate
 from reelcache.features.common.rows import Row
 
 if TYPE_CHECKING:
@@ -17,13 +18,18 @@ if TYPE_CHECKING:
 
 
 class Detector(ReadsFrames):
+    added_later: ClassVar = {"fps": None}
+
     clips: Count = 8
+    fps: Fps | None = None  # so many frames a second, in place of `clips`
     size: Pixels | None = None  # of the short side; by default, the network's own
     min_score: Annotated[float, Field(gt=0, le=1)] = 0.5
 
     def request(self, model: Any) -> FrameRequest:
         # Whole frames: each library has a resizing of its own, on which its results depend.
-        return FrameRequest(Clips(self.clips, 1), decoder=self.decoder)
+        return FrameRequest(
+            Rate(self.fps) if self.fps else Clips(self.clips, 1), decoder=self.decoder
+        )
 
     def extract(self, model: Any, samples: Sequence[Sample]) -> list[Row]:
         videos = [sample.frames for sample in samples]
@@ -46,8 +52,13 @@ class Detector(ReadsFrames):
             "labels": labels_CK[kept_CK].astype(np.int32),
             "clips": np.nonzero(kept_CK)[0].astype(np.int32),
             "frames": video.indices[:, 0],
-            "times": video.times[:, 0],
+            "times": video.moments,
         }
+
+    def join(self, rows: Sequence[Row]) -> Row:
+        firsts = accumulate((len(row["frames"]) for row in rows), initial=0)
+        numbered = zip(rows, firsts, strict=False)
+        return super().join([{**row, "clips": row["clips"] + first} for row, first in numbered])
 
     def longest_side(self, short_side: int) -> int:
         """In the proportion of COCO's usual 800 by 1,333."""

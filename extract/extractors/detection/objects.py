@@ -34,6 +34,11 @@ class Objects(Extractor):
             raise UsageError(
                 f"objects takes its boxes from {self.inputs[2]}, which is no detector."
             )
+        if any(dict(stage)["fps"] for stage in inputs):
+            raise UsageError(
+                "objects has one entry for each category, so it cannot follow fps. Leave it out "
+                "with --stages."
+            )
         clips = {
             name: dict(stage)["clips"] for name, stage in zip(self.inputs, inputs, strict=True)
         }

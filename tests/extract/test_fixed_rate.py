@@ -1,0 +1,85 @@
+"""`fps`: rows that are as long as their videos, computed piece by piece."""
+
+import numpy as np
+import pytest
+
+from reelcache.extract.engine.pipeline import Engine
+from reelcache.extract.extractor import Extractor
+from reelcache.extract.media.requests import FrameRequest
+from reelcache.extract.media.sampling import Rate
+from reelcache.extract.stages import resolve_stages
+from reelcache.features.common.rows import Failure
+from tests.extract import models
+from tests.extract.seeded import assert_close, item_of, pictures, results_of, run, write_media
+
+FRAMES = pictures(0, count=40)  # four seconds
+
+
+@pytest.fixture(scope="module")
+def video(tmp_path_factory):
+    return item_of(write_media(tmp_path_factory.mktemp("media") / "video.mkv", FRAMES))
+
+
+def test_each_entry_is_what_its_frame_gives_alone(video, tmp_path):
+    frames = {"model": models.timm_folder(), "size": 64}
+    specs = {
+        "appearance": frames,
+        "motion": {"extractor": "differences", "frames": 4, **frames},
+        "detections": {"model": models.detector(), "min_score": 0.1},
+    }
+    still = item_of(write_media(tmp_path / "still.mkv", FRAMES[27:28]))
+    late = video._replace(id="late", span=(2.5, 3.5))
+    rows = run({name: {**spec, "fps": 2} for name, spec in specs.items()}, [video, still, late])
+    appearance, motion, found = (rows[video.id, name] for name in specs)
+    assert appearance["frames"].tolist() == [[index] for index in range(2, 40, 5)]
+    np.testing.assert_allclose(appearance["times"][:, 0], np.arange(8) / 2 + 0.25)
+    assert_close(appearance["features"][5:6], rows[still.id, "appearance"]["features"])
+    assert_close(appearance["features"][5:7], rows["late", "appearance"]["features"])
+    assert len(motion["features"]) == 8 and motion["times"][5] == pytest.approx([2.5, 2.8])
+    assert_close(found["scores"][found["clips"] == 5], rows[still.id, "detections"]["scores"])
+
+
+def test_detections_of_later_pieces_name_their_own_entries():
+    [stage] = resolve_stages({"detections": {"model": models.detector(), "fps": 1}}).values()
+    piece = {"clips": np.array([0, 2, 2], np.int32), "frames": np.arange(3)}
+    joined = stage.extractor().join([piece, {"clips": np.int32([]), "frames": np.arange(2)}, piece])
+    assert joined["clips"].tolist() == [0, 2, 2, 5, 7, 7] and joined["clips"].dtype == np.int32
+
+
+class Corner(Extractor):
+    """Asks for frames so large that a piece holds only a few."""
+
+    last: float = 99
+
+    def request(self, model):
+        return FrameRequest(Rate(10), (1440, 1920))
+
+    def extract(self, model, samples):
+        for frames in (sample.frames for sample in samples):
+            if frames.moments.max() > self.last:
+                raise ValueError("too late")
+            held = np.full(len(frames.moments), len(frames.pixels))
+            yield {"features": frames.pixels[frames.positions[:, 0], 0, 0], "held": held}
+
+
+class Count(Extractor):
+    inputs: tuple[str, ...] = ("corner",)
+
+    def extract(self, model, samples):
+        return [{"features": np.array([len(sample.inputs[0]["features"])])} for sample in samples]
+
+
+def test_a_long_row_comes_in_pieces_and_later_stages_get_it_whole(video):
+    specs = {
+        "corner": {"extractor": f"{__name__}:Corner"},
+        "count": {"extractor": f"{__name__}:Count"},
+        "spoiled": {"extractor": f"{__name__}:Corner", "last": 2},
+    }
+    with Engine(resolve_stages(specs), decoders=2) as engine:
+        rows = results_of(engine, [video, video._replace(id="early", span=(0, 1.5))])
+    corner = rows[video.id, "corner"]
+    assert corner["held"].max() < 10
+    np.testing.assert_allclose(corner["features"], FRAMES[:, 0, 0], atol=8)
+    assert [rows[id, "count"]["features"][0] for id in (video.id, "early")] == [40, 15]
+    assert rows[video.id, "spoiled"] == Failure("ValueError: too late")
+    assert len(rows["early", "spoiled"]["features"]) == 15
