@@ -7,7 +7,16 @@ services:
     init: true
     shm_size: 2gb
     stop_grace_period: 1m  # to store what is finished
-    environment: [AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION, AWS_ENDPOINT_URL, HF_TOKEN]
+    environment:  # each is passed on if it is set
+      - AWS_ACCESS_KEY_ID
+      - AWS_SECRET_ACCESS_KEY
+      - AWS_SESSION_TOKEN
+      - AWS_REGION
+      - AWS_DEFAULT_REGION
+      - AWS_ENDPOINT_URL
+      - HF_TOKEN
+      - HF_ENDPOINT
+      - HF_HUB_OFFLINE
     volumes:
       # Docker would make a missing folder as root, and the caller could not write to it.
       - {type: bind, source: "${VIDEOS:?Set VIDEOS to a folder}", target: /videos, read_only: true}

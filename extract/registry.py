@@ -4,14 +4,13 @@ import importlib
 import inspect
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from reelcache.extract.extractor import Extractor
 from reelcache.extract.media.requests import check_decoder
+from reelcache.extract.own_code import load_own_code
 from reelcache.features.common.errors import UsageError, unknown
-from reelcache.features.common.hashing import digest_bytes
-from reelcache.features.common.user_code import run_file
+from reelcache.features.common.folders import user_path
 
 # A recipe names a kind, and the first pattern that fits its `model` picks the extractor: so
 # changing `model` is all that it takes to change a network. Values are `module:Class` under
@@ -37,6 +36,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "audio": {"log-mel": "audio.log_mel:LogMel", "*": "audio.encoder:AudioEncoder"},
     "text": {"glove": "text.glove:GloVe", "*": "text.encoder:TextEncoder"},
     "clip_text": {"*": "text.clip_text:ClipText"},
+    "captions": {"*": "captions.captioner:Captioner"},
     "parses": {"*": "text.parses:Parses"},
 }
 # Small hub models, offered when other weights cannot be had.
@@ -47,6 +47,7 @@ _ALTERNATIVES = {
     "detections": "facebook/detr-resnet-50",
     "image": "facebook/dinov2-small",
     "audio": "openai/whisper-tiny",
+    "captions": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
     "text": "sentence-transformers/all-MiniLM-L6-v2",
 }
 
@@ -57,6 +58,7 @@ class Entry(NamedTuple):
     reference: str  # what a recipe says to get it, from any working directory
     alternative: str = ""
     source_digest: str = ""  # of a user's own file
+    imports: Mapping[str, str] = {}  # the digests of the local modules that it imports
 
 
 def build_extractor(
@@ -94,18 +96,16 @@ def _own_extractor(stage: str, reference: str) -> Entry:
     where, _, name = reference.rpartition(":")
     try:
         if where.endswith(".py"):
-            where = str(Path(where).expanduser().absolute())
-            source = Path(where).read_bytes()
-            module = run_file(Path(where), source)
-        else:
-            module = importlib.import_module(where)
-            source = inspect.getsource(module).encode()
+            where = str(user_path(where).absolute())
+        code = load_own_code(where)
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
         raise UsageError(f"{stage}.extractor: cannot import {where} ({problem}).") from error
-    extractor = getattr(module, name, None)
+    extractor = getattr(code.module, name, None)
     if not (isinstance(extractor, type) and issubclass(extractor, Extractor)):
         raise UsageError(f"{stage}.extractor: {where} has no reelcache.Extractor named {name!r}.")
     if inspect.isabstract(extractor):
         raise UsageError(f"{stage}.extractor: {name} needs an `extract` method.")
-    return Entry(extractor, name, f"{where}:{name}", source_digest=digest_bytes(source))
+    return Entry(
+        extractor, name, f"{where}:{name}", source_digest=code.digest, imports=code.imports
+    )

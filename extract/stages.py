@@ -1,10 +1,12 @@
 """Turns a recipe's specs into stages, each with the identity under which its rows are cached."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
+
+from pydantic_core import to_jsonable_python
 
 from reelcache.extract.extractor import Extractor, Pretrained
 from reelcache.extract.items import Job, MediaItem, Outcome, Reads, item_key
@@ -12,7 +14,9 @@ from reelcache.extract.registry import Entry, build_extractor
 from reelcache.features.annotations import Per, Text
 from reelcache.features.common.digests import remembered_digest
 from reelcache.features.common.errors import UsageError, unknown
+from reelcache.features.common.folders import user_path
 from reelcache.features.common.hashing import digest_json
+from reelcache.features.corrections import fault
 from reelcache.features.weights.library import RANDOM, DownloadNeeded, Library, Weights
 
 __all__ = ["Job", "MediaItem", "Outcome", "Stage", "resolve_stages", "stages_without_weights"]
@@ -60,7 +64,9 @@ def resolve_stages(
     for name in order:
         entry, extractor = parsed[name]
         inputs = [stages[source] for source in extractor.inputs]
-        identity = _identity(entry, extractor, weights[name], inputs)
+        first = _first_identity(entry, extractor, weights[name], inputs)
+        identity = _corrected(first, entry, extractor, weights[name], inputs)
+        corrects = {} if identity == first else {"corrects": digest_json(first)}
         stages[name] = Stage(
             name=name,
             sources=tuple(sorted({extractor.reads}.union(*(stage.sources for stage in inputs)))),
@@ -69,7 +75,7 @@ def resolve_stages(
             identity=identity,
             fingerprint=digest_json(identity),
             recipe={"extractor": entry.reference, **_portable_settings(extractor, weights[name])},
-            info=_info(extractor, weights[name], inputs),
+            info=_info(extractor, weights[name], inputs) | corrects,
             weights=weights[name],
         )
     return stages
@@ -128,9 +134,10 @@ def _locate_all(
     return weights
 
 
-def _identity(
+def _first_identity(
     entry: Entry, extractor: Extractor, weights: Weights, inputs: list[Stage]
 ) -> dict[str, Any]:
+    """As version 0.1 had it, whether or not its rows were right."""
     pretrained = isinstance(extractor, Pretrained)
     left_out = {"inputs", *(Pretrained.model_fields if pretrained else ())}
     left_out |= {
@@ -138,32 +145,72 @@ def _identity(
     }
     settings = extractor.model_dump(mode="json", exclude=left_out)
     settings |= {
-        key: remembered_digest(path) for key, path in _paths(extractor).items() if key in settings
+        key: remembered_digest(user_path(value))
+        for key, value in extractor
+        if key in settings and isinstance(value, Path) and not user_path(value).is_dir()
     }
     identity = {
         "extractor": entry.name,
         "version": extractor.version,
         "settings": settings,
         "weights": weights.identity(getattr(extractor, "seed", 0)),
-        "inputs": [stage.fingerprint for stage in inputs],
+        "inputs": [stage.info.get("corrects", stage.fingerprint) for stage in inputs],
     }
     return identity | ({"source": entry.source_digest} if entry.source_digest else {})
 
 
-def _paths(extractor: Extractor) -> dict[str, Path]:
-    return {key: value.expanduser() for key, value in extractor if isinstance(value, Path)}
+def _corrected(
+    first: dict[str, Any], entry: Entry, extractor: Extractor, weights: Weights, inputs: list[Stage]
+) -> dict[str, Any]:
+    """The identity. It is the first one wherever that covered everything, and gave right rows."""
+    files = _changed_paths(extractor, _contents)
+    identity = first | {
+        "settings": {key: files.get(key, value) for key, value in first["settings"].items()},
+        "inputs": [stage.fingerprint for stage in inputs],
+    }
+    if entry.imports:
+        identity["imports"] = dict(entry.imports)
+    if not entry.source_digest and fault(entry.name, weights.json):
+        identity["corrected"] = True
+    return identity
+
+
+def _changed_paths(extractor: Extractor, change: Callable[[Path], Any]) -> dict[str, Any]:
+    """The settings that hold paths at any depth, as JSON, with `change` applied to each path."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: changed(each) for key, each in value.items()}
+        if isinstance(value, set | frozenset) and any(isinstance(each, Path) for each in value):
+            value = sorted(value, key=str)
+        if isinstance(value, list | tuple):
+            return (list if isinstance(value, list) else tuple)(map(changed, value))
+        return change(user_path(value)) if isinstance(value, Path) else value
+
+    settings = extractor.model_dump()
+    return {
+        key: to_jsonable_python(new)
+        for key, new in changed(settings).items()
+        if new != settings[key]
+    }
+
+
+def _contents(path: Path) -> str:
+    if not path.is_dir():
+        return remembered_digest(path) if path.exists() else str(path)
+    files = (file for file in path.rglob("*") if file.is_file())
+    return digest_json({f.relative_to(path).as_posix(): remembered_digest(f) for f in files})
 
 
 def _portable_settings(extractor: Extractor, weights: Weights) -> dict[str, Any]:
     """Settings that mean the same from any working directory."""
-    paths = _paths(extractor)
+    absolute = _changed_paths(extractor, lambda path: str(path.absolute()))
     if isinstance(extractor, Pretrained):
         if extractor.weights not in (None, RANDOM):
-            paths["weights"] = Path(str(extractor.weights)).expanduser()
-        model = Path(extractor.model).expanduser().absolute()
+            absolute["weights"] = str(user_path(str(extractor.weights)).absolute())
+        model = user_path(extractor.model).absolute()
         if model in (weights.folder, *weights.files.values()):  # not a name that a folder shares
-            paths["model"] = model
-    absolute = {key: str(path.absolute()) for key, path in paths.items()}
+            absolute["model"] = str(model)
     return extractor.model_dump(mode="json") | absolute
 
 
@@ -173,6 +220,10 @@ def _info(extractor: Extractor, weights: Weights, inputs: list[Stage]) -> dict[s
         info |= {key: stage.info[key] for key in ("labels", "random_weights") if key in stage.info}
     if weights.random:
         info["random_weights"] = True
+    if "config.json" in weights.files:
+        info["checked"] = True  # see `features.corrections`
+    if extractor.reads != "text" and "text_config" in weights.json("config.json"):
+        info["text_tower"] = True
     if weights.revisions:
         info["revisions"] = dict(weights.revisions)
     return info | extractor.describe(weights)

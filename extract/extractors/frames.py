@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat
 
 from reelcache.extract.extractor import Pretrained, Sample
 from reelcache.extract.items import Computed
-from reelcache.extract.media.requests import Decoder, Filter, FrameRequest, Frames
+from reelcache.extract.media.requests import Decoder, Filter, FrameRequest, Frames, Kernel
 from reelcache.extract.media.sampling import Clips, Rate
 from reelcache.features.common.rows import Array
 
@@ -26,6 +26,7 @@ Std: TypeAlias = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 class SquareNetwork(NamedTuple):
     run: "Runner"
     size: int  # of its input's sides
+    kernel: Kernel = "bicubic"  # that resizes to it
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class ReadsClips(ReadsFrames):
         spread = HcrnClips if self.short_videos == "hcrn" else Clips
         sampling = Rate(self.fps, self.frames) if self.fps else spread(self.clips, self.frames)
         size = (model.size, model.size)
-        return FrameRequest(sampling, size, self.filter, self.decoder)
+        return FrameRequest(sampling, size, self.filter, self.decoder, kernel=model.kernel)
 
 
 class EncodesClips(ReadsClips):

@@ -64,6 +64,11 @@ def is_repository_name(name: str) -> bool:
     return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name))
 
 
+def is_revision(name: str) -> bool:
+    """It becomes a path in the cache."""
+    return bool(re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", name))
+
+
 def files_under(folder: Path) -> list[str]:
     paths = (*folder.glob("*"), *folder.glob("*/*"))
     return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
@@ -71,12 +76,13 @@ def files_under(folder: Path) -> list[str]:
 
 def on_disk(repository: str, revision: str, wanted: Wanted) -> Checkout | None:
     """The checkout, if an earlier `download` shows that none of its wanted files is missing."""
-    try:
-        checkout = Checkout(*json.loads(_listing(repository, revision).read_bytes()))
-    except (OSError, ValueError, TypeError):
+    checkout = _listed(repository, revision)
+    if not (
+        checkout and all((checkout.folder / n).is_file() for n in wanted.among(checkout.names))
+    ):
         return None
-    complete = all((checkout.folder / name).is_file() for name in wanted.among(checkout.names))
-    return checkout if complete else None
+    _record(checkout, revision, overwrite=False)
+    return checkout
 
 
 def download(repository: str, revision: str, wanted: Wanted) -> Checkout:
@@ -90,18 +96,53 @@ def download(repository: str, revision: str, wanted: Wanted) -> Checkout:
     except Exception as error:  # the client's errors share no base class across its versions
         if found := _fetched_by_others(repository, revision, wanted):
             return found
-        raise HubError(str(error).strip().partition("\n")[0].rstrip(".")) from error
-    with suppress(OSError):  # a read-only cache costs a request, never the run
-        for alias in {revision, checkout.commit}:
-            listing = _listing(repository, alias)
-            listing.parent.mkdir(parents=True, exist_ok=True)
-            listing.write_text(json.dumps(checkout))
+        raise HubError(_explanation(error)) from error
+    _record(checkout, revision, overwrite=True)
     return checkout
+
+
+def _explanation(error: BaseException) -> str:
+    """The hub's own words, and what to do about a model that needs permission."""
+    refusal = next((e for e in (error, error.__cause__) if getattr(e, "response", None)), None)
+    status = getattr(getattr(refusal, "response", None), "status_code", None)
+    if status not in (401, 403):
+        return str(error).strip().partition("\n")[0].rstrip(".")
+    said = " ".join(str(getattr(refusal, "server_message", None) or "no reason given").split())
+    return (
+        f"the hub answers {status}: {said.rstrip('.')}. If the model is gated or private, "
+        "accept its terms on its page, then set HF_TOKEN or run `hf auth login`"
+    )
+
+
+def _record(checkout: Checkout, revision: str, overwrite: bool) -> None:
+    """All within the hub's cache, so that a copy of it serves us and transformers offline."""
+    files = {
+        _listing(checkout.repository, name): json.dumps(checkout)
+        for name in (revision, checkout.commit)
+    }
+    if not checkout.commit.startswith(revision):
+        files[_repository_folder(checkout.repository) / "refs" / revision] = checkout.commit
+    with suppress(OSError):  # a read-only cache costs a request, never the run
+        for path, text in files.items():
+            if overwrite or not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text)
+
+
+def _listed(repository: str, revision: str) -> Checkout | None:
+    from huggingface_hub.constants import HF_ASSETS_CACHE
+
+    # Where version 0.1 kept it. Ignoring that could move `main` to a newer commit.
+    older = Path(HF_ASSETS_CACHE) / "reelcache" / f"{quote(f'{repository}@{revision}', '')}.json"
+    for path in (_listing(repository, revision), older):
+        with suppress(OSError, ValueError, TypeError):
+            return Checkout(*json.loads(path.read_bytes()))
+    return None
 
 
 def _fetched_by_others(repository: str, revision: str, wanted: Wanted) -> Checkout | None:
     """Without a network, what transformers or `hf download` left in the cache has to do."""
-    if _listing(repository, revision).exists():
+    if _listed(repository, revision):
         return None  # we know that files are missing
     reference = _repository_folder(repository) / "refs" / revision
     commit = reference.read_text().strip() if reference.is_file() else revision
@@ -116,6 +157,4 @@ def _repository_folder(repository: str) -> Path:
 
 
 def _listing(repository: str, revision: str) -> Path:
-    from huggingface_hub.constants import HF_ASSETS_CACHE
-
-    return Path(HF_ASSETS_CACHE) / "reelcache" / f"{quote(f'{repository}@{revision}', '')}.json"
+    return _repository_folder(repository) / "reelcache" / f"{quote(revision, '')}.json"

@@ -10,6 +10,7 @@ from typing import Any
 
 from reelcache.features.common.digests import remembered_digest
 from reelcache.features.common.errors import UsageError
+from reelcache.features.common.folders import user_path
 from reelcache.features.common.progress import notify
 from reelcache.features.weights import hub
 
@@ -46,7 +47,7 @@ class Weights:
 
 
 def is_folder(weights: str) -> bool:
-    return weights != RANDOM and Path(weights).expanduser().is_dir()
+    return weights != RANDOM and user_path(weights).is_dir()
 
 
 class DownloadNeeded(Exception):
@@ -88,7 +89,7 @@ class Library:
         if local and local.is_dir():
             model, weights, local = str(local), None, None
         wanted = hub.Wanted(tuple(companions), tensors=weights is None)
-        folder, revisions = Path(model).expanduser(), {}
+        folder, revisions = user_path(model), {}
         if folder.is_dir():
             folder = folder.absolute()
             names = wanted.among(hub.files_under(folder))
@@ -109,14 +110,14 @@ class Library:
         )
 
     def _existing(self, weights: str) -> Path:
-        path = Path(weights).expanduser().absolute()
+        path = user_path(weights).absolute()
         if not path.exists():
             raise UsageError(f"{self.stage}.weights: there is no file or folder {path}.")
         return path
 
     def _checkout(self, model: str, wanted: "hub.Wanted") -> "hub.Checkout":
         repository, _, revision = model.partition("@")
-        if not hub.is_repository_name(repository):
+        if not (hub.is_repository_name(repository) and hub.is_revision(revision or "main")):
             raise UsageError(f"{self.stage}.model={model} is neither a folder nor a hub model.")
         revision = revision or self.revisions.get(repository, "main")
         if checkout := hub.on_disk(repository, revision, wanted):

@@ -17,7 +17,7 @@ def load_companion(auto_class: Any, weights: Weights, **options: Any) -> Any:
         )
 
 
-def load_model(weights: Weights, mapping: Any = None) -> Any:
+def load_model(weights: Weights, mapping: Any = None, precision: str = "float32") -> Any:
     """The model of `mapping` that the config names. A pooler without weights is removed."""
     import torch
     import transformers
@@ -31,13 +31,13 @@ def load_model(weights: Weights, mapping: Any = None) -> Any:
     model_class = classes[0] if isinstance(classes, tuple) else classes
     with _quiet():
         if weights.random:
-            return model_class(config).float()
+            return model_class(config).to(getattr(torch, precision))
         checkpoint = weights.files.get(CHECKPOINT)
         model, report = model_class.from_pretrained(
             None if checkpoint else weights.folder,
             config=config,
             state_dict=read_tensors(checkpoint) if checkpoint else None,
-            dtype=torch.float32,
+            dtype=getattr(torch, precision),
             local_files_only=True,
             ignore_mismatched_sizes=True,  # to be refused below, by name
             output_loading_info=True,

@@ -1,6 +1,7 @@
 """Parcels of work on dask workers. Only parcels and small results pass through the scheduler."""
 
 import logging
+import os
 import signal
 import threading
 import time
@@ -8,9 +9,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 from distributed import Client, Future, KilledWorker, LocalCluster, get_worker, wait
 
+from reelcache.extract.media.pool import usable_cores
 from reelcache.features.common.errors import Error, UsageError
 from reelcache.features.common.progress import notify
 from reelcache.pipelines.cluster.devices import local_devices
@@ -72,7 +75,8 @@ class DaskCluster:
                     exhausted = True
                     break
                 # A partial, so that dask does not search the parcel for keys of its own.
-                call = partial(_call, function, parcel, self._choose_device)
+                sharing = sum(urlsplit(w).hostname == urlsplit(worker).hostname for w in workers)
+                call = partial(_call, function, parcel, self._choose_device, sharing)
                 future = self.client.submit(
                     call, workers=[worker], allow_other_workers=True, pure=False
                 )
@@ -130,11 +134,26 @@ def joined_cluster(address: str, gpus: str | None) -> Iterator[DaskCluster]:
 
 
 def _call(
-    function: Callable[[Parcel, str], Done], parcel: Parcel, choose_device: Callable[[], str]
+    function: Callable[[Parcel, str], Done],
+    parcel: Parcel,
+    choose_device: Callable[[], str],
+    sharing: int,
 ) -> Done:
     with _one_at_a_time:
         stopping.clear()
-        return function(parcel, choose_device())
+        if (device := choose_device()) == "cpu":
+            _use_share_of_cores(sharing)
+        return function(parcel, device)
+
+
+def _use_share_of_cores(workers_on_this_host: int) -> None:
+    """dask starts its workers with OMP_NUM_THREADS=1, unless the user has set another number."""
+    if os.environ.get("OMP_NUM_THREADS", "1") == "1":
+        import torch
+
+        # A queue gives each job cores of its own, which are then fewer than the host's.
+        share = min(usable_cores(), (os.cpu_count() or 1) // workers_on_this_host)
+        torch.set_num_threads(max(share, 1))
 
 
 def _device_by_name(devices: Sequence[str]) -> str:

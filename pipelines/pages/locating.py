@@ -7,7 +7,6 @@ from reelcache.features.common.digests import remembered_digests
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Absent
 from reelcache.features.store import Dataset
-from reelcache.features.store.snapshots import DIGESTS
 
 _WAY_OUT = "name the folder of videos with --videos"
 
@@ -18,16 +17,16 @@ class VideoFolder:
     def __init__(self, data: Dataset, named: str | Path | None) -> None:
         if named is not None and not Path(named).is_dir():
             raise UsageError(f"--videos {named} is not a folder.")
-        self._data, self._named = data, named is not None
-        self._folder = data.videos if named is None else str(named)
+        self._data, self._named = data, named
 
     def find(self, id: str) -> Path | Absent:
         media = self._data.annotations.media.get(id)
-        if not (media and media.path and self._folder) or "\0" in self._folder + media.path:
+        hint = media and str(self._named or self._data.folder_of(id) or "")
+        if not (media and media.path and hint) or "\0" in hint + media.path:
             return Absent(f"the store does not say where the file is; {_WAY_OUT}")
         # Links in a folder that the user named are the user's own.
         canonical = os.path.abspath if self._named else os.path.realpath
-        folder = Path(canonical(self._folder))
+        folder = Path(canonical(hint))
         path = Path(canonical(folder / media.path))
         if not path.is_relative_to(folder):
             return Absent("the file lies outside the folder of videos")
@@ -39,5 +38,5 @@ class VideoFolder:
 
     def _was_extracted(self, id: str, path: Path) -> bool:
         """Otherwise a store could point at any private picture, and a shared page would leak it."""
-        recorded = self._data.contents.table(DIGESTS).get(id, {})
+        recorded = self._data.digests.get(id, {})
         return remembered_digests([path])[path] in recorded.values()

@@ -4,11 +4,13 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 from reelcache.extract.registry import build_extractor, find_extractor
 from reelcache.features.common.errors import UsageError, some, unknown
+from reelcache.features.common.folders import user_path
 from reelcache.features.common.settings import Settings, read_yaml
+from reelcache.features.tasks import TASKS, Task
 from reelcache.features.weights.library import RANDOM
 
 Spec: TypeAlias = dict[str, Any]
@@ -28,7 +30,12 @@ class _RecipeFile(Settings):
 class _Schedule(Settings):
     """When a stage runs without being named."""
 
-    tasks: tuple[Literal["choices", "pairs", "media"], ...] = ("choices", "pairs", "media")
+    tasks: tuple[str, ...] = tuple(TASKS)
+
+    def includes(self, task: Task) -> bool:
+        if lacking := set(self.tasks) - TASKS.keys():
+            raise unknown("task", min(lacking), TASKS)
+        return task.name in self.tasks or task.like in self.tasks
 
 
 def load_recipe(
@@ -49,19 +56,25 @@ def load_recipe(
         name: _Schedule.parse({"tasks": spec.pop("tasks")} if "tasks" in spec else {}, name)
         for name, spec in specs.items()
     }
-    _set_everywhere(settings, specs)
-    extractors = {name: build_extractor(name, spec)[1] for name, spec in specs.items()}
+    _check_keys(settings, specs)
 
-    runnable = [name for name in specs if task != "media" or extractors[name].reads != "text"]
-    chosen = list(stages or (name for name in runnable if task in schedules[name].tasks))
+    def is_runnable(name: str) -> bool:
+        return TASKS[task].has_text or find_extractor(name, specs[name]).extractor.reads != "text"
+
+    scheduled = (name for name in specs if schedules[name].includes(TASKS[task]))
+    chosen = list(stages or filter(is_runnable, scheduled))
     for name in chosen:  # grows by the inputs of each stage
         if name not in specs:
             raise unknown("stage", name, specs)
-        if name not in runnable:
+        if not is_runnable(name):
             raise UsageError(f"The stage {name} reads questions, and this source has none.")
-        if lacking := set(extractors[name].inputs) - specs.keys():
+        for key in filter(_setting_names(name, specs[name]).__contains__, settings):
+            if f"{name}.{key}" not in settings:
+                specs[name][key] = settings[key]
+        inputs = build_extractor(name, specs[name])[1].inputs
+        if lacking := set(inputs) - specs.keys():
             raise UsageError(f"{name} reads {some(lacking)}, which {name_or_file} does not have.")
-        chosen += [source for source in extractors[name].inputs if source not in chosen]
+        chosen += [source for source in inputs if source not in chosen]
     if not chosen:
         raise _NoStageError(f"The recipe {name_or_file} has no stage for this source.")
     return {name: spec for name, spec in specs.items() if name in chosen}
@@ -74,14 +87,14 @@ def load_for_any_source(
 ) -> dict[str, Spec]:
     """The specs of `stages`, or of every stage that some task needs."""
     specs: dict[str, Spec] = {}
-    for task in ("choices",) if stages else _Schedule().tasks:
+    for task in ("choices",) if stages else TASKS:
         with suppress(_NoStageError):
             specs |= load_recipe(name_or_file, task, stages, settings)
     return specs
 
 
 def _read(name: str, folder: Path, extending: tuple[Path, ...]) -> dict[str, Spec]:
-    path = BUILT_IN.get(name) or (folder / Path(name).expanduser()).resolve()
+    path = BUILT_IN.get(name) or (folder / user_path(name)).resolve()
     if not path.suffix and not path.is_file():
         raise unknown("recipe", name, BUILT_IN)
     if path in extending:
@@ -99,21 +112,24 @@ def _read(name: str, folder: Path, extending: tuple[Path, ...]) -> dict[str, Spe
     return specs
 
 
-def _anchored(spec: Spec, folder: Path) -> Spec:
-    """Paths in a recipe file are relative to that file."""
-    anchored = dict(spec)
-    for key, value in spec.items():
-        if not isinstance(value, str):
-            continue
-        is_path = (
-            (key == "weights" and value != RANDOM)
-            or (key == "extractor" and ".py:" in value)
-            or (key == "model" and value.startswith("."))
-            or (not {".", "/"}.isdisjoint(value) and os.path.lexists(folder / value))
+def _anchored(value: Any, folder: Path, key: str = "") -> Any:
+    """Paths in a recipe file are relative to that file, at any depth."""
+    if isinstance(value, dict):
+        return {
+            name: _anchored(each, folder, "nested" if key else name) for name, each in value.items()
+        }
+    if isinstance(value, list):
+        return [_anchored(each, folder, "nested") for each in value]
+    is_path = isinstance(value, str) and (
+        (key == "weights" and value != RANDOM)
+        or (key == "extractor" and ".py:" in value)
+        or (key == "model" and value.startswith("."))
+        or (key == "nested" and Path(value).suffix and os.path.isfile(folder / value))  # noqa: PTH113
+        or (
+            key != "nested" and not {".", "/"}.isdisjoint(value) and os.path.lexists(folder / value)
         )
-        if is_path:
-            anchored[key] = str(folder / Path(value).expanduser())
-    return anchored
+    )
+    return str(folder / user_path(value)) if is_path else value
 
 
 def _changed(spec: Spec, changes: Spec) -> Spec:
@@ -136,15 +152,21 @@ def _by_stage(settings: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[st
     return changes
 
 
-def _set_everywhere(settings: Mapping[str, Any], specs: dict[str, Spec]) -> None:
-    extractors = {name: find_extractor(name, spec).extractor for name, spec in specs.items()}
-    known = {key for extractor in extractors.values() for key in extractor.model_fields}
-    for key, value in settings.items():
-        if "." in key:
-            continue
-        if key == "model" or key not in known:
-            problem = unknown("setting", key, known - {"model"})
+def _check_keys(settings: Mapping[str, Any], specs: Mapping[str, Spec]) -> None:
+    """A mistyped key is refused even in a stage that does not run. A value is not."""
+    known = {name: _setting_names(name, spec) for name, spec in specs.items()} if settings else {}
+    anywhere = set().union(*known.values()) - {"model"}
+    for assignment in settings:
+        stage, dot, key = assignment.rpartition(".")
+        if not dot and key not in anywhere:
+            problem = unknown("setting", key, anywhere)
             raise UsageError(f"{problem} One stage's setting is written as stage.key=value.")
-        for name, spec in specs.items():
-            if key in extractors[name].model_fields and f"{name}.{key}" not in settings:
-                spec[key] = value
+        if dot and known[stage] and key not in {*known[stage], "extractor", "tasks"}:
+            raise unknown(f"{stage} setting", key, known[stage])
+
+
+def _setting_names(name: str, spec: Spec) -> set[str]:
+    try:
+        return set(find_extractor(name, spec).extractor.model_fields)
+    except UsageError:  # it is raised again if the stage runs
+        return set()

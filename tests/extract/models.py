@@ -10,6 +10,7 @@ import torch
 import torchvision
 import transformers as hf
 from safetensors.torch import save_file
+from tokenizers.pre_tokenizers import ByteLevel
 
 from reelcache.extract.extractors.motion.resnext3d_network import resnext3d_101
 from reelcache.extract.extractors.motion.tdn_network import TdnTrunk
@@ -172,6 +173,25 @@ def deberta_v3():
 
 
 @cache
+def deberta_v1():
+    """Its attention raises in half precision."""
+    words = tokenizer(bert())
+    relative = {"relative_attention": True, "pos_att_type": ["c2p", "p2c"], "type_vocab_size": 2}
+    config = hf.DebertaConfig(vocab_size=len(words), **relative, **SMALL)
+    return _saved("deberta-v1", hf.DebertaModel(config), words)
+
+
+@cache
+def gpt2():
+    """Its tokens are bytes, and a few pairs of them."""
+    merges = [("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("Ġt", "o")]
+    pieces = [*sorted(ByteLevel.alphabet()), *map("".join, merges), "<|endoftext|>"]
+    tokenizer = hf.GPT2Tokenizer(vocab={piece: n for n, piece in enumerate(pieces)}, merges=merges)
+    config = hf.GPT2Config(vocab_size=len(pieces), n_embd=32, n_layer=2, n_head=2, n_positions=64)
+    return _saved("gpt2", hf.GPT2LMHeadModel(config), tokenizer)
+
+
+@cache
 def clip():
     letters = "abcdefghijklmnopqrstuvwxyz"
     pieces = [
@@ -185,6 +205,49 @@ def clip():
     vision = {"image_size": 32, "patch_size": 8, **SMALL}
     config = hf.CLIPConfig(text_config=text, vision_config=vision, projection_dim=24)
     return _saved("clip", hf.CLIPModel(config), tokenizer, hf.CLIPImageProcessor(**SQUARE))
+
+
+@cache
+def siglip():
+    """Laid out as SigLIP2 is, with a tokenizer that keeps capitals."""
+    words = tokenizer(gpt2(), pad_token="<|endoftext|>")
+    text = {"vocab_size": len(words), "max_position_embeddings": 16, **SMALL}
+    text |= {"bos_token_id": 0, "eos_token_id": 0}
+    vision = {"image_size": 32, "patch_size": 8, **SMALL}
+    model = hf.SiglipModel(hf.SiglipConfig(text_config=text, vision_config=vision))
+    processor = hf.SiglipImageProcessor(size={"height": 32, "width": 32}, resample=2)
+    return _saved("siglip", model, words, processor)
+
+
+@cache
+def llava():
+    words = hf.AutoTokenizer.from_pretrained(gpt2(), extra_special_tokens={"image_token": "<i>"})
+    words.pad_token = words.eos_token
+    text = hf.LlamaConfig(vocab_size=len(words), num_key_value_heads=2, **SMALL)
+    vision = hf.CLIPVisionConfig(image_size=32, patch_size=16, **SMALL)
+    config = hf.LlavaConfig(
+        text_config=text, vision_config=vision, image_token_id=words.image_token_id
+    )
+    template = "{% for part in messages[0].content %}{{ part.text or '<i>' }}{% endfor %}:"
+    options = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    pictures = hf.CLIPImageProcessor(**SQUARE)
+    processor = hf.LlavaProcessor(pictures, words, 16, chat_template=template, **options)
+    return _saved("llava", hf.LlavaForConditionalGeneration(config), processor)
+
+
+@cache
+def blip():
+    """A captioner that takes no prompt."""
+    words = tokenizer(bert())
+    text = {"vocab_size": len(words), "bos_token_id": 2, "sep_token_id": 3, **SMALL}
+    config = hf.BlipConfig(text_config=text, vision_config={"image_size": 32, **SMALL})
+    processor = hf.BlipProcessor(hf.BlipImageProcessor(size=32), words)
+    return _saved("blip", hf.BlipForConditionalGeneration(config), processor)
+
+
+@cache
+def tokenizer(folder, **options):
+    return hf.AutoTokenizer.from_pretrained(folder, **options)
 
 
 @cache

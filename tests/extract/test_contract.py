@@ -5,6 +5,7 @@ If a recorded value must change, raise that extractor's `version`, and record bo
 
 import json
 import pickle
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from tests.extract import models
 from tests.extract.seeded import assert_close, assert_contract, run, sample_items, uniform
 
 RECORDED = json.loads((Path(__file__).parent / "recorded_outputs.json").read_text())
-WITH_EXTRAS = {"detectron2_detector", "parses"}  # swept by test_extras.py
+WITH_EXTRAS = {"detectron2_detector", "parses", "captions"}  # see test_extras.py, test_captions.py
 FEW = {"clips": 2, "frames": 4, "filter": "pillow"}
 
 
@@ -56,6 +57,8 @@ CASES = {
     "clip_text": lambda: stage("clip_text", models.clip()),
     "glove": lambda: stage("text", "glove", models.glove()),
 }
+FULL_SIZE = {"resnext3d", "tdn", "torchvision_motion", "torchvision_detector"}
+SOME_LONG = [pytest.param(name, marks=[pytest.mark.long] * (name in FULL_SIZE)) for name in CASES]
 
 
 @pytest.fixture(scope="module")
@@ -72,8 +75,9 @@ def sketch(row):
 
 
 def test_the_sweep_covers_every_extractor():
-    modules = {target.split(":")[0] for kind in BUILT_IN.values() for target in kind.values()}
-    assert modules == CASES.keys() | WITH_EXTRAS
+    targets = (target.split(":") for kind in BUILT_IN.values() for target in kind.values())
+    classes = [getattr(import_module(f"reelcache.extract.extractors.{m}"), c) for m, c in targets]
+    assert {each.stored_as for each in classes} == CASES.keys() | WITH_EXTRAS
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -91,14 +95,13 @@ def test_contract(name, items):
         assert_close(found[key], recorded, tolerance=5e-3)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", CASES)
-def test_a_gpu_gives_what_a_cpu_gives(name, items):
+@pytest.mark.parametrize("name", SOME_LONG)
+def test_a_gpu_gives_what_a_cpu_gives(name, items, gpu):
     specs = CASES[name]()
     item = items[list(resolve_stages(specs).values())[-1].per][0]
     key = item.id, list(specs)[-1]
-    on_gpu, on_cpu = (run(specs, [item], device=device)[key] for device in ("cuda", "cpu"))
-    if "scores" in on_cpu:  # rounding may move a detection across the threshold
-        assert on_gpu["scores"].max() == pytest.approx(on_cpu["scores"].max(), abs=0.02)
+    fast, plain = run(specs, [item], device=gpu)[key], run(specs, [item], precision="float32")[key]
+    if "scores" in plain:  # rounding may move a detection across the threshold
+        assert fast["scores"].max() == pytest.approx(plain["scores"].max(), abs=0.02)
     else:
-        assert_close(on_gpu["features"], on_cpu["features"], tolerance=0.05)
+        assert_close(fast["features"], plain["features"], tolerance=0.05)

@@ -182,6 +182,72 @@ def test_ones_own_extractor_is_hashed_with_its_source_and_files(files):
     assert not (files / "ran").exists()
 
 
+NESTED = """
+from pathlib import Path
+from pydantic import BaseModel
+from reelcache.extract.extractor import Extractor
+
+class Part(BaseModel):
+    files: dict[str, list[Path]]
+
+class Own(Extractor):
+    part: Part
+    def extract(self, model, samples): ...
+"""
+
+
+def test_files_and_folders_in_nested_settings_are_hashed_by_their_contents(files, monkeypatch):
+    def stage(folder):
+        part = {"files": {"a": [folder / "checkpoint", folder / "model"]}}
+        return resolve_stages({"own": {"extractor": f"{files}/own.py:Own", "part": part}})["own"]
+
+    (files / "own.py").write_text(NESTED)
+    monkeypatch.chdir(shutil.copytree(files, files.with_name("copy")))
+    seen = {stage(files).fingerprint, stage(Path()).fingerprint}
+    assert len(seen) == 1
+    assert stage(Path()).recipe["part"]["files"]["a"][0] == str(Path("checkpoint").absolute())
+    for name in ("checkpoint", "model/README.md"):
+        (files / name).write_text("changed")
+        seen.add(stage(files).fingerprint)
+    assert len(seen) == 3
+
+
+IMPORTING = """
+import numpy
+from reelcache.extract.extractor import Extractor
+
+class Own(Extractor):
+    def extract(self, model, samples):
+        from {package} import inner
+        return inner.GAIN
+"""
+
+
+@pytest.mark.parametrize("form", ["file", "module"])
+def test_an_edit_of_a_local_module_is_noticed_and_run(form, tmp_path, monkeypatch):
+    package = tmp_path / f"lab_{form}"
+    package.mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    (package / "__init__.py").touch()
+    (package / "own.py").write_text(IMPORTING.format(package=package.name))
+    (package / "inner.py").write_text("from .gain import GAIN")
+    where = f"{package}/own.py" if form == "file" else f"{package.name}.own"
+    seen = set()
+    for gain in (1, 2):
+        (package / "gain.py").write_text(f"GAIN = {gain}")
+        stage = resolve_stages({"own": {"extractor": f"{where}:Own"}})["own"]
+        assert stage.extractor().extract(None, []) == gain
+        seen.add(stage.fingerprint)
+    assert len(seen) == 2
+    assert [name.partition(".")[2] for name in stage.identity["imports"]] == ["", "gain", "inner"]
+
+
+def test_ones_own_extractor_without_local_imports_keeps_its_released_fingerprint(files):
+    (files / "own.py").write_text(OWN)
+    spec = {"extractor": f"{files}/own.py:Own", "table": files / "checkpoint"}
+    assert resolve_stages({"own": spec})["own"].fingerprint == "fcd11d4dbea843690e0d72a753ede00b"
+
+
 def test_an_item_key_hashes_exactly_what_the_stage_reads(files):
     stages = resolve_stages(offline("pacs", files))
 

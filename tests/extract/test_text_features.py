@@ -46,6 +46,13 @@ def test_rows_equal_a_plain_pass_over_the_sentence_pair(name):
         assert row["offsets"][0].tolist() == [0, 0]
 
 
+def test_a_model_that_raises_in_half_precision_still_gives_right_rows(gpu):
+    specs = {"text": {"model": models.deberta_v1()}}
+    found, expected = run(specs, TEXTS, device=gpu), run(specs, TEXTS, precision="float32")
+    for key, row in expected.items():
+        assert_close(found[key]["features"], row["features"], 0.02)
+
+
 def test_a_text_that_is_too_long_fails_alone_and_is_never_cut():
     long, broken = Text("long", "why " * 30, "ball"), Text("broken", "\ud800")
     rows = run({"text": {"model": models.bert()}}, [TEXTS[0], long, broken, TEXTS[1]])
@@ -72,8 +79,12 @@ def test_a_tuned_encoder_records_what_it_saw(tmp_path):
     tuning = {"kind": "nextqa", "split": "train", "pooling": "mean"}
     (folder / "tuning.json").write_text(json.dumps(tuning))
     specs = {"text": {"model": "google-bert/bert-base-uncased", "weights": str(folder)}}
-    assert resolve_stages(specs)["text"].info == {"pooling": "mean", "tuned_on": tuning}
-    assert resolve_stages({"text": {"model": models.bert()}})["text"].info == {"pooling": "first"}
+    assert resolve_stages(specs)["text"].info == {
+        "checked": True,
+        "pooling": "mean",
+        "tuned_on": tuning,
+    }
+    assert resolve_stages({"text": {"model": models.bert()}})["text"].info["pooling"] == "first"
 
 
 def test_a_folder_without_a_tokenizer_is_refused(tmp_path):

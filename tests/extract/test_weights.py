@@ -93,7 +93,6 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub):
 def test_a_recorded_revision_is_kept_on_a_machine_that_knows_a_newer_one(hub, tmp_path):
     first = resolve_stages(TEXT)["text"]
     shutil.rmtree(hub.cache)
-    shutil.rmtree(tmp_path / "assets")
     hub.head = "b" * 40
     assert resolve_stages(TEXT)["text"].fingerprint != first.fingerprint
     assert resolve_stages(TEXT, first.info["revisions"])["text"] == first
@@ -102,8 +101,56 @@ def test_a_recorded_revision_is_kept_on_a_machine_that_knows_a_newer_one(hub, tm
 def test_without_a_network_a_cache_that_others_filled_serves(hub, tmp_path):
     first = resolve_stages(TEXT)["text"]
     hub.online = False
-    shutil.rmtree(tmp_path / "assets")
+    shutil.rmtree(hub.cache / "models--owner--bert" / "reelcache")
     assert resolve_stages(TEXT, first.info["revisions"])["text"] == first
+    assert resolve_stages(TEXT)["text"] == first
+
+
+def test_the_hubs_cache_alone_serves_us_and_the_hubs_client_offline(hub, tmp_path):
+    first = resolve_stages(TEXT)["text"]
+    assert not (tmp_path / "assets").exists()
+    cached = huggingface_hub.try_to_load_from_cache("owner/bert", "vocab.txt", hub.cache)
+    assert cached == str(first.weights.files["vocab.txt"])
+    [repository] = huggingface_hub.scan_cache_dir(hub.cache).repos
+    assert list(repository.refs) == ["main"]
+
+
+def test_a_cache_of_the_first_release_keeps_its_commit_and_gains_its_reference(hub, tmp_path):
+    first, folder = resolve_stages(TEXT)["text"], hub.cache / "models--owner--bert"
+    (tmp_path / "assets" / "reelcache").mkdir(parents=True)
+    (folder / "reelcache/main.json").rename(tmp_path / "assets/reelcache/owner%2Fbert%40main.json")
+    (folder / "refs" / "main").unlink()
+    hub.head = "b" * 40
+    assert resolve_stages(TEXT)["text"] == first
+    assert (folder / "refs" / "main").read_text() == "a" * 40
+
+
+def test_a_gated_models_explanation_is_passed_on(tmp_path, monkeypatch, cli):
+    class Gated(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            names = [{"rfilename": "config.json"}]
+            body = json.dumps({"id": "owner/bert", "sha": "a" * 40, "siblings": names}).encode()
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def do_HEAD(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.send_header("X-Error-Message", "Access to model owner/bert is restricted.")
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Gated) as server:
+        Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        result = cli("fetch-weights", "--stages=text", "--set=text.model=owner/bert", status=2)
+        server.shutdown()
+    said = " ".join(result.stderr.split())
+    assert "401: Access to model owner/bert is restricted" in said and "HF_TOKEN" in said
 
 
 def test_an_unreachable_hub_names_the_way_out(hub):

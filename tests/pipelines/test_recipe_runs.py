@@ -88,6 +88,7 @@ def test_light_with_real_weights(shared, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.long
 @pytest.mark.parametrize("pad", [True, False])
 def test_a_linear_probe_on_lights_audio_features(shared, tmp_path, pad):
     from sklearn.linear_model import LogisticRegression

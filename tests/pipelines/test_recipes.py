@@ -15,6 +15,8 @@ MANUAL = (Path(__file__).parents[2] / "docs" / "extractors.md").read_text()
         ("light", "choices", None, "appearance motion detections objects text"),
         ("light", "pairs", None, "appearance motion text image audio"),
         ("light", "media", None, "appearance motion detections objects image audio"),
+        ("light", "open", None, "appearance motion detections objects text"),
+        ("light", "classification", None, "appearance motion detections objects image audio"),
         ("light", "choices", ["parses", "audio"], "audio parses"),
         ("mcr", "media", ["objects"], "appearance motion detections objects"),
         ("hcrn", "choices", None, "appearance motion text"),
@@ -29,6 +31,22 @@ def test_a_bare_key_reaches_every_stage_that_has_it_unless_one_is_named():
     specs = load_recipe("mcr", "choices", None, {"motion.frames": 8, "frames": 4})
     frames = {name: spec["frames"] for name, spec in specs.items() if "frames" in spec}
     assert frames == {"appearance": 4, "motion": 8}
+
+
+def test_a_stage_that_does_not_run_cannot_refuse_a_setting():
+    settings = {"frames": 1, "audio.most_windows": 0, "image.extractor": "none.py:Own"}
+    assert load_recipe("light", "media", ["appearance"], settings)["appearance"]["frames"] == 1
+    with pytest.raises(Error, match="motion setting frames=1"):
+        load_recipe("light", "media", ["objects"], settings)
+
+
+def test_a_nested_path_is_relative_to_the_recipe(tmp_path):
+    own = "import reelcache\nclass Own(reelcache.Extractor):\n  more: dict\n  def extract(*_): ..."
+    (tmp_path / "own.py").write_text(own)
+    stage = "{extractor: 'own.py:Own', more: {model: .x, files: [own.py, no.py, .]}}"
+    (tmp_path / "own.yaml").write_text(f"stages: {{own: {stage}}}")
+    more = load_recipe(tmp_path / "own.yaml", "media")["own"]["more"]
+    assert more == {"model": ".x", "files": [str(tmp_path / "own.py"), "no.py", "."]}
 
 
 def test_the_manuals_recipe(tmp_path):
@@ -71,7 +89,7 @@ def test_mistakes_in_the_call(recipe, stages, settings, message):
         ("stages: [appearance]", "dictionary"),
         ("stages:\n  appearance:\n  model: x", "dictionary"),
         ("stages:\n  appearance: {}", "model"),
-        ("stages:\n  audio: {model: log-mel, tasks: [sound]}", "'choices', 'pairs' or 'media'"),
+        ("stages:\n  audio: {model: log-mel, tasks: [sound]}", "no task 'sound'.*choices"),
         ("extends: light\nstages:\n  motion: null\n", "objects reads motion"),
     ],
 )

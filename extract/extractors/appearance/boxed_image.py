@@ -8,7 +8,7 @@ import numpy as np
 from reelcache.extract.extractor import Sample
 from reelcache.extract.extractors.appearance.image_model import load_image_model, locate_image_model
 from reelcache.extract.extractors.frames import Pixels, ReadsFrames, SquareNetwork
-from reelcache.extract.media.requests import FrameRequest, ShortSide
+from reelcache.extract.media.requests import FrameRequest, Kernel, ShortSide
 from reelcache.extract.media.sampling import Spread
 from reelcache.features.annotations import Box
 from reelcache.features.common.errors import MediaError
@@ -41,11 +41,15 @@ class BoxedImage(ReadsFrames):
         return FrameRequest(Spread(1), decoder=self.decoder)
 
     def extract(self, model: SquareNetwork, samples: Sequence[Sample]) -> Iterator[Row]:
-        pictures = [self.picture(s.frames.pixels[0], s.box, model.size)[None] for s in samples]
+        pictures = [
+            self.picture(s.frames.pixels[0], s.box, model.size, model.kernel)[None] for s in samples
+        ]
         for sample, outputs in zip(samples, model.run(pictures, keep=["features"]), strict=True):
             yield {"features": outputs["features"][0], "times": sample.frames.times[0]}
 
-    def picture(self, frame_HW3: Array, box: Box | None, size: int) -> Array:
+    def picture(
+        self, frame_HW3: Array, box: Box | None, size: int, kernel: Kernel = "bicubic"
+    ) -> Array:
         """What the network sees. Without a box, that is the whole frame."""
         from PIL import Image, ImageDraw
 
@@ -65,7 +69,7 @@ class BoxedImage(ReadsFrames):
         height, width = (size, size)
         if self.fit == "crop":
             height, width = ShortSide(size)((image.height, image.width))
-        resized_HW3 = np.asarray(image.resize((width, height), Image.Resampling.BICUBIC))
+        resized_HW3 = np.asarray(image.resize((width, height), Image.Resampling[kernel.upper()]))
         top, left = round((height - size) / 2), round((width - size) / 2)
         return resized_HW3[top : top + size, left : left + size]
 

@@ -35,7 +35,7 @@ class AudioEncoder(ReadsSound):
     def load(self, weights: Weights, runtime: "Runtime") -> _Model:
         from reelcache.extract.extractors.audio.encoder_network import build_audio_network
 
-        network = build_audio_network(weights, self.pad)
+        network = build_audio_network(weights, runtime.device, self.pad)
         return _Model(runtime.place(network, (2, 64), network.fixed_shape), network)
 
     def request(self, model: _Model) -> SoundRequest:

@@ -9,10 +9,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AutoFeatureExtractor
 
+from reelcache.extract.extractors.probes import check_same, noise, probing
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
 from reelcache.features.weights.library import Weights
 from reelcache.features.weights.transformers_files import load_companion, load_model
+
+_PROBE_SECONDS = 0.53
 
 
 class AudioNetwork(nn.Module):
@@ -33,13 +36,24 @@ class AudioNetwork(nn.Module):
         """How much the steps span for a window with that much sound. The rest is padding."""
         return self.window_seconds if self.fixed_shape else seconds
 
+    def process(self, samples: Array, **options: Any) -> Any:
+        return self.processor(samples, sampling_rate=self.rate, return_tensors="pt", **options)
+
     def prepare(self, samples: Array, **options: Any) -> Array:
-        """A batch of one."""
-        inputs = self.processor(samples, sampling_rate=self.rate, return_tensors="np", **options)
-        return np.asarray(inputs[self.processor.model_input_names[0]], np.float32)
+        """A batch of one, without any steps that the processor masks."""
+        inputs = self.process(samples, **options)
+        main, mask_1T = inputs[self.processor.model_input_names[0]], inputs.get("attention_mask")
+        if not self.fixed_shape and mask_1T is not None and mask_1T.shape == main.shape[:2]:
+            main = main[:, : int(mask_1T.sum())]
+        return np.asarray(main, np.float32)
 
     def forward(self, inputs: Tensor) -> dict[str, Tensor]:
         return {"steps": self.model(inputs).last_hidden_state}
+
+    def plain(self, inputs: Any) -> Tensor:
+        """The first of `forward`'s outputs, from all that the processor gives."""
+        steps_BTD: Tensor = self.model(**inputs).last_hidden_state
+        return steps_BTD
 
 
 class _Ast(AudioNetwork):
@@ -55,6 +69,10 @@ class _Ast(AudioNetwork):
         patches_BFTD = outputs.last_hidden_state[:, 2:].unflatten(1, (bands, -1))
         return {"vector": outputs.pooler_output, "steps": patches_BFTD.mean(1)}
 
+    def plain(self, inputs: Any) -> Tensor:
+        vector_BD: Tensor = self.model(inputs["input_values"]).pooler_output
+        return vector_BD
+
 
 class _Clap(AudioNetwork):
     """Only a whole window is projected into CLAP's space, so each window is one step."""
@@ -62,23 +80,28 @@ class _Clap(AudioNetwork):
     fixed_shape = True
 
     def __init__(self, model: Any, processor: Any) -> None:
-        super().__init__(model.audio_model, processor)
-        self.projection = model.audio_projection
+        super().__init__(model, processor)
+        model.text_model = None
 
     @property
     def window_seconds(self) -> float:
         return float(self.processor.max_length_s)
 
     def forward(self, inputs: Tensor) -> dict[str, Tensor]:
-        is_longer_B1 = inputs.new_zeros(len(inputs), 1, dtype=torch.bool)
-        vector_BD = self.projection(self.model(inputs, is_longer=is_longer_B1).pooler_output)
-        return {"steps": functional.normalize(vector_BD)[:, None]}
+        # A processor that fuses marks a lone sound as long, however short it is.
+        fuses = self.processor.truncation == "fusion"
+        is_longer_B1 = inputs.new_full((len(inputs), 1), fuses, dtype=torch.bool)
+        return {"steps": self.plain({"input_features": inputs, "is_longer": is_longer_B1})}
+
+    def plain(self, inputs: Any) -> Tensor:
+        features = inputs["input_features"].float()
+        outputs = self.model.get_audio_features(features, is_longer=inputs["is_longer"])
+        vector_BD: Tensor = outputs.pooler_output
+        return vector_BD[:, None]
 
 
 class _Whisper(AudioNetwork):
-    """Whisper's encoder, written out so that as little as possible is computed of the padding."""
-
-    pad = True
+    """Its padding is silence, so one column of the spectrogram stands for all of it."""
 
     @property
     def window_seconds(self) -> float:
@@ -93,38 +116,39 @@ class _Whisper(AudioNetwork):
         return super().prepare(samples, max_length=round(seconds * self.rate), **options)
 
     def forward(self, inputs: Tensor) -> dict[str, Tensor]:
-        encoder, wanted = self.model, inputs.shape[2] // 2
-        if self.pad:
-            silence = 2 * encoder.max_source_positions - inputs.shape[2]
-            inputs = functional.pad(inputs, (0, silence), mode="replicate")
+        silence = 2 * self.model.max_source_positions - inputs.shape[2]
+        padded = functional.pad(inputs, (0, silence), mode="replicate")
+        return {"steps": self.model(padded).last_hidden_state[:, : inputs.shape[2] // 2]}
+
+
+class _UnpaddedWhisper(_Whisper):
+    """The library's encoder refuses a short input, but its layers take one."""
+
+    def forward(self, inputs: Tensor) -> dict[str, Tensor]:
+        encoder = self.model
         steps_BTD = functional.gelu(encoder.conv2(functional.gelu(encoder.conv1(inputs)))).mT
         steps_BTD = steps_BTD + encoder.embed_positions.weight[: steps_BTD.shape[1]]
         for layer in encoder.layers:
-            steps_BTD = _attend(layer, steps_BTD, wanted if layer is encoder.layers[-1] else None)
+            steps_BTD = layer(steps_BTD, None)
         return {"steps": encoder.layer_norm(steps_BTD)}
 
-
-def _attend(layer: Any, steps_BTD: Tensor, wanted: int | None) -> Tensor:
-    """One of Whisper's layers, for the first `wanted` steps. They still attend to all."""
-    attention, normed_BTD = layer.self_attn, layer.self_attn_layer_norm(steps_BTD)
-    projected = (
-        attention.q_proj(normed_BTD[:, :wanted]),
-        attention.k_proj(normed_BTD),
-        attention.v_proj(normed_BTD),
-    )
-    heads = (each.unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for each in projected)
-    mixed_BTD = functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
-    steps_BTD = steps_BTD[:, :wanted] + attention.out_proj(mixed_BTD)
-    hidden_BTH = layer.activation_fn(layer.fc1(layer.final_layer_norm(steps_BTD)))
-    return torch.add(steps_BTD, layer.fc2(hidden_BTH))
+    def plain(self, inputs: Any) -> Tensor:
+        """The library has no such way, so only the batch is checked."""
+        columns = math.ceil(_PROBE_SECONDS) * self.rate // self.processor.hop_length
+        return self.forward(inputs["input_features"][..., :columns])["steps"]
 
 
-def build_audio_network(weights: Weights, pad: bool) -> AudioNetwork:
+def build_audio_network(weights: Weights, device: torch.device, pad: bool) -> AudioNetwork:
     processor, model = load_companion(AutoFeatureExtractor, weights), load_model(weights)
-    families = {"whisper": _Whisper, "audio-spectrogram-transformer": _Ast, "clap": _Clap}
+    families = {"audio-spectrogram-transformer": _Ast, "clap": _Clap}
+    families["whisper"] = _Whisper if pad else _UnpaddedWhisper
     network = families.get(model.config.model_type, AudioNetwork)(model, processor)
-    if isinstance(network, _Whisper):
-        network.pad = pad
-    elif network.fixed_shape and not pad:
+    if network.fixed_shape and not pad:
         raise UsageError("it needs its padding; leave pad=false out.")
+    sounds_2S = noise(2, round(_PROBE_SECONDS * network.rate)) / np.float32([[255], [2550]]) - 0.5
+    with probing(network, device, "sound"):
+        batch = torch.tensor(np.concatenate([network.prepare(s) for s in sounds_2S]), device=device)
+        found = next(iter(network(batch).values()))
+        expected = network.plain(network.process(sounds_2S[0]).to(device))
+        check_same(found[:1], expected[:, : found.shape[1]])
     return network

@@ -34,5 +34,5 @@ class TransformersMotion(EncodesClips):
     def load(self, weights: Weights, runtime: "Runtime") -> SquareNetwork:
         from reelcache.extract.extractors.motion.transformers_network import build_video_network
 
-        network, size = build_video_network(weights, self.size)
-        return SquareNetwork(runtime.place(network, (1, 16), fixed_shape=True), size)
+        network, size, kernel = build_video_network(weights, runtime.device, self.frames, self.size)
+        return SquareNetwork(runtime.place(network, (1, 16), fixed_shape=True), size, kernel)

@@ -1,106 +1,80 @@
-"""Any text encoder of transformers, such as BERT or DeBERTa-V3: one vector for each token."""
+"""Any text model of transformers, such as BERT, ModernBERT or Qwen: one vector for each token."""
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-
-import numpy as np
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from reelcache.extract.extractor import Pretrained, Sample
-from reelcache.extract.items import Result
-from reelcache.features.annotations import Text
+from reelcache.extract.extractors.text.tokens import Tokenizing
+from reelcache.extract.items import Computed
 from reelcache.features.common.errors import UsageError
-from reelcache.features.common.rows import Array, Failure, Row
-from reelcache.features.weights.hub import TOKENIZER_FILES
+from reelcache.features.common.rows import Failure
+from reelcache.features.weights.conventions import declared_pooling, text_pooling
 from reelcache.features.weights.library import Library, Weights
+from reelcache.features.weights.text_models import TUNING_FILE, locate_text_model
 
 if TYPE_CHECKING:
-    from tokenizers import Encoding, Tokenizer
-
-    from reelcache.extract.engine.runtime import Outputs, Runner, Runtime
-
-_POOLING = "1_Pooling/config.json"  # of sentence-transformers
-_TUNING = "tuning.json"  # of `reelcache tune-text`
+    from reelcache.extract.engine.runtime import Runner, Runtime
 
 
-class TextModel(NamedTuple):
+class _Model(NamedTuple):
     run: "Runner"
-    tokenizer: "Tokenizer"
+    tokenize: Tokenizing
     most_tokens: int
 
 
 class TextEncoder(Pretrained):
-    """A question and its candidate are encoded as the tokenizer's sentence pair."""
-
     stored_as: ClassVar = "text"
     reads: ClassVar = "text"
+    added_later: ClassVar = {"pooling": None}
+
+    pooling: Literal["first", "mean", "last"] | None = None  # by default, the model's own
 
     def locate(self, library: Library) -> Weights:
-        weights = library.folder(self.model, self.weights, [*TOKENIZER_FILES, _POOLING, _TUNING])
-        vocabularies = ("tokenizer.json", "vocab.txt", "vocab.json", ".model")
-        # transformers would build an empty tokenizer, and every word would be unknown.
-        if not any(name.endswith(vocabularies) for name in weights.files):
+        weights = locate_text_model(library, self.model, self.weights)
+        if str(weights.json("config.json").get("model_type")).startswith("siglip"):
             raise UsageError(
-                f"{library.stage}: {weights.folder} has no tokenizer. Save it there with "
-                "`tokenizer.save_pretrained`."
+                f"{library.stage}: SigLIP's text tower gives one vector for a whole, padded text, "
+                f"and none for its words. Add --set {library.stage}.extractor=clip_text "
+                f"--set {library.stage}.model={self.model}, or choose a text model."
             )
         return weights
 
     def describe(self, weights: Weights) -> dict[str, Any]:
-        pooling, tuning = weights.json(_POOLING), weights.json(_TUNING)
-        by_mean = pooling.get("pooling_mode_mean_tokens") or pooling.get("pooling_mode") == "mean"
-        info = {"pooling": tuning.get("pooling", "mean" if by_mean else "first")}
+        tuning = weights.json(TUNING_FILE)
+        info = {"pooling": self.pooling or text_pooling(weights.json)}
         return info | ({"tuned_on": tuning} if tuning else {})
 
-    def load(self, weights: Weights, runtime: "Runtime") -> TextModel:
+    def load(self, weights: Weights, runtime: "Runtime") -> _Model:
         from reelcache.extract.extractors.text.encoder_network import build_text_network
 
-        network, tokenizer, most_tokens = build_text_network(weights)
-        return TextModel(runtime.place(network, (64, 1024)), tokenizer, most_tokens)
+        is_said = self.pooling or declared_pooling(weights.json)
+        inferred = None if is_said else text_pooling(weights.json)
+        network, tokenize, most_tokens = build_text_network(weights, runtime.device, inferred)
+        return _Model(runtime.place(network, (64, 1024)), tokenize, most_tokens)
 
-    def extract(self, model: TextModel, samples: Sequence[Sample]) -> Iterator[Result]:
-        texts = [sample.text for sample in samples]
-        encodings = model.tokenizer.encode_batch([self._sentences(text) for text in texts])
-        fitting = [0 < len(encoding) <= model.most_tokens for encoding in encodings]
-        stacks = [
-            np.array([[encoding.ids, encoding.type_ids]] if fits else [], np.int32)
-            for encoding, fits in zip(encodings, fitting, strict=True)
-        ]
-        for text, encoding, outputs in zip(texts, encodings, model.run(stacks), strict=True):
-            if outputs:
-                yield self._row(text, encoding, outputs)
+    def extract(self, model: _Model, samples: Sequence[Sample]) -> list[Computed]:
+        results: dict[int, Computed] = {}
+        fitting = []
+        for group in model.tokenize([sample.text for sample in samples]):
+            if failure := misfit(self.model, group.inputs_N2L.shape[2], model.most_tokens):
+                results |= dict.fromkeys(group.texts_N, failure)
             else:
-                limit = f"{self.model} takes 1 to {model.most_tokens:,}"
-                yield Failure(f"it has {len(encoding):,} tokens, and {limit}")
-
-    def _sentences(self, text: Text) -> str | tuple[str, str]:
-        return text.question if text.candidate is None else (text.question, text.candidate)
-
-    def _row(self, text: Text, encoding: "Encoding", outputs: "Outputs") -> Row:
-        sentences = encoding.sequence_ids  # 0 in the question, 1 in the candidate, or None
-        shifts = {0: 0, 1: len(text.question) + 1}
-        offsets = [
-            (0, 0) if sentence is None else (start + shifts[sentence], end + shifts[sentence])
-            for sentence, (start, end) in zip(sentences, encoding.offsets, strict=True)
-        ]
-        question = _span(sentences, 0, otherwise=0)
-        candidate = _span(sentences, 1, otherwise=question[1])
-        return text_row(outputs["features"][0], encoding.ids, offsets, (question, candidate))
+                fitting.append(group)
+        encoded = model.run.on_device([group.inputs_N2L for group in fitting])
+        for group, outputs in zip(fitting, encoded, strict=True):
+            columns = outputs["features"].unbind(), group.inputs_N2L[:, 0], *group[2:]
+            for index, features, ids, offsets, spans in zip(group.texts_N, *columns, strict=True):
+                results[index] = {
+                    "features": features,
+                    "tokens": ids,
+                    "offsets": offsets,
+                    "spans": spans,
+                }
+        return [results[index] for index in range(len(samples))]
 
 
-def text_row(
-    features_LD: Array,
-    tokens: Sequence[int],
-    offsets: Sequence[tuple[int, int]],
-    spans: Sequence[tuple[int, int]],
-) -> Row:
-    return {
-        "features": features_LD,
-        "tokens": np.array(tokens, np.int32),
-        "offsets": np.array(offsets, np.int32),
-        "spans": np.array(spans, np.int32),
-    }
-
-
-def _span(sentences: list[int | None], sentence: int, otherwise: int) -> tuple[int, int]:
-    start = sentences.index(sentence) if sentence in sentences else otherwise
-    return start, start + sentences.count(sentence)
+def misfit(model: str, tokens: int, most_tokens: int) -> Failure | None:
+    """A text is never cut."""
+    if 0 < tokens <= most_tokens:
+        return None
+    return Failure(f"it has {tokens:,} tokens, and {model} takes 1 to {most_tokens:,}")

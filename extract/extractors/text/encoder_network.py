@@ -1,19 +1,24 @@
-"""Text encoders of transformers, on batches of (ids, type ids) whose rows are equally long."""
+"""Text models of transformers, on batches of (ids, type ids) whose rows are equally long."""
 
 from typing import Any
 
-from tokenizers import Tokenizer
+import torch
 from torch import Tensor, nn
-from transformers import AutoTokenizer
 
+from reelcache.extract.extractors.probes import check_same, probing
+from reelcache.extract.extractors.text.tokens import PROBE, Tokenizing
+from reelcache.features.common.errors import UsageError
+from reelcache.features.weights.conventions import takes_pairs
 from reelcache.features.weights.library import Weights
-from reelcache.features.weights.transformers_files import load_companion, load_model
+from reelcache.features.weights.text_models import literal, load_text_model
 
 
 class _TokenEncoder(nn.Module):
     def __init__(self, model: Any, takes_types: bool) -> None:
         super().__init__()
         self.model, self.takes_types = model, takes_types
+        if hasattr(model.config, "use_cache"):
+            model.config.use_cache = False
 
     def forward(self, tokens_B2L: Tensor) -> Tensor:
         ids_BL, types_BL = tokens_B2L.long().unbind(1)
@@ -22,42 +27,36 @@ class _TokenEncoder(nn.Module):
         return states_BLD
 
 
-class _ClipTextEncoder(nn.Module):
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model, self.projection = model.text_model, model.text_projection
+def build_text_network(
+    weights: Weights, device: torch.device, inferred_pooling: str | None
+) -> tuple[nn.Module, Tokenizing, int]:
+    """The network, what tokenizes for it, and the most tokens that it takes."""
+    model, tokenizer, most_tokens = load_text_model(weights)
+    as_pairs = takes_pairs(weights.json("config.json"))
+    sentences = PROBE[1:3] if as_pairs else [PROBE.joined]
+    own_inputs = tokenizer(*sentences, return_tensors="pt").to(device)
+    network = _TokenEncoder(model, "token_type_ids" in own_inputs)
+    tokenize = Tokenizing(literal(tokenizer), as_pairs)
+    [tokens] = tokenize([PROBE])
+    if tokens.inputs_N2L[:, 0].tolist() != own_inputs["input_ids"].tolist():
+        raise UsageError("its tokenizer builds inputs in a way that reelcache cannot reproduce.")
 
-    def forward(self, tokens_B2L: Tensor) -> dict[str, Tensor]:
-        features_BD = self.model(input_ids=tokens_B2L[:, 0].long()).pooler_output
-        return {"features": features_BD, "projected": self.projection(features_BD)}
-
-
-def build_text_network(weights: Weights) -> tuple[nn.Module, Tokenizer, int]:
-    """The network, its tokenizer, and the most tokens that it takes."""
-    model, tokenizer = load_model(weights), load_companion(AutoTokenizer, weights)
-    model = model.get_encoder() if model.config.is_encoder_decoder else model
-    model = getattr(model, "text_model", model)
-    if hasattr(model, "pooler"):
-        model.pooler = None
-    network = _TokenEncoder(model, "token_type_ids" in tokenizer.model_input_names)
-    return network, _literal(tokenizer), _most_tokens(model, tokenizer)
-
-
-def build_clip_text_network(weights: Weights) -> tuple[nn.Module, Tokenizer, int]:
-    model, tokenizer = load_model(weights), load_companion(AutoTokenizer, weights)
-    return _ClipTextEncoder(model), _literal(tokenizer), _most_tokens(model.text_model, tokenizer)
-
-
-def _literal(tokenizer: Any) -> Tokenizer:
-    """Neither cuts nor pads, whatever its file says, and reads "[SEP]" in a question as text."""
-    backend: Tokenizer = tokenizer.backend_tokenizer
-    backend.no_truncation()
-    backend.no_padding()
-    backend.encode_special_tokens = True
-    return backend
+    batch_22L = torch.tensor(tokens.inputs_N2L, device=device).repeat(2, 1, 1)
+    batch_22L[1, 0, 1:] = (batch_22L[1, 0, 1:] - 1).abs()  # the same first token, and no other
+    with probing(network, device, "tokens"):
+        states_2LD = network(batch_22L[..., :most_tokens])
+        cut_inputs = {name: each[:, :most_tokens] for name, each in own_inputs.items()}
+        check_same(states_2LD[:1], model(**cut_inputs).last_hidden_state)
+    looks_ahead = not torch.allclose(states_2LD[0, 0], states_2LD[1, 0], rtol=1e-5, atol=1e-6)
+    if inferred_pooling == "first" and not (tokenize.has_class_token and looks_ahead):
+        raise _no_pooling("its first token is no class token that sees the whole text")
+    if inferred_pooling == "last" and looks_ahead and not as_pairs:
+        raise _no_pooling("it is not the decoder that its config suggests")
+    return network, tokenize, most_tokens
 
 
-def _most_tokens(model: Any, tokenizer: Any) -> int:
-    return int(
-        min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
+def _no_pooling(because: str) -> UsageError:
+    return UsageError(
+        f"{because}, so nothing says which vector stands for a text. Set the stage's `pooling` "
+        "to first, mean or last."
     )

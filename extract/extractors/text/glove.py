@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 
 from reelcache.extract.extractor import Pretrained, Sample
-from reelcache.extract.extractors.text.encoder import text_row
 from reelcache.extract.items import Result
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array, Failure
@@ -108,6 +107,9 @@ class GloVe(Pretrained):
                 continue
             tokens = [model.token(word[0]) for word in words]
             asked = sum(word.start() < len(sample.text.question) for word in words)
-            features_LD = np.stack([model.vector(token) for token in tokens])
-            offsets = [word.span() for word in words]
-            yield text_row(features_LD, tokens, offsets, [(0, asked), (asked, len(words))])
+            yield {
+                "features": np.stack([model.vector(token) for token in tokens]),
+                "tokens": np.array(tokens, np.int32),
+                "offsets": np.array([word.span() for word in words], np.int32),
+                "spans": np.array([(0, asked), (asked, len(words))], np.int32),
+            }

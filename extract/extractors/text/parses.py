@@ -9,6 +9,7 @@ import numpy as np
 
 from reelcache.extract.extractor import Pretrained, Sample
 from reelcache.features.common.errors import UsageError
+from reelcache.features.common.folders import user_path
 from reelcache.features.common.rows import Row
 from reelcache.features.weights.library import Library, Weights
 
@@ -28,7 +29,7 @@ class Parses(Pretrained):
     def locate(self, library: Library) -> Weights:
         if find_spec("spacy") is None:
             raise UsageError(f"{library.stage} needs spaCy: pip install spacy.")
-        root = Path(self.model).expanduser()
+        root = user_path(self.model)
         package = find_spec(self.model) if self.model.isidentifier() else None
         if package and package.origin:
             root = Path(package.origin).parent

@@ -1,0 +1,1 @@
+"""Vision-language models, which put what a video shows into words."""

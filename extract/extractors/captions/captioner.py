@@ -1,0 +1,65 @@
+"""Any vision-language model of transformers: one caption for each equal stretch of a video."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from reelcache.extract.extractor import Sample
+from reelcache.extract.extractors.frames import Count, Pixels, ReadsFrames
+from reelcache.extract.items import Result
+from reelcache.extract.media.requests import FrameRequest, ShortSide
+from reelcache.extract.media.sampling import Spread
+from reelcache.features.captions import Caption, captions_to_row
+from reelcache.features.common.rows import Array, Failure
+from reelcache.features.weights.hub import PROCESSOR_FILES
+from reelcache.features.weights.library import Library, Weights
+from reelcache.features.weights.text_models import locate_text_model
+
+if TYPE_CHECKING:
+    from reelcache.extract.engine.runtime import Runtime
+    from reelcache.extract.extractors.captions.writer import CaptionWriter
+
+
+class Captioner(ReadsFrames):
+    stored_as: ClassVar = "captions"
+
+    count: Count = 4  # captions of each video
+    stills: Annotated[int, Field(ge=1, le=64)] = 1  # frames that the model sees for each
+    longest_side: Pixels = 512  # of those frames, before the model's processor has them
+    prompt: Annotated[str, Field(min_length=1)] = "Describe what is happening in one sentence."
+    most_tokens: Count = 48
+
+    def locate(self, library: Library) -> Weights:
+        companions = [*PROCESSOR_FILES, "chat_template.*", "generation_config.json"]
+        return locate_text_model(library, self.model, self.weights, companions)
+
+    def load(self, weights: Weights, runtime: "Runtime") -> "CaptionWriter":
+        from reelcache.extract.extractors.captions.writer import CaptionWriter
+
+        return CaptionWriter(weights, runtime, self.prompt, self.stills, self.most_tokens)
+
+    def request(self, model: "CaptionWriter") -> FrameRequest:
+        size = ShortSide(self.longest_side, longest=self.longest_side)
+        return FrameRequest(Spread(self.count * self.stills), size, decoder=self.decoder)
+
+    def extract(self, model: "CaptionWriter", samples: Sequence[Sample]) -> Iterator[Result]:
+        for video in (sample.frames for sample in samples):
+            # A video of very few frames gets fewer captions.
+            positions_CS, firsts_C = np.unique(
+                video.positions.reshape(self.count, self.stills), axis=0, return_index=True
+            )
+            spans = _stretches(video.times.reshape(self.count, self.stills)[firsts_C].mean(1))
+            texts = model.write(video.pixels[positions_CS])
+            captions = [Caption(t, *span) for t, span in zip(texts, spans, strict=True) if t]
+            yield captions_to_row(captions) if captions else Failure(f"{self.model} wrote nothing")
+
+
+def _stretches(middles_C: Array) -> list[tuple[float, float] | tuple[None, None]]:
+    """Each reaches halfway to the next, and the outer ones as far outwards."""
+    if len(middles_C) == 1:
+        return [(None, None)]
+    mirrored = np.pad(middles_C, 1, "reflect", reflect_type="odd")
+    return list(pairwise(((mirrored[:-1] + mirrored[1:]) / 2).clip(0).round(3).tolist()))

@@ -1,0 +1,72 @@
+"""A vision-language model with its own processor, writing greedily."""
+
+import re
+from typing import Any
+
+import torch
+from PIL import Image
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoProcessor
+
+from reelcache.extract.engine.runtime import Runtime
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.rows import Array
+from reelcache.features.weights.library import Weights
+from reelcache.features.weights.transformers_files import load_companion, load_model
+
+_WHOLE_SENTENCES = re.compile(r".*[.!?](?=\s|$)")
+
+
+class CaptionWriter:
+    def __init__(
+        self, weights: Weights, runtime: Runtime, prompt: str, stills: int, most_tokens: int
+    ) -> None:
+        self._processor = processor = load_companion(AutoProcessor, weights)
+        self._prompt: str | None = None
+        if getattr(processor, "chat_template", None):
+            content = [*[{"type": "image"}] * stills, {"type": "text", "text": prompt}]
+            self._prompt = processor.apply_chat_template(
+                [{"role": "user", "content": content}], add_generation_prompt=True
+            )
+        elif stills > 1:
+            raise UsageError("it has no chat template, so it takes one picture; set stills=1.")
+        if getattr(getattr(processor, "image_processor", None), "do_image_splitting", False):
+            processor.image_processor.do_image_splitting = False  # as it is for a video's frames
+
+        precision = runtime.settings.precision
+        if precision == "auto":  # language models are trained in bfloat16, and overflow float16
+            precision = "float32" if runtime.habits.precision == "float32" else "bfloat16"
+        model = load_model(weights, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, precision)
+        self._model = model.eval().to(runtime.device)
+        self._batch_size, self._most_tokens = runtime.settings.batch_size or 8, most_tokens
+
+    def write(self, stills_CSHW3: Array) -> list[str]:
+        """One video's captions. Their prompts are equally long, so nothing is padded."""
+        starts = range(0, len(stills_CSHW3), self._batch_size)
+        return [
+            text for at in starts for text in self._write(stills_CSHW3[at:][: self._batch_size])
+        ]
+
+    @torch.inference_mode()
+    def _write(self, stills_CSHW3: Array) -> list[str]:
+        pictures = [[Image.fromarray(still) for still in stills] for stills in stills_CSHW3]
+        given: dict[str, Any] = {"images": [stills[0] for stills in pictures]}
+        if self._prompt:
+            start = self._processor.tokenizer.bos_token
+            given = {"images": pictures, "text": [self._prompt] * len(pictures)}
+            given["add_special_tokens"] = not (start and self._prompt.startswith(start))
+        inputs = self._processor(**given, return_tensors="pt")
+        ids_CL = self._model.generate(
+            **inputs.to(device=self._model.device, dtype=self._model.dtype),
+            do_sample=False,
+            max_new_tokens=self._most_tokens,
+        )
+        if self._prompt and not self._model.config.is_encoder_decoder:
+            ids_CL = ids_CL[:, inputs["input_ids"].shape[1] :]
+        texts = self._processor.batch_decode(ids_CL, skip_special_tokens=True)
+        return [_without_loose_end(" ".join(text.split())) for text in texts]
+
+
+def _without_loose_end(text: str) -> str:
+    """A sentence that the limit of tokens cut off is dropped, unless it is the only one."""
+    whole = _WHOLE_SENTENCES.match(text)
+    return whole[0] if whole else text

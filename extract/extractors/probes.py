@@ -1,0 +1,50 @@
+"""The check that a stage makes as it loads: its network against the library's own pipeline."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.rows import Array
+
+_MOST_DIFFERENCE = 1e-3  # relative; float32's rounding stays a hundred times below it
+
+
+def noise(*shape: int) -> Array:
+    """Random bytes, in which any change of colours or of filter shows."""
+    return np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+
+
+@contextmanager
+def probing(network: nn.Module, device: torch.device, inputs: str) -> Iterator[None]:
+    """Readies `network` for passes in true float32 on `device`. `inputs` says what it is given."""
+    network.eval().to(device)
+    try:
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            yield
+    except (UsageError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # a model that wants other inputs raises all sorts
+        detail = str(error).strip().partition("\n")[0][:200]
+        raise UsageError(
+            f"it does not run on {inputs} alone, which is all that this stage gives it. Choose "
+            f'another model. The library says: "{detail}"'
+        ) from error
+
+
+def differ(found: Tensor, expected: Tensor) -> bool:
+    if found.shape != expected.shape:
+        return True
+    return bool((found - expected).norm() > _MOST_DIFFERENCE * expected.norm())
+
+
+def check_same(beside_another: Tensor, alone: Tensor) -> None:
+    """An input's features in a batch of ours must be those that the library gives it alone."""
+    if differ(beside_another, alone):
+        raise UsageError(
+            "in a batch, it gives an input other features than its own pipeline gives that input "
+            "alone: it looks at its neighbours, or draws random numbers. Choose another model."
+        )

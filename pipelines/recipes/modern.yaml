@@ -1,0 +1,13 @@
+# Today's small encoders. All of them download by themselves.
+extends: light
+stages:
+  appearance:
+    model: google/siglip2-base-patch16-224  # its text tower serves `search`
+    frames: 2
+  text:
+    model: answerdotai/ModernBERT-base
+  image:
+    model: google/siglip2-base-patch16-224
+  captions:
+    model: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+    tasks: []

@@ -1,0 +1,58 @@
+"""Puts texts into the space of a stage's rows, by the text tower of that stage's own model."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from reelcache.extract.extractors.text.encoder import misfit
+from reelcache.extract.stages import resolve_stages
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.rows import Array
+from reelcache.features.store import StageRecord
+from reelcache.features.weights.library import Library
+from reelcache.features.weights.text_models import locate_text_model
+from reelcache.pipelines.extraction.plan import recorded_revisions
+
+_EMBEDDING = ("appearance", "image", "audio")  # the extractors whose rows are a model's own vectors
+
+
+def has_text_tower(record: StageRecord) -> bool:
+    if record.identity.get("extractor") not in _EMBEDDING or "source" in record.identity:
+        return False
+    if record.info.get("checked"):
+        return bool(record.info.get("text_tower")) and not record.info.get("random_weights")
+    # Version 0.1 recorded only the model's name. timm has its picture towers alone.
+    return bool(re.match("(?!timm/).*(clip|siglip|clap)", str(record.recipe.get("model")).lower()))
+
+
+def embed_texts(record: StageRecord, texts: Sequence[str]) -> Array:
+    """Unit vectors (N, D), whose cosines with the stage's "features" say how well they fit."""
+    name, model = record.recipe.get("extractor", "stage"), record.recipe.get("model")
+    if not (model and has_text_tower(record)):
+        raise UsageError(
+            f"These rows are not from a model that also reads text, as SigLIP, CLIP and CLAP do"
+            f"{f', but from {model}' if model else ''}. Extract --recipe modern, or use --like."
+        )
+    revisions = recorded_revisions([record])
+    stage = resolve_stages({name: record.recipe}, revisions, own_code=False)[name]
+    if record.fingerprint not in (stage.fingerprint, stage.info.get("corrects")):
+        raise UsageError(
+            f"The files of {model} are not those that the rows were extracted with. Restore them, "
+            "or extract again with --replace."
+        )
+    library = Library(name, revisions, may_download=True, own_code=False)
+    weights = locate_text_model(library, model, record.recipe.get("weights"), companions=())
+
+    import torch
+
+    from reelcache.extract.extractors.text.tower_network import build_text_tower
+
+    tower, vectors = build_text_tower(weights, torch.device("cpu")), []
+    for ids_L in tower.tokenize(list(texts)):
+        if failure := misfit(model, len(ids_L), tower.most_tokens):
+            raise UsageError(f"The text is too long: {failure.reason}.")
+        with torch.no_grad():
+            vectors.append(tower(torch.tensor(ids_L)[None])["projected"][0].numpy())
+    vectors_ND: Array = np.stack(vectors)
+    return vectors_ND / np.linalg.norm(vectors_ND, axis=1, keepdims=True)

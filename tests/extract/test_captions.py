@@ -1,0 +1,86 @@
+"""The `captions` stage, and texts in the space of a stage's rows."""
+
+import numpy as np
+import pytest
+import transformers as hf
+from PIL import Image
+
+from reelcache.extract.extractors.captions.writer import _without_loose_end
+from reelcache.extract.stages import resolve_stages
+from reelcache.features.captions import captions_from_row
+from reelcache.features.common.errors import UsageError
+from reelcache.pipelines.extraction.plan import stage_records
+from reelcache.pipelines.text_embedding import embed_texts, has_text_tower
+from tests.extract import models
+from tests.extract.seeded import item_of, pictures, row_of, run, write_media
+
+FRAMES = pictures(0)
+SHORT = {"most_tokens": 5, "longest_side": 96, "prompt": "what"}
+
+
+@pytest.fixture(scope="module")
+def video(tmp_path_factory):
+    return item_of(write_media(tmp_path_factory.mktemp("media") / "video.mkv", FRAMES))
+
+
+def own_caption(folder, frames, prompt=None):
+    processor = hf.AutoProcessor.from_pretrained(folder)
+    images = [Image.fromarray(FRAMES[frame]) for frame in frames]
+    inputs = processor(images=images, text=prompt, return_tensors="pt")
+    model = hf.AutoModelForImageTextToText.from_pretrained(folder)
+    ids = model.generate(**inputs, max_new_tokens=5)[
+        0, inputs.input_ids.shape[1] if prompt else 0 :
+    ]
+    return _without_loose_end(" ".join(processor.decode(ids, skip_special_tokens=True).split()))
+
+
+def test_each_stretch_gets_what_the_model_writes_for_its_frames_alone(video):
+    row = row_of("captions", video, model=models.llava(), count=2, stills=2, **SHORT)
+    texts = [own_caption(models.llava(), frames, "<i><i>what:") for frames in ([3, 9], [15, 21])]
+    assert captions_from_row(row) == [(texts[0], 0, 1.2), (texts[1], 1.2, 2.4)]
+
+
+def test_a_model_without_a_chat_template_gets_one_picture_and_no_prompt(video):
+    row = row_of("captions", video, model=models.blip(), count=1, **SHORT)
+    assert captions_from_row(row) == [(own_caption(models.blip(), [12]), None, None)]
+    with pytest.raises(UsageError, match="stills=1"):
+        row_of("captions", video, model=models.blip(), stills=2)
+
+
+def test_a_picture_gets_one_caption_also_in_half_precision(tmp_path, gpu):
+    picture = item_of(write_media(tmp_path / "one.mkv", FRAMES[:1]))
+    rows = run({"captions": {"model": models.llava(), **SHORT}}, [picture], device=gpu)
+    assert len(captions_from_row(rows[picture.id, "captions"])) == 1
+
+
+def test_a_sentence_that_was_cut_off_is_dropped():
+    assert _without_loose_end("A dog runs. It is 2.5 m from the") == "A dog runs."
+    assert _without_loose_end("a dog runs") == "a dog runs"
+
+
+def record_of(extractor, model):
+    return stage_records(resolve_stages({extractor: {"model": model}}))[extractor]
+
+
+@pytest.mark.parametrize("name", ["clip", "siglip"])
+def test_texts_score_a_row_as_the_whole_model_scores_its_picture(name, video):
+    folder, texts = getattr(models, name)(), ["the dog", "a ball"]
+    row = row_of("image", video, model=folder, fit="squash")["features"].astype(np.float32)
+    padding = {"padding": "max_length", "max_length": 16} if name == "siglip" else {"padding": True}
+    ids = hf.AutoTokenizer.from_pretrained(folder)(texts, return_tensors="pt", **padding).input_ids
+    size = {"height": 32, "width": 32}
+    pixels = hf.AutoImageProcessor.from_pretrained(folder)(
+        FRAMES[12], size=size, return_tensors="pt"
+    )
+    own = hf.AutoModel.from_pretrained(folder).requires_grad_(False)(input_ids=ids, **pixels)
+    cosines = embed_texts(record_of("image", folder), texts) @ row / np.linalg.norm(row)
+    np.testing.assert_allclose(cosines, own.text_embeds @ own.image_embeds[0], atol=0.005)
+
+
+def test_only_a_models_own_vectors_can_be_searched_by_text():
+    for extractor, model in [("appearance", models.vit()), ("differences", models.clip())]:
+        assert not has_text_tower(record_of(extractor, model))
+        with pytest.raises(UsageError, match="also reads text"):
+            embed_texts(record_of(extractor, model), ["a dog"])
+    with pytest.raises(UsageError, match="too long"):
+        embed_texts(record_of("appearance", models.siglip()), ["dog " * 20])
