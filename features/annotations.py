@@ -17,6 +17,8 @@ class Media(NamedTuple):
     path: str = ""  # relative to the folder of videos, with forward slashes
     box: Box | None = None  # the annotated object, on the middle frame
     labels: tuple[str, ...] = ()  # PACS: the object's materials, in the published order
+    start: float | None = None  # a segment's edges, in seconds from the start of the file
+    end: float | None = None
 
 
 class Text(NamedTuple):

@@ -6,11 +6,12 @@ from typing import Any
 
 from reelcache.features.annotations import Annotations, Question
 from reelcache.features.common.errors import UsageError, unknown
+from reelcache.features.common.folders import user_path
 from reelcache.features.common.progress import notify
-from reelcache.features.datasets import dataset_kind, read_questions, task_of
+from reelcache.features.datasets import dataset_kind, read_annotations, split_by_content, task_of
 from reelcache.features.datasets.splitting import SPLIT_NAMES
 from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
-from reelcache.features.tasks.predictions import read_predictions
+from reelcache.features.tasks.predictions import read_named_predictions, read_predictions
 
 
 def score(
@@ -19,34 +20,58 @@ def score(
     *,
     split: str | None = None,
     labels: str | Path | None = None,
+    videos: str | Path | None = None,
+    columns: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     """Accuracy in percent on `split`: by default val, or the one split that the file answers."""
-    found = read_questions(source, labels, only=split or "val")
-    kind = found.annotations.kind
-    if not task_of(kind).target:
+    written = read_annotations(source, labels, columns, only=split or "val")
+    kind, path = written.annotations.kind, user_path(predictions)
+    task = task_of(kind)
+    if not task.target:
         raise UsageError(f"{source} holds media and no questions, so there is nothing to score.")
-    chosen = read_predictions(kind, Path(predictions))
-    if not chosen or not chosen.keys() <= found.annotations.questions.keys():
-        found = read_questions(source, labels)
-    annotations = found.annotations
-    known = [annotations.questions[id] for id in chosen if id in annotations.questions]
-    split = _choose_split(annotations, known, split)
-    questions = _asked(annotations, known, split)
+    names = read_named_predictions(kind, path) if task.target == "class" else {}
+    chosen = {} if task.target == "class" else read_predictions(kind, path)
+    answered = {*names, *chosen}
+    if not answered or not answered <= written.annotations.questions.keys():
+        written = read_annotations(source, labels, columns)
+    found = split_by_content(written, videos)
+    known = [q for q in written.annotations.questions.values() if q.id in answered]
+    if split is None and _was_split_otherwise(known, found.annotations):
+        split, questions, notes = "answered", known, written.notes
+        notify(f"{source} names no splits, so the {len(known):,} answered questions are scored.")
+    else:
+        placed = [q for q in found.annotations.questions.values() if q.id in answered]
+        split, notes = _choose_split(found.annotations, placed, split), found.notes
+        questions = _asked(found.annotations, placed, split)
+
+    classes = sorted({*task.classes(questions), *names.values()})
+    places = {name: place for place, name in enumerate(classes)}
+    chosen |= {id: places[name] for id, name in names.items()}
+    questions = task.numbered(questions, classes)
     if all(question.answer is None for question in questions):
         hint = " Give a label file with --labels." * dataset_kind(kind).takes_labels
         raise UsageError(f"These {split} questions of {source} have no labels to score by.{hint}")
-    _check_range(Path(predictions), questions, chosen)
-
-    other_splits = {question.id for question in known if question.split != split}
-    chosen = {id: choice for id, choice in chosen.items() if id not in other_splits}
+    if not classes:
+        _check_range(path, questions, chosen)
+    others = {question.id for question in known} - {question.id for question in questions}
+    chosen = {id: choice for id, choice in chosen.items() if id not in others}
     try:
-        result = score_predictions(kind, questions, chosen)
+        result = score_predictions(kind, questions, chosen, classes)
     except UsageError as error:
         raise UsageError(f"{predictions}, on the {split} split: {error}") from None
-    for note in found.notes:
+    result.pop("unseen_answers", None)  # only a run knows which answers it could give
+    for note in notes:
         notify(note)
     interval = bootstrap_interval(kind, questions, chosen)
     return {**result, "interval": list(interval), "split": split}
+
+
+def _was_split_otherwise(answered: list[Question], annotations: Annotations) -> bool:
+    """A split that we make depends on the videos and on the other rows, which may have changed."""
+    if any(question.split for question in answered):
+        return False
+    ids, val = {q.id for q in answered}, {q.id for q in annotations.split("val")}
+    return bool(ids - val and val - ids) and ids != {q.id for q in annotations.split("train")}
 
 
 def _choose_split(annotations: Annotations, answered: list[Question], named: str | None) -> str:

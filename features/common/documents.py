@@ -37,13 +37,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_bytes(path), str(path))
 
 
-def parse_json(data: bytes, origin: str) -> dict[str, Any]:
+def load_json(data: bytes | str, origin: str) -> Any:
     try:
-        document = json.loads(data, object_pairs_hook=_without_repeats)
+        return json.loads(data, object_pairs_hook=_without_repeats)
     except UnicodeDecodeError:
         raise UsageError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{origin} is not valid JSON: {error}.") from None
+
+
+def parse_json(data: bytes, origin: str) -> dict[str, Any]:
+    document = load_json(data, origin)
     if not isinstance(document, dict):
         raise UsageError(f"{origin} must hold one JSON object, {{...}}, at its top level.")
     return document

@@ -44,7 +44,7 @@ def parse_assignments(assignments: Iterable[str], option: str = "--set") -> dict
         key, equals, text = (word.strip() for word in assignment.partition("="))
         if not (key and equals):
             raise UsageError(f"{option} takes key=value, not {assignment!r}.")
-        structured = text == "null" or text.startswith(("[", "{"))
+        structured = option == "--set" and (text == "null" or text.startswith(("[", "{")))
         values[key] = _load(text, f"{option} {key}") if structured else text
     return values
 
@@ -71,7 +71,7 @@ class _Loader(yaml.SafeLoader):
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         """YAML 1.1 would make a date of 2024-01-31, and other numbers of 2024_01, 010 and 1:30."""
-        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        tag = super().resolve(kind, value, implicit)
         is_converted = tag.endswith((":int", ":float", ":timestamp"))
         return self.DEFAULT_SCALAR_TAG if is_converted and not _NUMBER.fullmatch(value) else tag
 

@@ -3,23 +3,27 @@
 Each published dataset has one file, and only this one lists them.
 """
 
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from reelcache.features.annotations import Kind, Source
 from reelcache.features.common.digests import remembered_digests
 from reelcache.features.common.errors import UsageError, some
-from reelcache.features.datasets import own
+from reelcache.features.common.folders import user_path
+from reelcache.features.datasets import files, own
+from reelcache.features.datasets.activitynet_qa import ACTIVITYNET_QA
 from reelcache.features.datasets.causal_vidqa import CAUSAL_VIDQA
 from reelcache.features.datasets.interface import DatasetKind, Request
 from reelcache.features.datasets.nextqa import NEXTQA
 from reelcache.features.datasets.pacs import PACS
 from reelcache.features.datasets.splitting import split_notes, with_splits
 from reelcache.features.tasks import TASKS
+from reelcache.features.tasks.headings import mapped_columns
 from reelcache.features.tasks.interface import Task
 
-_PUBLISHED = (PACS, CAUSAL_VIDQA, NEXTQA)
+_PUBLISHED = (PACS, CAUSAL_VIDQA, ACTIVITYNET_QA, NEXTQA)
 _KINDS = {kind.name: kind for kind in (*_PUBLISHED, *map(DatasetKind, TASKS, TASKS.values()))}
 
 
@@ -38,9 +42,18 @@ def read_source(
     videos: str | Path | None = None,
     labels: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
+    *,
+    needs_answers: bool = True,
 ) -> Source:
-    """The annotations at `path`, with the media files found below it or below `videos`."""
-    source = _with_files(read_annotations(path, labels, columns), videos)
+    """The annotations at `path`, with the media files found below it or below `videos`.
+
+    `columns` gives a table's own heading for some of our columns.
+    """
+    source = _with_files(
+        read_annotations(path, labels, columns, needs_answers=needs_answers), videos
+    )
+    if any(item.start is not None for item in source.annotations.media.values()):
+        raise UsageError(f"{path} has start and end, and segments cannot be extracted.")
     return replace(source, annotations=with_splits(source.annotations, {}))
 
 
@@ -81,24 +94,38 @@ def read_annotations(
     labels: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
     only: str | None = None,
+    *,
+    needs_answers: bool = True,
+    spare_columns: Collection[str] = (),
 ) -> Source:
-    """What the source says, without looking for the media files that it names."""
-    path = Path(path).absolute()
-    if not path.exists():
+    """What the source says, without looking for the media files that it names.
+
+    Each of `columns` must fit one of its tables, except the `spare_columns`.
+    """
+    columns = {ours: str(theirs) for ours, theirs in (columns or {}).items()}
+    path = user_path(path).absolute()
+    if not os.path.exists(path):  # noqa: PTH110 (Path raises for long names)
         raise UsageError(f"There is no file or folder {path}.")
-    request = Request(path, None if labels is None else Path(labels), columns or {}, only)
+    request = Request(path, None if labels is None else Path(labels), columns, only, needs_answers)
     source = next(filter(None, (kind.read(request) for kind in _PUBLISHED)), None)
     if labels is not None and not (source and dataset_kind(source.annotations.kind).takes_labels):
         takers = " or ".join(kind.title for kind in _PUBLISHED if kind.takes_labels)
         raise UsageError(f"--labels is for {takers}'s test labels, and {path} is not {takers}.")
-    return source or own.read(request)
+    source = source or own.read(request)
+    headers = [table.header for table in request.tables.values()]
+    fitting = {ours for header in headers for ours in mapped_columns(header, columns)}
+    for ours in sorted(columns.keys() - {*fitting, *spare_columns}):
+        have = f"Its headings: {some(headers[0], 20)}." if headers else "It is no table."
+        raise UsageError(f"--column {ours}={columns[ours]} names no heading of {path}. {have}")
+    return source
 
 
 def _with_files(source: Source, videos: str | Path | None) -> Source:
-    if videos is not None:
-        if source.files:
-            raise UsageError(f"{source.videos} holds the media itself, so --videos has no use.")
-        if not Path(videos).is_dir():
-            raise UsageError(f"--videos {videos} is not a folder.")
-        source = replace(source, videos=Path(videos).absolute())
-    return source if source.files else dataset_kind(source.annotations.kind).find_files(source)
+    find_files = dataset_kind(source.annotations.kind).find_files
+    if videos is None:
+        return source if source.files else find_files(source)
+    if source.files:
+        raise UsageError(f"{source.videos} holds the media itself, so --videos has no use.")
+    if not user_path(videos).is_dir():
+        raise UsageError(f"--videos {videos} is not a folder.")
+    return files.find_bare_names(find_files(replace(source, videos=user_path(videos).absolute())))

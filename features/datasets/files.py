@@ -1,13 +1,14 @@
-"""Finds media files: all those of a folder, or those that annotations name."""
+"""Lists the media files of a folder, and finds those that annotations name."""
 
+import errno
 import os
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from reelcache.features.annotations import Annotations, Media, MediaFiles, Source
+from reelcache.features.annotations import Media, MediaFiles, Source
 from reelcache.features.common.documents import loose
 from reelcache.features.common.errors import UsageError, some
 
@@ -38,6 +39,10 @@ def is_media(name: str) -> bool:
     return _extension(name) in _MEDIA_EXTENSIONS
 
 
+def is_picture(name: str) -> bool:
+    return _extension(name) in IMAGE_EXTENSIONS
+
+
 def without_extension(name: str) -> str:
     """Only a media extension is taken off: `take.2` stays whole."""
     return name[: name.rfind(".")] if is_media(name) else name
@@ -50,12 +55,14 @@ def names(folder: Path) -> list[str]:
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:
+            return []
         raise UsageError(f"Cannot list {folder}: {error.strerror}.") from None
 
 
 def frame_files(folder: Path) -> list[Path]:
     """The pictures in a folder of frames, in natural order: frame2 before frame10."""
-    pictures = [n for n in names(folder) if n[0] != "." and _extension(n) in IMAGE_EXTENSIONS]
+    pictures = [n for n in names(folder) if n[0] != "." and is_picture(n)]
     return [folder / name for name in sorted(pictures, key=_natural)]
 
 
@@ -65,7 +72,7 @@ def _natural(name: str) -> list[int | str]:
 
 
 @dataclass
-class _Listing:
+class Listing:
     """Paths relative to the root, with forward slashes."""
 
     media: list[str] = field(default_factory=list)
@@ -73,9 +80,9 @@ class _Listing:
     unreadable: list[str] = field(default_factory=list)
 
 
-def _walk(root: Path) -> _Listing:
+def walk(root: Path) -> Listing:
     """Links to folders are followed last, and only to folders not yet seen, so cycles end."""
-    listing = _Listing()
+    listing = Listing()
     seen: set[str] = set()
     waiting = deque([""])
     while waiting:
@@ -110,52 +117,38 @@ def _file_or_dead(entry: os.DirEntry[str]) -> bool:
     return Path(entry).is_file() or not Path(entry).exists()
 
 
-def read_media_folder(root: Path, remarks: tuple[str, ...] = ()) -> Source:
-    listing = _walk(root)
-    if not listing.media:
-        tables = [name for name in listing.others if _extension(name) in (".csv", ".tsv")]
-        hint = f" For a file of questions, give its path: {root / tables[0]}." if tables else ""
-        raise UsageError(
-            remarks[0]
-            if remarks
-            else f"{root} holds no media files and no annotations that are known here.{hint}"
-        )
-    notes = [f"{remark} The folder is read as media without questions." for remark in remarks]
-    if listing.others:
-        notes.append(f"Not media by their extensions, and skipped: {some(listing.others, 3)}.")
-    if listing.unreadable:
-        notes.append(f"These folders cannot be read, and are skipped: {some(listing.unreadable)}.")
-    return _media_source(root, listing.media, tuple(notes))
-
-
-def read_media_file(path: Path) -> Source:
-    return _media_source(path.parent, [path.name], ())
-
-
-def _media_source(root: Path, paths: Iterable[str], notes: tuple[str, ...]) -> Source:
-    media, files = {}, {}
-    for path in paths:
-        # An id must be text, so the bytes of a name that is not UTF-8 are spelled out.
-        id = path if path.isascii() else os.fsencode(path).decode(errors="backslashreplace")
-        if id in media:
-            raise UsageError(f"Two files in {root} would both have the id {id}. Rename one.")
-        media[id] = Media(id, path)
-        files[id] = MediaFiles(root / path)
-    return Source(Annotations("media", media), files, root, notes)
-
-
 def find_by_id(source: Source) -> Source:
     """Find `<id>.mp4`, or another video with that stem, anywhere below the folder of videos."""
-    by_stem = defaultdict(list)
-    for path in _walk(source.videos).media:
-        if _extension(path) in VIDEO_EXTENSIONS:
-            by_stem[without_extension(path.rpartition("/")[2])].append(path)
+    by_stem = _by_stem(source.videos, VIDEO_EXTENSIONS)
     found = {
         id: _likeliest(source, media, by_stem[id])
         for id, media in source.annotations.media.items()
         if id in by_stem
     }
     return with_paths(source, found)
+
+
+def find_bare_names(source: Source) -> Source:
+    """Look in every folder for what is still missing and was named without folder or extension."""
+    media = source.annotations.media
+    bare = [
+        id for id, item in media.items() if id not in source.files and not {*"./"} & {*item.path}
+    ]
+    by_stem = _by_stem(source.videos, _MEDIA_EXTENSIONS) if bare else {}
+    found = {
+        id: _only(source, media[id], by_stem[media[id].path])
+        for id in bare
+        if media[id].path in by_stem
+    }
+    return with_paths(source, found)
+
+
+def _by_stem(root: Path, extensions: frozenset[str]) -> dict[str, list[str]]:
+    by_stem = defaultdict(list)
+    for path in walk(root).media:
+        if _extension(path) in extensions:
+            by_stem[without_extension(path.rpartition("/")[2])].append(path)
+    return by_stem
 
 
 def _likeliest(source: Source, media: Media, paths: list[str]) -> str:
@@ -172,14 +165,14 @@ def _likeliest(source: Source, media: Media, paths: list[str]) -> str:
 
 
 def find_by_path(source: Source) -> Source:
-    """Find each path as written, or else with its extension left out or in another case.
+    """Find each path as written, with its extension left out or in another case, or as frames.
 
     A file that was written on Windows or macOS may differ from the disk in case and accents.
     """
     folders: dict[str, Mapping[str, list[str]]] = {}
     found = {}
     for id, media in source.annotations.media.items():
-        if (source.videos / media.path).is_file():
+        if os.path.isfile(source.videos / media.path):  # noqa: PTH113 (Path raises for long names)
             found[id] = media.path
             continue
         folder, slash, name = media.path.rpartition("/")
@@ -187,6 +180,8 @@ def find_by_path(source: Source) -> Source:
             folders[folder] = _by_loose_name(source.videos / (folder + slash))
         if matches := folders[folder].get(loose(name)):
             found[id] = _only(source, media, [folder + slash + match for match in matches])
+        elif frame_files(source.videos / media.path):
+            found[id] = media.path
     return with_paths(source, found)
 
 
@@ -213,5 +208,5 @@ def with_paths(source: Source, found: Mapping[str, str]) -> Source:
         id: item._replace(path=found[id]) if id in found else item
         for id, item in source.annotations.media.items()
     }
-    files = {id: MediaFiles(source.videos / path) for id, path in found.items()}
+    files = {**source.files, **{id: MediaFiles(source.videos / path) for id, path in found.items()}}
     return replace(source, annotations=replace(source.annotations, media=media), files=files)

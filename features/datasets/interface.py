@@ -24,13 +24,14 @@ class Request:
     labels: Path | None = None
     columns: Mapping[str, str] = field(default_factory=dict)  # ours -> the table's heading
     only: str | None = None  # a large dataset may leave its other splits unread
-    _tables: dict[Path, Table] = field(default_factory=dict)
+    needs_answers: bool = True
+    tables: dict[Path, Table] = field(default_factory=dict)
 
     def table(self, path: Path) -> Table:
         """Read once, however many kinds look at it."""
-        if path not in self._tables:
-            self._tables[path] = read_table(path)
-        return self._tables[path]
+        if path not in self.tables:
+            self.tables[path] = read_table(path, self.columns)
+        return self.tables[path]
 
 
 class Unit(NamedTuple):

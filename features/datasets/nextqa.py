@@ -7,13 +7,14 @@ from typing import Any
 
 from reelcache.features.annotations import Annotations, Media, Question, Source
 from reelcache.features.common.documents import read_json, whole_number
-from reelcache.features.datasets.files import find_by_id, is_media
+from reelcache.features.datasets.files import find_by_id, is_media, is_picture
 from reelcache.features.datasets.interface import DatasetKind, Request, Unit
-from reelcache.features.datasets.own import split_files
-from reelcache.features.datasets.splitting import given_splits, split_in_name
+from reelcache.features.datasets.splitting import given_splits, split_files, split_in_name
 from reelcache.features.tasks import TASKS
 from reelcache.features.tasks.answers import read_answers, repeated_answer_notes
-from reelcache.features.tasks.table import NoHeaderError, Record, Table
+from reelcache.features.tasks.headings import plain_heading
+from reelcache.features.tasks.table import Record, Table
+from reelcache.features.tasks.table_files import NoHeaderError
 
 _TYPES = ("CW", "CH", "TN", "TP", "TC", "DC", "DL", "DO")
 _FAMILIES = {"C": "causal", "T": "temporal", "D": "descriptive"}
@@ -31,7 +32,7 @@ class _NextQA(DatasetKind):
             paths = next(filter(None, map(split_files, folders)), [])
             paths = [file for file in paths if file.stem == request.only] or paths
         else:
-            paths = [] if is_media(path.name) else [path]
+            paths = [] if is_media(path.name) or is_picture(path.name) else [path]
         try:
             if not (paths and all(_recognises(request.table(file)) for file in paths)):
                 return None
@@ -69,11 +70,16 @@ NEXTQA = _NextQA(
 
 def _recognises(table: Table) -> bool:
     """NExT-QA has one's own columns too, but names videos by id and has its own types."""
-    if not {"qid", "type"} <= table.columns or "video2" in table.columns:
+    columns = table.columns.keys()
+    if not (table.has_choices and columns >= {"qid", "type"}) or columns & {
+        "video2",
+        "start",
+        "end",
+    }:
         return False
     if any(is_media(record.cells["video"]) for record in table.records):
         return False
-    return "framecount" in table.columns or all(
+    return "framecount" in map(plain_heading, table.header) or all(
         record.cells["type"].upper() in _TYPES and len(record.choices) == _CHOICES
         for record in table.records
     )
@@ -99,7 +105,10 @@ def _read(tables: Sequence[Table], root: Path) -> Source:
                 raise table.error(record, f"question {id} is also in {places[id]}. Keep one.")
             places[id] = f"{origin}, row {record.line}"
             text, type = record.cells["question"], record.cells["type"].upper()
-            questions[id] = Question(id, split, text, video, record.choices, answer, type, origin)
+            group = record.cells.get("group", "")
+            questions[id] = Question(
+                id, split, text, video, record.choices, answer, type, origin, group
+            )
     map_file = tables[0].path.with_name(_MAP)
     paths = read_json(map_file) if map_file.exists() else {}
     ids = dict.fromkeys(question.media[0] for question in questions.values())

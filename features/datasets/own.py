@@ -1,6 +1,5 @@
-"""One's own questions: multiple choice on a video, or which of two objects."""
+"""One's own data: a table, a folder with a table for each split, or media files alone."""
 
-import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,111 +8,115 @@ from typing import NamedTuple
 from reelcache.features.annotations import Annotations, Box, Media, Question, Source
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.hashing import digest_json
-from reelcache.features.datasets import files
+from reelcache.features.datasets import files, media_folder
 from reelcache.features.datasets.boxes import fit_boxes, parse_box
 from reelcache.features.datasets.interface import Request
-from reelcache.features.datasets.splitting import file_split_of, given_splits
-from reelcache.features.tasks import TASKS
-from reelcache.features.tasks.answers import repeated_answer_notes
+from reelcache.features.datasets.splitting import file_split_of, given_splits, split_files
+from reelcache.features.tasks import task_of_table
 from reelcache.features.tasks.interface import Target, Task
-from reelcache.features.tasks.table import ANSWER_COLUMNS, NoHeaderError, Record, Table
-
-_SPLIT_FILES = {"train.csv", "val.csv", "valid.csv", "validation.csv", "test.csv"}
-
-
-class _Object(NamedTuple):
-    path: str
-    box: Box | None
+from reelcache.features.tasks.table import Record, Table
+from reelcache.features.tasks.table_files import NoHeaderError
 
 
 class _Entry(NamedTuple):
     table: Table
     record: Record
-    objects: tuple[_Object, ...]
+    objects: tuple[Media, ...]  # without ids
     split: str
     target: Target
+
+    @property
+    def place(self) -> str:
+        return f"{self.table.path.name}, row {self.record.line}"
 
 
 def read(request: Request) -> Source:
     path = request.path
     if not path.is_dir():
-        if files.is_media(path.name):
-            return files.read_media_file(path)
-        return _read_tables([request.table(path)], path.parent)
+        if files.is_media(path.name) or files.is_picture(path.name):
+            return media_folder.read_files(path.parent, [path.name])
+        return _read_tables([request.table(path)], path.parent, request.needs_answers)
     tables, refusals = [], []
     for file in split_files(path):
         try:
             tables.append(request.table(file))
         except NoHeaderError as refusal:
             refusals.append(refusal)
-    if not tables:  # a media folder may well carry a train.csv of something else
-        return files.read_media_folder(path, remarks=tuple(map(str, refusals)))
+    # A media folder may well carry a train.csv of something else.
+    if not any(table.columns.keys() & {"question", "label"} for table in tables):
+        return media_folder.read_folder(path, list(map(str, refusals)))
     if refusals:
         raise refusals[0]
-    return _read_tables(tables, path)
+    return _read_tables(tables, path, request.needs_answers)
 
 
-def split_files(folder: Path) -> list[Path]:
-    found = [folder / name for name in files.names(folder) if name.lower() in _SPLIT_FILES]
-    return sorted(found, key=lambda file: (file.stem.lower() == "test", file.name.lower()))
-
-
-def _task(table: Table) -> Task:
-    return next(task for task in TASKS.values() if task.recognises(table))
-
-
-def _read_tables(tables: Sequence[Table], root: Path) -> Source:
-    task = _task(tables[0])
+def _read_tables(tables: Sequence[Table], root: Path, needs_answers: bool) -> Source:
+    task = task_of_table(tables[0])
     entries: list[_Entry] = []
     notes = []
     for table in tables:
         file_split = file_split_of(table.path)
-        _check(table, task, file_split)
+        _check(table, task, needs_answers and file_split != "test")
         objects = [tuple(_objects(table, record)) for record in table.records]
-        splits = given_splits(table, file_split)
-        targets = task.read(table)
-        notes += repeated_answer_notes(table, [t.answer for t in targets])
-        entries += [
-            _Entry(table, record, row, split, target)
-            for record, row, split, target in zip(
-                table.records, objects, splits, targets, strict=True
-            )
-        ]
+        splits, targets = given_splits(table, file_split), task.read(table)
+        entries += map(_Entry, [table] * len(splits), table.records, objects, splits, targets)
+        notes += task.notes(table, targets)
+        if unused := table.unused("caption", *["label"] * task.has_text):
+            notes.append(f"{table.path.name}: these columns are not used: {some(unused, 20)}.")
 
     media_ids = _media_ids(entries)
-    media, box_notes = fit_boxes({id: Media(id, *item) for item, id in media_ids.items()})
-    questions = {
-        id: Question(
-            id,
+    media, box_notes = fit_boxes({id: item._replace(id=id) for item, id in media_ids.items()})
+    if not (task.target or any(e.split or e.record.cells.get("group") for e in entries)):
+        entries = []  # there is nothing to say of these media
+    rows = [
+        Question(
+            entry.record.cells.get("qid", ""),
             entry.split,
-            entry.record.cells["question"],
+            entry.record.cells.get("question", ""),
             tuple(media_ids[item] for item in entry.objects),
-            entry.target.choices,
-            entry.target.answer,
-            entry.record.cells.get("type", ""),
-            entry.table.path.name,
-            entry.record.cells.get("group", ""),
+            type=entry.record.cells.get("type", ""),
+            origin=entry.table.path.name,
+            group=entry.record.cells.get("group", ""),
+            **entry.target._asdict(),
         )
-        for id, entry in zip(_question_ids(entries), entries, strict=True)
-    }
-    annotations = Annotations(task.name, media, questions)
-    return Source(annotations, {}, root, (*notes, *box_notes, *_remarks(entries)))
+        for entry in entries
+    ]
+    ids = _question_ids(entries) if task.has_text else _item_ids(entries, rows)
+    questions = {id: row._replace(id=id) for id, row in zip(ids, rows, strict=True)}
+    if len(questions) < len(rows):
+        notes.append(f"{len(rows) - len(questions):,} rows repeat an earlier one, and count once.")
+    unlabelled = [e.place for e in entries if e.target[1:] == (None, "") and e.split != "test"]
+    if unlabelled and task.target and needs_answers:
+        notes.append(f"Rows without an answer ({len(unlabelled):,}): {some(unlabelled)}.")
+    return Source(Annotations(task.name, media, questions), {}, root, (*notes, *box_notes))
 
 
-def _check(table: Table, task: Task, file_split: str | None) -> None:
-    if _task(table) is not task:
-        raise UsageError(f"Either every file beside {table.path} has a video2 column, or none.")
-    if table.columns.isdisjoint(ANSWER_COLUMNS) and file_split != "test":
-        raise UsageError(f"{table.path} has no answer column. Add one; its cells may be empty.")
+def _check(table: Table, task: Task, needs_answers: bool) -> None:
+    if (
+        needs_answers
+        and task.answer_columns
+        and table.columns.keys().isdisjoint(task.answer_columns)
+    ):
+        name = task.answer_columns[0]
+        raise UsageError(
+            f"{table.path} has no {name} column. Name it with --column {name}=HEADING, or add one; "
+            "its cells may be empty."
+        )
+    own = task_of_table(table)
+    if own is not task and (own.target or task.has_text):
+        raise UsageError(
+            f"{table.path} holds {own.description}, and the file beside it {task.description}. "
+            "Give them the same columns."
+        )
 
 
-def _objects(table: Table, record: Record) -> Iterator[_Object]:
-    for suffix in ("", "2"):
-        if written := record.cells.get(f"video{suffix}"):
-            if "\0" in written:
-                raise table.error(record, f"its video{suffix} holds a zero byte.")
-            path = posixpath.normpath(written.replace("\\", "/"))
-            yield _Object(path, _box(table, record, f"box{suffix}"))
+def _objects(table: Table, record: Record) -> Iterator[Media]:
+    for suffix in ("", "2") if "video2" in table.columns else ("",):
+        has_own_times = "start2" in table.columns or "end2" in table.columns
+        start, end = table.span(record, suffix if has_own_times else "")
+        start = (start or 0.0) if start or end else None  # from 0 to the end is the whole video
+        box = _box(table, record, f"box{suffix}")
+        yield Media("", table.video(record, f"video{suffix}"), box, start=start, end=end)
 
 
 def _box(table: Table, record: Record, column: str) -> Box | None:
@@ -128,16 +131,35 @@ def _box(table: Table, record: Record, column: str) -> Box | None:
     )
 
 
-def _media_ids(entries: Sequence[_Entry]) -> dict[_Object, str]:
-    """A video's path, followed by the box if the video shows several objects."""
-    objects = dict.fromkeys(item for entry in entries for item in entry.objects)
-    per_path = Counter(item.path for item in objects)
+def _clip_id(item: Media) -> str:
+    """The path, with a segment's times as a browser takes them."""
+    times = ",".join(f"{time:.15g}" for time in (item.start, item.end) if time is not None)
+    return f"{item.path}#t={times}" if times else item.path
+
+
+def _media_ids(entries: Sequence[_Entry]) -> dict[Media, str]:
+    """A clip's id, followed by the box if the clip shows several objects."""
+    clips = {item: _clip_id(item) for entry in entries for item in entry.objects}
+    counts = Counter(clips.values())
     return {
-        item: f"{item.path}@{','.join(map(str, item.box))}"
-        if item.box and per_path[item.path] > 1
-        else item.path
-        for item in objects
+        item: f"{clip}@{','.join(map(str, item.box))}" if item.box and counts[clip] > 1 else clip
+        for item, clip in clips.items()
     }
+
+
+def _item_ids(entries: Sequence[_Entry], rows: Sequence[Question]) -> list[str]:
+    """Where nothing is asked in words, a row goes by its qid or else by its item's id."""
+    ids = [row.id or row.media[0] for row in rows]
+    firsts: dict[str, int] = {}
+    for index, (id, entry) in enumerate(zip(ids, entries, strict=True)):
+        first = firsts.setdefault(id, index)
+        if rows[first] != rows[index]:
+            raise entry.table.error(
+                entry.record,
+                f"{id} is also in {entries[first].place}, with other cells. An item has one label "
+                "and one split: keep one row, or give each its own start and end.",
+            )
+    return ids
 
 
 def _question_ids(entries: Sequence[_Entry]) -> list[str]:
@@ -147,12 +169,13 @@ def _question_ids(entries: Sequence[_Entry]) -> list[str]:
     qids_are_unique = len(set(given)) == len(given)
     rows_of = defaultdict(list)
     for row, (qid, entry) in enumerate(zip(qids, entries, strict=True)):
-        paths = [item.path for item in entry.objects]
+        clips = list(map(_clip_id, entry.objects))
         if not qid:
-            content = [entry.objects, entry.record.cells["question"], entry.record.choices]
-            rows_of[f"{paths[0]}_{digest_json(content)[:10]}"].append(row)
+            objects = [(clip, item.box) for clip, item in zip(clips, entry.objects, strict=True)]
+            content = [objects, entry.record.cells["question"], entry.record.choices]
+            rows_of[f"{clips[0]}_{digest_json(content)[:10]}"].append(row)
         else:
-            rows_of[qid if qids_are_unique else "_".join([*paths, qid])].append(row)
+            rows_of[qid if qids_are_unique else "_".join([*clips, qid])].append(row)
 
     ids = [""] * len(entries)
     for id, rows in rows_of.items():
@@ -160,20 +183,9 @@ def _question_ids(entries: Sequence[_Entry]) -> list[str]:
             first, second = entries[rows[0]], entries[rows[1]]
             raise second.table.error(
                 second.record,
-                f"its video and qid are those of {first.table.path.name}, row "
-                f"{first.record.line}. Give each question its own qid.",
+                f"its video and qid are those of {first.place}. Give each question its own qid.",
             )
         rows.sort(key=lambda row: (entries[row].split, sorted(entries[row].record.cells.items())))
         for copy, row in enumerate(rows, 1):
             ids[row] = id if copy == 1 else f"{id}-{copy}"
     return ids
-
-
-def _remarks(entries: Sequence[_Entry]) -> Iterator[str]:
-    unlabelled = [
-        f"{entry.table.path.name} row {entry.record.line}"
-        for entry in entries
-        if entry.target.answer is None and entry.split != "test"
-    ]
-    if unlabelled:
-        yield f"Questions without an answer ({len(unlabelled):,}): {some(unlabelled)}."

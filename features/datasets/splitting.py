@@ -14,6 +14,7 @@ from reelcache.features.common.errors import some
 from reelcache.features.common.hashing import DIGEST_LENGTH, digest_bytes
 from reelcache.features.datasets.files import names, without_extension
 from reelcache.features.tasks.table import Record, Table
+from reelcache.features.tasks.table_files import TABLE_SUFFIXES
 
 Digests: TypeAlias = Mapping[str, Mapping[str, str]]  # of an item's files, by its id and their role
 
@@ -22,6 +23,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+_FILE_STEMS = ("train", "val", "valid", "validation", "test")
 _VAL_SHARE = 0.2
 
 
@@ -30,6 +32,17 @@ def split_in_name(path: Path) -> str | None:
     words = re.findall("[a-z]+", path.stem.lower())
     named = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
     return named.pop() if len(named) == 1 else None
+
+
+def split_files(folder: Path) -> list[Path]:
+    """A folder's train.csv, val.csv and test.csv, or those in another format of tables."""
+    paths = [folder / name for name in names(folder) if name.lower().startswith(_FILE_STEMS)]
+    for suffix in TABLE_SUFFIXES:
+        if found := [
+            p for p in paths if p.name.lower().removesuffix(suffix) in _FILE_STEMS and p.suffix
+        ]:
+            return sorted(found, key=lambda file: (file.stem.lower() == "test", file.name.lower()))
+    return []
 
 
 def file_split_of(path: Path) -> str | None:

@@ -84,9 +84,19 @@ class Contents:
         }
         questions = {
             id: Question(
-                id, split, text, tuple(ids), tuple(choices), answer, type, origins.get(id, "")
+                id,
+                split,
+                text,
+                tuple(ids),
+                tuple(choices),
+                answer,
+                type,
+                origins.get(id, ""),
+                *rest,
             )
-            for id, (split, text, ids, choices, answer, type) in self.table(QUESTIONS).items()
+            for id, (split, text, ids, choices, answer, type, *rest) in self.table(
+                QUESTIONS
+            ).items()
         }
         return Annotations(self.kind, media, questions)
 
@@ -97,7 +107,15 @@ class Contents:
             MEDIA: {m.id: [list(m.box) if m.box else None, list(m.labels)] for m in media},
             PATHS: {m.id: m.path for m in media if m.path},
             QUESTIONS: {
-                q.id: [q.split, q.text, list(q.media), list(q.choices), q.answer, q.type]
+                q.id: [
+                    q.split,
+                    q.text,
+                    list(q.media),
+                    list(q.choices),
+                    q.answer,
+                    q.type,
+                    *(q[8:] if any(q[8:]) else ()),
+                ]
                 for q in questions
             },
             ORIGINS: {q.id: q.origin for q in questions if q.origin},

@@ -1,13 +1,25 @@
 """What is asked of a model, and how its answers are scored. Each task has one file."""
 
+from reelcache.features.common.errors import UsageError
 from reelcache.features.tasks.choices import Choices
 from reelcache.features.tasks.classification import Classification
 from reelcache.features.tasks.features_only import FeaturesOnly
 from reelcache.features.tasks.interface import Task
 from reelcache.features.tasks.open_answer import OpenAnswer
 from reelcache.features.tasks.pairs import Pairs
+from reelcache.features.tasks.table import Table
 
-# A table's task is the first that recognises it.
 TASKS: dict[str, Task] = {
     task.name: task for task in (Pairs(), Choices(), OpenAnswer(), Classification(), FeaturesOnly())
 }
+
+
+def task_of_table(table: Table) -> Task:
+    """The first task that recognises the columns."""
+    for task in TASKS.values():
+        if task.recognises(table):
+            return task
+    raise UsageError(
+        f"{table.path} has answers, choices or pairs, but no question column. Name it with "
+        "--column question=HEADING. For classes without questions, use --column label=HEADING."
+    )

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from reelcache.features.common.documents import loose, whole_number
 from reelcache.features.common.errors import UsageError, some
-from reelcache.features.tasks.table import ANSWER_COLUMNS, Record, Table
+from reelcache.features.tasks.headings import ANSWER_COLUMNS
+from reelcache.features.tasks.table import Record, Table
 
 _LETTER = re.compile(r"\(?([a-j])[.)]?", re.IGNORECASE)
 _HEADING = re.compile(r"a(\d+)", re.IGNORECASE)
@@ -188,3 +189,12 @@ def repeated_answer_notes(table: Table, answers: Sequence[int | None]) -> list[s
         f"{table.path.name}, row {some(rows)}: the answer's text is that of two choices. "
         "The first of them counts as right."
     ]
+
+
+def read_labels(table: Table, column: str) -> list[str]:
+    """A column of classes. Where all are whole numbers, 2.0 is 2, as pandas writes it for gaps."""
+    labels = [record.cells.get(column, "") for record in table.records]
+    numbers = {label: whole_number(label) for label in set(labels) - {""}}
+    if None in numbers.values():
+        return labels
+    return [label if label.isdecimal() or not label else str(numbers[label]) for label in labels]

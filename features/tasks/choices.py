@@ -1,6 +1,8 @@
 """Multiple choice: `video`, `question`, choices and `answer`."""
 
-from reelcache.features.tasks.answers import read_answers
+from collections.abc import Sequence
+
+from reelcache.features.tasks.answers import read_answers, repeated_answer_notes
 from reelcache.features.tasks.interface import Target, Task
 from reelcache.features.tasks.table import Table
 
@@ -11,13 +13,14 @@ class Choices(Task):
     target = "choice"
 
     def recognises(self, table: Table) -> bool:
-        return "question" in table.columns
+        return table.has_choices and "question" in table.columns
 
     def read(self, table: Table) -> list[Target]:
         for record in table.records:
             if len(record.choices) < 2:
-                raise table.error(
-                    record, "it needs two or more choices in the columns a0, a1, ..., or a video2."
-                )
+                raise table.error(record, "it needs two or more choices.")
         choices = (record.choices for record in table.records)
         return list(map(Target, choices, read_answers(table)))
+
+    def notes(self, table: Table, targets: Sequence[Target]) -> list[str]:
+        return repeated_answer_notes(table, [target.answer for target in targets])

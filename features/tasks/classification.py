@@ -2,9 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from reelcache.features.annotations import Question
+from reelcache.features.common.documents import loose
+from reelcache.features.common.errors import some
+from reelcache.features.tasks.answers import read_labels
 from reelcache.features.tasks.interface import Predictions, Target, Task
 from reelcache.features.tasks.table import Table
 
@@ -17,12 +21,19 @@ class Classification(Task):
     like = "media"
     has_text = False
     target = "class"
+    answer_columns = ("label",)
 
     def recognises(self, table: Table) -> bool:
-        return "label" in table.columns
+        return "label" in table.columns and "video2" not in table.columns
 
     def read(self, table: Table) -> list[Target]:
-        return [Target(label=record.cells["label"]) for record in table.records]
+        return [Target(label=label) for label in read_labels(table, "label")]
+
+    def notes(self, table: Table, targets: Sequence[Target]) -> list[str]:
+        labels = sorted({target.label for target in targets}, key=lambda name: (loose(name), name))
+        twins = [f"{a} and {b}" for a, b in pairwise(labels) if loose(a) == loose(b)]
+        note = f"{table.path.name}: labels that differ only in case are two classes: {some(twins)}."
+        return [note] * bool(twins)
 
     def figures(
         self, questions: Sequence[Question], predictions: Predictions, classes: Sequence[str]

@@ -1,5 +1,6 @@
 """Media without a target: features are extracted, and nothing is trained."""
 
+from reelcache.features.tasks.headings import ANSWER_COLUMNS
 from reelcache.features.tasks.interface import Target, Task
 from reelcache.features.tasks.table import Table
 
@@ -10,9 +11,10 @@ class FeaturesOnly(Task):
     has_text = False
     target = None
     loss = None
+    answer_columns = ()
 
     def recognises(self, table: Table) -> bool:
-        return True
+        return table.columns.keys().isdisjoint({"video2", "choices", *ANSWER_COLUMNS})
 
     def read(self, table: Table) -> list[Target]:
         return [Target()] * len(table.records)

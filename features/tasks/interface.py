@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from reelcache.features.annotations import Question
+from reelcache.features.tasks.headings import ANSWER_COLUMNS
 from reelcache.features.tasks.table import Table
 
 Predictions: TypeAlias = Mapping[str, int]  # by question id
@@ -25,6 +26,7 @@ class Task:
     like: str = ""  # a task whose stages in a recipe this one takes too
     videos = 1  # a question
     has_text = True
+    answer_columns: tuple[str, ...] = ANSWER_COLUMNS  # a labelled table has one of them
     target: Literal["choice", "video", "class"] | None  # what `Question.answer` indexes
     loss: Literal["cross_entropy"] | None = "cross_entropy"  # unless a model's settings say
 
@@ -34,6 +36,10 @@ class Task:
     def read(self, table: Table) -> list[Target]:
         """One for each record."""
         raise NotImplementedError
+
+    def notes(self, table: Table, targets: Sequence[Target]) -> list[str]:
+        """What the user should hear of what was read."""
+        return []
 
     def figures(
         self, questions: Sequence[Question], predictions: Predictions, classes: Sequence[str]

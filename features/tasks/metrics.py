@@ -52,7 +52,7 @@ def bootstrap_interval(
 ) -> tuple[float, float]:
     """The 95% interval of the accuracy, or of its lead in points over `baseline`.
 
-    Questions on one video or object pair are not independent, so those are resampled whole.
+    Questions on one video, object pair or group are not independent, so those are resampled whole.
     Several predictions, as from several seeds, are averaged.
     """
     runs, baseline_runs = _as_runs(predictions), _as_runs(baseline or [])
@@ -64,7 +64,7 @@ def bootstrap_interval(
     points_U = _points(units, runs) - (_points(units, baseline_runs) if baseline_runs else 0)
 
     # Clusters are numbered in sorted order, so that the order of the rows changes nothing.
-    names = ["\n".join(sorted(unit.questions[0].media)) for unit in units]
+    names = [_cluster(unit.questions[0]) for unit in units]
     numbers = {name: number for number, name in enumerate(sorted(set(names)))}
     cluster_U = np.array([numbers[name] for name in names])
     points_K, sizes_K = np.bincount(cluster_U, points_U), np.bincount(cluster_U)
@@ -73,6 +73,11 @@ def bootstrap_interval(
     means = [points_K[drawn_K].sum() / sizes_K[drawn_K].sum() for drawn_K in draws]
     low, high = np.percentile(means, [2.5, 97.5])
     return round(float(low), 2), round(float(high), 2)
+
+
+def _cluster(question: Question) -> str:
+    files = sorted(id.partition("#t=")[0] for id in question.media)
+    return f"\n{question.group}" if question.group else "\n".join(files)
 
 
 def _as_runs(predictions: Predictions | Sequence[Predictions]) -> Sequence[Predictions]:

@@ -12,7 +12,7 @@ class Pairs(Task):
     target = "video"
 
     def recognises(self, table: Table) -> bool:
-        return {"video2", "question"} <= table.columns
+        return {"video2", "question"} <= table.columns.keys()
 
     def read(self, table: Table) -> list[Target]:
         for record in table.records:

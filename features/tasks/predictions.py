@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from reelcache.features.annotations import Kind, Question
-from reelcache.features.common.documents import read_json, whole_number
+from reelcache.features.common.documents import plain_text, read_json, whole_number
 from reelcache.features.common.errors import Error, UsageError
 from reelcache.features.datasets import dataset_kind
 from reelcache.features.datasets.interface import best, flattened
@@ -49,6 +49,20 @@ def read_predictions(kind: Kind, path: Path) -> dict[str, int]:
                 '{"prediction": INDEX}, an index, or a list of one score per choice.'
             )
         predictions[id] = choice
+    return predictions
+
+
+def read_named_predictions(kind: Kind, path: Path) -> dict[str, str]:
+    """The chosen class or open answer by question id."""
+    predictions = {}
+    for id, entry in dataset_kind(kind).prediction_entries(path):
+        value = entry.get("prediction") if isinstance(entry, dict) else entry
+        if not isinstance(value, str) and whole_number(value) is None:
+            raise UsageError(
+                f"{path}: the entry for {id} is {json.dumps(entry)[:80]}. It must be the answer's "
+                'text, or {"prediction": TEXT}.'
+            )
+        predictions[id] = plain_text(value) if isinstance(value, str) else str(whole_number(value))
     return predictions
 
 

@@ -1,31 +1,25 @@
-"""A table of questions, as people and spreadsheets really save it."""
+"""A table about videos, as people, spreadsheets and benchmarks really save it."""
 
-import csv
-import io
+import ast
+import json
+import math
+import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from decimal import Decimal
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from reelcache.features.common.documents import plain_text, read_text
+from reelcache.features.common.documents import plain_text
 from reelcache.features.common.errors import UsageError, some
+from reelcache.features.tasks import headings
+from reelcache.features.tasks.table_files import NoHeaderError, open_sheet, row_error
 
-MAX_CHOICES = 10
-_MAX_BYTES = 2**30  # about six million questions
-_TITLE_LINES = 50
-_DELIMITERS = ",;\t|"
-_CHOICE = re.compile(r"(?:a|choice|option|answer)(\d{1,3})|(?:choice|option)?([a-j])")
-# A header that says how answers are written settles what the column alone cannot.
-ANSWER_COLUMNS = ("answer", "answertext", "answerfrom0", "answerfrom1")
-_COLUMNS = {"video", "video2", "question", "split", "type", "qid", "box", "box2", "framecount"}
-_COLUMNS |= {"group"}
-_SYNONYMS = {"videoid": "video", "video1": "video", "box1": "box", "questionid": "qid"}
-
-
-class NoHeaderError(UsageError):
-    """The file is no table of questions."""
+_SECONDS = re.compile(r"(\d{1,9}(?:[.,]\d*)?|\.\d+)(e[+-]\d\d)?\s*s?", re.ASCII | re.IGNORECASE)
+_CLOCK = re.compile(r"(?:(\d{1,4}):(?=[0-5]?\d:))?(\d{1,5}):([0-5]\d(?:[.,]\d+)?)", re.ASCII)
+_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
 class Record(NamedTuple):
@@ -37,135 +31,143 @@ class Record(NamedTuple):
 @dataclass(frozen=True)
 class Table:
     path: Path
-    columns: frozenset[str]  # in lower case, without spaces or punctuation
+    header: list[str]  # as written
+    columns: Mapping[str, headings.Parts]  # in lower case, without spaces or punctuation
+    choice_columns: Sequence[headings.Parts]
     first_choice: int | None  # 0 if the choices are headed a0, a1, ...; None for letters
     records: list[Record]
 
+    @property
+    def has_choices(self) -> bool:
+        return bool(self.choice_columns) or "choices" in self.columns
+
+    def unused(self, *idle: str) -> list[str]:
+        """The headings that mean nothing here, with those of the `idle` columns."""
+        busy = [parts for name, parts in self.columns.items() if name not in idle]
+        used = {part for parts in (*busy, *self.choice_columns) for part in parts}
+        return [title for at, title in enumerate(self.header) if title and at not in used]
+
     def error(self, record: Record, problem: str) -> UsageError:
-        return _error(self.path, record.line, problem)
+        return row_error(self.path, record.line, problem)
 
+    def video(self, record: Record, column: str = "video") -> str:
+        """A path with forward slashes."""
+        if "\0" in record.cells[column]:
+            raise self.error(record, f"its {column} holds a zero byte.")
+        return posixpath.normpath(record.cells[column].replace("\\", "/"))
 
-def _error(path: Path, line: int, problem: str) -> UsageError:
-    return UsageError(f"{path}, row {line}: {problem}")
+    def span(self, record: Record, suffix: str = "") -> tuple[float | None, float | None]:
+        """The start and the end in seconds, each None if its cell is empty."""
+        start, end = (self._seconds(record, edge + suffix) for edge in ("start", "end"))
+        if end is not None and end <= (start or 0):
+            raise self.error(record, f"it ends at {end:g} s, and starts at {start or 0:g} s.")
+        return start, end
 
-
-def read_table(path: Path) -> Table:
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise UsageError(f'{path} is a workbook. Save its sheet of questions as "CSV UTF-8".')
-    if path.stat().st_size > _MAX_BYTES:
-        raise UsageError(f"{path} is over 1 GB, the limit for a file of questions.")
-    content = read_text(path).replace("\ufeff", "").replace("\u200b", "")  # both are invisible
-    text = io.StringIO(content, newline=None)
-    header_line, delimiter, header = _find_header(path, text)
-    columns, choice_columns, first_choice = _read_header(path, header_line, header)
-    needed = 1 + max(
-        columns[name] for name in columns.keys() - {"type", "qid", "box", "box2", "group"}
-    )
-    # File names keep their own spelling.
-    prose = [*choice_columns, *(at for name, at in columns.items() if "video" not in name)]
-
-    records = []
-    for line, cells in _rows(path, text, delimiter, header_line):
-        if not any(cells) or cells == header or (cells[0][:1] == "#" and not any(cells[1:])):
-            continue
-        if any(cells[len(header) :]) or len(cells) < needed:
-            raise _error(
-                path,
-                line,
-                f"the header has {len(header)} cells, and this row {len(cells)}. Give each column "
-                f"a cell, and put text that holds a {delimiter!r} in double quotes.",
-            )
-        cells += [""] * (len(header) - len(cells))
-        if not "".join(cells).isascii():
-            for position in prose:
-                cells[position] = plain_text(cells[position])
-        choices = [cells[position] for position in choice_columns]
-        while choices and not choices[-1]:
-            choices.pop()
-        if "" in choices:
-            name = header[choice_columns[choices.index("")]]
-            raise _error(path, line, f"{name} is empty, but a later choice is not. Close the gap.")
-        by_column = {name: cells[position] for name, position in columns.items()}
-        for name in ("video", "video2", "question"):
-            if by_column.get(name) == "":
-                raise _error(path, line, f"its {name} is empty. Fill it in or delete the row.")
-        records.append(Record(line, by_column, tuple(choices)))
-    if not records:
-        raise UsageError(f"{path} has a header but no questions.")
-    return Table(path, frozenset(columns), first_choice, records)
-
-
-def _column(title: str) -> str:
-    name = re.sub(r"[\W_]", "", title.casefold())
-    return _SYNONYMS.get(name, name)
-
-
-def _clean(cells: list[str]) -> list[str]:
-    return list(map(str.strip, cells))
-
-
-def _find_header(path: Path, text: io.StringIO) -> tuple[int, str, list[str]]:
-    """The first line that names both a video and a question; it also shows the delimiter."""
-    first = ""
-    for number, line in enumerate(islice(text, _TITLE_LINES), 1):
-        line = line[: csv.field_size_limit()].rstrip("\n")
-        first = first or line.strip()
-        for delimiter in _DELIMITERS:
-            cells = _clean(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
-            if {"video", "question"} <= set(map(_column, cells)):
-                return number, delimiter, cells
-    raise NoHeaderError(
-        f"{path} has no header with the columns video and question (it starts with "
-        f"{first[:80]!r}). Questions need the columns video, question, a0, a1, ..., answer."
-    )
-
-
-def _read_header(
-    path: Path, line: int, header: list[str]
-) -> tuple[dict[str, int], list[int], int | None]:
-    """The position of each known column, those of the choices, and the first choice's number."""
-    positions: dict[str, int] = {}
-    numbered: dict[int, int] = {}
-    lettered: dict[int, int] = {}
-    titles = list(map(_column, header))
-    for position, name in enumerate(titles):
-        choice = _CHOICE.fullmatch(name)
-        if not (choice or name in _COLUMNS or name in ANSWER_COLUMNS):
-            continue
-        if titles.count(name) > 1:
-            raise _error(path, line, f"two columns are both {header[position]}. Rename one.")
-        if not choice:
-            positions[name] = position
-        elif choice[1]:
-            if numbered.setdefault(int(choice[1]), position) != position:
-                raise _error(path, line, f"two columns are both choice {choice[1]}. Rename one.")
+    def _seconds(self, record: Record, column: str) -> float | None:
+        if not (written := record.cells.get(column)):
+            return None
+        if _THOUSANDS.fullmatch(written):
+            readings = f"{written.replace(',', '')} or {written.replace(',', '.')}"
+            raise self.error(record, f"its {column} is {written}. Write it as {readings}.")
+        if number := _SECONDS.fullmatch(written):
+            seconds = Decimal(number[1].replace(",", ".") + (number[2] or ""))
+        elif clock := _CLOCK.fullmatch(written):
+            minutes = int(clock[1] or 0) * 60 + int(clock[2])
+            seconds = minutes * 60 + Decimal(clock[3].replace(",", "."))
         else:
-            lettered[ord(choice[2]) - ord("a")] = position
-    choices = numbered or ({} if "video2" in positions else lettered)
-    first = min(choices, default=0)
-    if first > bool(numbered) or sorted(choices) != list(range(first, first + len(choices))):
-        found = some((header[position] for position in choices.values()), MAX_CHOICES)
-        raise _error(path, line, f"the choices {found} leave one out. Head them a0, a1, a2, ...")
-    if len(choices) > MAX_CHOICES:
-        raise _error(path, line, f"there are {len(choices)} choices; the limit is {MAX_CHOICES}.")
-    if len(positions.keys() & ANSWER_COLUMNS) > 1:
-        raise _error(path, line, "there are two answer columns. Keep one.")
-    return positions, [choices[key] for key in sorted(choices)], first if numbered else None
+            raise self.error(
+                record,
+                f"its {column} is {written!r}. Write seconds from 0 up, such as 12.5, or h:mm:ss. "
+                f"If the column is no time, leave it out with --column {column}=",
+            )
+        return round(float(seconds), 6)
 
 
-def _rows(
-    path: Path, text: io.StringIO, delimiter: str, lines_read: int
-) -> Iterator[tuple[int, list[str]]]:
-    """Rows as a spreadsheet numbers them: by line, unless a cell spans several."""
-    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
-    row = lines_read
+def read_table(path: Path, mapping: Mapping[str, str] | None = None) -> Table:
+    """`mapping` gives the heading for some of our columns; those that the file lacks are idle."""
+    mapping = mapping or {}
+    sheet = open_sheet(path, lambda header: headings.fitness(header, mapping))
+    if not headings.fitness(sheet.header, mapping):
+        raise NoHeaderError(
+            f"{path} has no column {mapping.get('video', 'video')} (it starts with "
+            f"{some(sheet.header, 12)[:200]!r}). Name the videos' with --column video=HEADING."
+        )
     try:
-        for row, cells in enumerate(reader, lines_read + 1):
-            yield row, _clean(cells)
-    except csv.Error as error:
-        raise _error(
-            path,
-            row + 1,
-            f"its double quotes do not pair up ({error}). A cell that starts with a double quote "
-            "must end with one, and any within it must be doubled.",
-        ) from None
+        columns, choices, first = headings.sort_columns(
+            headings.named_columns(sheet.header, mapping)
+        )
+    except ValueError as problem:
+        raise row_error(path, sheet.header_line, str(problem)) from None
+    table = Table(path, sheet.header, columns, choices, first, [])
+    positions = sorted(_positions(*columns.values(), *choices))
+    optional = {*headings.OPTIONAL_COLUMNS, "caption", *["label"] * ("question" in columns)}
+    needed = _positions(*(parts for name, parts in columns.items() if name not in optional))
+    for line, values in sheet.rows(positions, 1 + max(needed, default=0)):
+        try:
+            table.records.append(_record(table, line, dict(zip(positions, values, strict=True))))
+        except ValueError as problem:
+            raise row_error(path, line, str(problem)) from None
+    if not table.records:
+        raise UsageError(f"{path} has a header but no rows.")
+    return table
+
+
+def _positions(*columns: headings.Parts) -> set[int]:
+    return {part for parts in columns for part in parts if isinstance(part, int)}
+
+
+def _record(table: Table, line: int, values: Mapping[int, Any]) -> Record:
+    def cell(name: str, parts: headings.Parts) -> str:
+        if len(parts) == 1 and isinstance(parts[0], int):
+            return _text(name, values[parts[0]])
+        texts = [_text(name, values[part]) if isinstance(part, int) else part for part in parts]
+        return "".join(texts) if all(texts) else ""
+
+    cells = {name: cell(name, parts) for name, parts in table.columns.items()}
+    for name in ("video", "video2", "question"):
+        if cells.get(name) == "":
+            raise ValueError(f"its {name} is empty. Fill it in or delete the row.")
+    listed = cells.pop("choices", "")
+    choices = _listed(listed) if listed else [cell("choice", p) for p in table.choice_columns]
+    while choices and not choices[-1]:
+        choices.pop()
+    if "" in choices:
+        place = table.choice_columns[choices.index("")][0] if table.choice_columns else None
+        name = table.header[place] if isinstance(place, int) else "a choice"
+        raise ValueError(f"{name} is empty, but a later choice is not. Close the gap.")
+    return Record(line, cells, tuple(choices))
+
+
+def _text(column: str, value: Any) -> str:
+    """A JSON or Parquet value as a CSV file would have it."""
+    if isinstance(value, str):
+        if value.isascii():
+            return value.strip()
+        if re.search("[\ud800-\udfff]", value):
+            raise ValueError(f"its {column} holds half of a character: {value[:80]!a}.")
+        # File names keep their own spelling.
+        return value.strip() if column.startswith("video") else plain_text(value)
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, list | dict) and column.startswith(("choices", "box")):
+        return json.dumps(value, default=str)
+    if isinstance(value, list | dict | bytes):
+        raise ValueError(f"its {column} is {repr(value)[:80]}. It must be one text or number.")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _listed(written: str) -> list[str]:
+    """Choices in one cell: a JSON or Python list of texts, or of objects that hold the text."""
+    items = None
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            items = parse(written) if items is None else items
+    if isinstance(items, dict) and "abcdefghij".startswith("".join(map(str, items)).lower()):
+        items = list(items.values())
+    if not isinstance(items, list | tuple) or len(items) > headings.MAX_CHOICES:
+        raise ValueError(
+            f"its choices are {written[:80]!r}. Write a list of up to {headings.MAX_CHOICES}, "
+            'such as ["a cup", "a key"].'
+        )
+    texts = (i.get("choice", i.get("text", i)) if isinstance(i, dict) else i for i in items)
+    return [_text("choice", text) for text in texts]

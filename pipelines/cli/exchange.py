@@ -19,10 +19,16 @@ from reelcache.pipelines.cli.output import (
 
 app = typer.Typer()
 
-Source = Annotated[
-    Path, typer.Argument(help="A NExT-QA, Causal-VidQA or PACS folder, or a CSV of questions.")
-]
+Source = Annotated[Path, typer.Argument(help="A NExT-QA, Causal-VidQA or PACS folder, or a table.")]
 Labels = Annotated[Path | None, typer.Option("--labels", help="A file of PACS's test labels.")]
+Videos = Annotated[
+    Path | None,
+    typer.Option("--videos", help="The videos' folder. Their bytes split a table without splits."),
+]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="OURS=THEIRS", help="The table's own heading for a column."),
+]
 Out = Annotated[Path, typer.Option("--out", help="A new or empty folder.")]
 
 
@@ -34,16 +40,26 @@ def score(
         str | None, typer.Option(help="By default val, or the one split that the file answers.")
     ] = None,
     labels: Labels = None,
+    videos: Videos = None,
+    column: Columns = None,
     json: Json = False,
 ) -> None:
     """Score a prediction file against the dataset's labels."""
     from reelcache.pipelines.scoring import score
 
-    result = score(source, predictions, split=split, labels=labels)
+    result = score(
+        source, predictions, split=split, labels=labels, videos=videos, columns=_columns(column)
+    )
     if json:
         print_json(result)
     else:
         _print_score(result, result["split"])
+
+
+def _columns(words: list[str] | None) -> dict[str, str]:
+    from reelcache.features.common.settings import parse_assignments
+
+    return parse_assignments(words or [], "--column")
 
 
 def _print_score(result: dict[str, Any], split: str) -> None:
@@ -52,14 +68,15 @@ def _print_score(result: dict[str, Any], split: str) -> None:
         f"Accuracy {result['accuracy']:.2f}% on {result['count']:,} {split} questions "
         f"(95% interval {low:.2f} to {high:.2f})"
     )
-    if result["groups"]:
-        print_table(
-            ["group", "accuracy", "count"],
-            [
-                (group, f"{accuracy:.2f}", f"{result['counts'][group]:,}")
-                for group, accuracy in result["groups"].items()
-            ],
-        )
+    for title, key, counts in (("group", "groups", "counts"), ("class", "classes", "class_counts")):
+        if result.get(key):
+            print_table(
+                [title, "accuracy", "count"],
+                [
+                    (name, f"{x:.2f}", f"{result[counts][name]:,}")
+                    for name, x in result[key].items()
+                ],
+            )
 
 
 @app.command("import")

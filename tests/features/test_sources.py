@@ -237,7 +237,7 @@ def test_class_labels_named_train_csv_leave_a_media_folder_one(tmp_path):
     write_rows(tmp_path / "train.csv", [["file", "label"], ["a.mp4", "cat"]])
     source = read_source(tmp_path)
     assert source.annotations.kind == "media"
-    assert "train.csv has no header" in source.notes[0]
+    assert "train.csv has no column video" in source.notes[0]
 
 
 def test_paths_that_hold_nothing_say_so(tmp_path):

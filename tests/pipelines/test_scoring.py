@@ -10,11 +10,17 @@ import pytest
 from reelcache.features.annotations import Question
 from reelcache.features.common.errors import Error, UsageError
 from reelcache.features.common.spreadsheets import write_csv
-from reelcache.features.datasets import read_questions
+from reelcache.features.datasets import read_questions, task_of
 from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
 from reelcache.features.tasks.predictions import read_predictions, read_scores, write_predictions
 from reelcache.pipelines.scoring import score
-from tests.features.published import write_causal_vidqa, write_json, write_nextqa, write_pacs
+from tests.features.published import (
+    write_causal_vidqa,
+    write_json,
+    write_nextqa,
+    write_pacs,
+    write_rows,
+)
 
 
 def test_published_hga_predictions_give_the_official_figures(shared, cli):
@@ -157,3 +163,35 @@ def test_text_stays_text_in_a_spreadsheet(tmp_path):
             ["'=h"],
             ["'=1+1", "'@SUM(A1)", "' -a_1", "'+x", "'007", 'é, "b"', "-1.5", "-2", "12"],
         ]
+
+
+def test_classes_get_their_own_accuracies_and_a_confusion_matrix(tmp_path):
+    rows = [["clip", "label"], ["a", "cat"], ["b", "cat"], ["c", "dog"], ["d", "7"]]
+    write_json(tmp_path / "p.json", {"a": "cat", "b": {"prediction": "dog"}, "c": "dog", "d": 7})
+    table = write_rows(tmp_path / "val.csv", rows)
+    result = score(table, tmp_path / "p.json", columns={"video": "clip"})
+    assert (result["accuracy"], result["classes"]) == (75, {"7": 100, "cat": 50, "dog": 100})
+    assert result["confusion"] == {
+        "labels": ["7", "cat", "dog"],
+        "counts": [[1, 0, 0], [0, 1, 1], [0, 0, 1]],
+    }
+
+
+def test_an_open_answer_outside_the_training_answers_is_wrong(tmp_path):
+    rows = [["video", "question", "answer", "split", "qid"], ["a", "Who?", "a boy", "train", "0"]]
+    rows += [["b", "Who?", "a boy", "val", "1"], ["c", "Who?", "a girl", "val", "2"]]
+    table, task = write_rows(tmp_path / "q.csv", rows), task_of("open")
+    annotations = read_questions(table).annotations
+    classes = task.classes(annotations.split("train"))
+    val = task.numbered(annotations.split("val"), classes)
+    result = score_predictions("open", val, {"1": 0, "2": 0}, classes)
+    assert (result["accuracy"], result["count"], result["unseen_answers"]) == (50, 2, 1)
+    [file] = write_predictions("open", val, {"1": [0.5], "2": [0.5]}, tmp_path, "val", classes)
+    assert score(table, file)["accuracy"] == 50
+
+
+def test_a_table_that_was_split_otherwise_is_scored_on_what_is_answered(tmp_path):
+    table = write_rows(tmp_path / "q.csv", [["video", "label"], *([n, "x"] for n in range(50))])
+    write_json(tmp_path / "p.json", dict.fromkeys(range(10), "x"))
+    result = score(table, tmp_path / "p.json")
+    assert (result["split"], result["count"]) == ("answered", 10)

@@ -1,0 +1,148 @@
+"""The headings and rows of a CSV, TSV, JSON, JSON Lines or Parquet file."""
+
+import csv
+import io
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from reelcache.features.common.documents import load_json, read_bytes, read_text
+from reelcache.features.common.errors import UsageError
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+_MAX_BYTES = 2**30  # about six million questions
+_MAX_ROWS = 10**7
+_TITLE_LINES = 50
+_DELIMITERS = ",;\t|"
+
+Rows = Iterator[tuple[int, list[Any]]]  # each with the number that its owner knows it by
+
+
+class NoHeaderError(UsageError):
+    """The file is no table about videos."""
+
+
+class Sheet(NamedTuple):
+    header: list[str]
+    header_line: int
+    # The cells of these columns. A row of text may stop early, but not before the second argument.
+    rows: Callable[[Sequence[int], int], Rows]
+
+
+def row_error(path: Path, line: int, problem: str) -> UsageError:
+    return UsageError(f"{path}, row {line}: {problem}" if line else f"{path}: {problem}")
+
+
+def open_sheet(path: Path, fitness: Callable[[list[str]], int]) -> Sheet:
+    """In a text file, the header is the line that `fitness` rates highest."""
+    suffix = path.suffix.lower()
+    if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise UsageError(f'{path} is a workbook. Save its sheet as "CSV UTF-8".')
+    if not path.is_file():
+        raise UsageError(f"There is no file {path}.")
+    if path.stat().st_size > _MAX_BYTES:
+        raise UsageError(f"{path} is over 1 GB, the limit for a table.")
+    if suffix == ".parquet":
+        return _parquet(path)
+    if suffix in (".jsonl", ".ndjson"):
+        lines = enumerate(read_text(path).split("\n"), 1)
+        return _objects(
+            path, [(n, load_json(s, f"{path}, row {n}")) for n, s in lines if s.strip()]
+        )
+    if suffix != ".json":
+        return _delimited(path, fitness)
+    try:
+        document = load_json(read_bytes(path), str(path))
+    except UsageError as error:
+        hint = " A file with one row a line is named .jsonl." * ("Extra data" in str(error))
+        raise NoHeaderError(f"{error}{hint}") from None
+    if not isinstance(document, list):
+        raise NoHeaderError(f'{path} must hold a list of rows, as in [{{"video": "a.mp4"}}].')
+    return _objects(path, list(enumerate(document, 1)))
+
+
+def _objects(path: Path, objects: list[tuple[int, Any]]) -> Sheet:
+    for line, row in objects:
+        if not isinstance(row, dict):
+            raise NoHeaderError(f'{path}, row {line}: a row is an object, as {{"video": "a.mp4"}}.')
+    header = list(dict.fromkeys(key for _, row in objects for key in row))
+
+    def rows(positions: Sequence[int], _: int) -> Rows:
+        return ((line, [row.get(header[at]) for at in positions]) for line, row in objects)
+
+    return Sheet(header, 0, rows)
+
+
+def _parquet(path: Path) -> Sheet:
+    import pyarrow.parquet
+
+    def checked(read: Callable[[], Any]) -> Any:
+        try:
+            return read()
+        except (pyarrow.ArrowException, OSError, ValueError) as error:
+            raise UsageError(f"{path} is not a whole Parquet file: {error}") from None
+
+    file = checked(lambda: pyarrow.parquet.ParquetFile(path))
+    if file.metadata.num_rows > _MAX_ROWS:
+        raise UsageError(f"{path} has over {_MAX_ROWS:,} rows, the limit for a table.")
+    header = file.schema_arrow.names
+
+    def rows(positions: Sequence[int], _: int) -> Rows:
+        names = [header[at] for at in positions]
+        columns = checked(lambda: file.read(list(set(names))).to_pydict())
+        return enumerate(map(list, zip(*(columns[name] for name in names), strict=True)), 1)
+
+    return Sheet(header, 0, rows)
+
+
+def _delimited(path: Path, fitness: Callable[[list[str]], int]) -> Sheet:
+    content = read_text(path).replace("\ufeff", "").replace("\u200b", "")  # both are invisible
+    text = io.StringIO(content, newline=None)
+    readings = [
+        (_cells(line, delimiter), number, delimiter)
+        for number, line in enumerate(islice(text, _TITLE_LINES), 1)
+        for delimiter in _DELIMITERS
+        if line.strip()
+    ]
+    if not readings:
+        raise NoHeaderError(f"{path} is empty.")
+    header, header_line, delimiter = max(readings, key=lambda reading: fitness(reading[0]))
+
+    def rows(positions: Sequence[int], needed: int) -> Rows:
+        text.seek(0)
+        below = islice(text, header_line, None)
+        reader = csv.reader(below, delimiter=delimiter, skipinitialspace=True, strict=True)
+        line = header_line
+        try:
+            # Numbered as a spreadsheet does: by line, unless a cell spans several.
+            for line, written in enumerate(reader, header_line + 1):
+                cells = list(map(str.strip, written))
+                is_remark = len(header) > 1 and not any(cells[1:]) and "".join(cells)[:1] == "#"
+                if not any(cells) or cells == header or is_remark:
+                    continue
+                # Even an empty cell too many: a stray delimiter may have pushed it there.
+                if not needed <= len(cells) <= len(header):
+                    raise row_error(
+                        path,
+                        line,
+                        f"the header has {len(header)} cells, and this row {len(cells)}. Give each "
+                        f"column a cell, and put text that holds a {delimiter!r} in double quotes.",
+                    )
+                cells += [""] * (len(header) - len(cells))
+                yield line, [cells[at] for at in positions]
+        except csv.Error as error:
+            raise row_error(
+                path,
+                line + 1,
+                f"its double quotes do not pair up ({error}). A cell that starts with a double "
+                "quote must end with one, and any within it must be doubled.",
+            ) from None
+
+    return Sheet(header, header_line, rows)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    line = line[: csv.field_size_limit()].rstrip("\n")
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return list(map(str.strip, cells))

@@ -1,0 +1,221 @@
+import json
+from datetime import timedelta
+
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from reelcache.features.common.errors import UsageError
+from reelcache.features.datasets import read_annotations, read_source
+from tests.features.published import touch, write_json, write_rows
+
+ROWS = [
+    {"video": "a.mp4", "question": "Who?", "choices": ["Zoë", "None"], "answer": 0, "qid": 7},
+    {"video": "b.mp4", "question": "What?", "choices": ["x", "y", "z"], "answer": 2, "qid": 8},
+    {"video": "b.mp4", "question": "Why?", "choices": ["x", "y"], "answer": None, "qid": 9},
+]
+
+
+def save(path, rows):
+    if path.suffix == ".parquet":
+        pa.parquet.write_table(pa.Table.from_pylist(rows), path)
+    elif path.suffix == ".json":
+        write_json(path, rows)
+    elif path.suffix == ".jsonl":
+        path.write_text("\ufeff" + "".join(json.dumps(row) + "\r\n\n" for row in rows))
+    else:
+        delimiter = "\t" if path.suffix == ".tsv" else ","
+        write_rows(path, [list(rows[0]), *(row.values() for row in rows)], delimiter=delimiter)
+    return path
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tables")
+
+    def read(content, name="t.csv", **columns):
+        if isinstance(content, str):
+            (folder / name).write_text(content)
+        else:
+            save(folder / name, content)
+        return read_annotations(folder / name, columns=columns)
+
+    return read
+
+
+def questions(source):
+    return list(source.annotations.questions.values())
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "json", "jsonl", "parquet"])
+def test_every_format_gives_the_same_questions(read, suffix):
+    assert [(q.id, q.media, q.choices, q.answer) for q in questions(read(ROWS, f"t.{suffix}"))] == [
+        ("7", ("a.mp4",), ("Zoë", "None"), 0),
+        ("8", ("b.mp4",), ("x", "y", "z"), 2),
+        ("9", ("b.mp4",), ("x", "y"), None),
+    ]
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [[{"choice_id": 0, "choice": "x"}, {"choice_id": 1, "choice": "y"}], {"A": "x", "B": "y"}],
+)
+def test_choices_may_be_objects(read, choices):
+    [question] = questions(read([ROWS[0] | {"choices": choices, "answer": "y"}], "t.json"))
+    assert (question.choices, question.answer) == (("x", "y"), 1)
+
+
+def test_columns_map_headings_and_the_others_are_named(read):
+    rows = [{"video_id": 3, "Gif Name": "cat", "type": "pet", "start": "May", "notes": [1]}]
+    source = read(rows, "t.json", video="gif_name", label="type", group="video_id", start="")
+    [row] = questions(source)
+    assert (row.id, row.label, row.type, row.group) == ("cat", "pet", "", "3")
+    assert source.notes == ("t.json: these columns are not used: start, notes.",)
+    assert list(read(rows, "t.json", video="v{video_id}.avi", start="").annotations.media) == [
+        "v3.avi"
+    ]
+
+
+KINDS = {
+    "video,question,a0,a1,answer\na,Who?,x,y,x": "choices",
+    "video,question,answer,frame_count,qid,type\n1,Who?,x,9,0,CW": "open",
+    "video,label,h,w\na,dog,1,2": "classification",
+    "video,video2,question,answer\na,b,Which?,0": "pairs",
+    "Video list\nvideo\na": "media",
+}
+
+
+@pytest.mark.parametrize("text", KINDS)
+def test_the_columns_decide_the_task(read, text):
+    assert read(text).annotations.kind == KINDS[text]
+
+
+def test_a_labelled_item_goes_by_its_video_and_counts_once(read):
+    source = read("video,label\na.mp4,1.0\nb.mp4,\na.mp4,1.0\nc.mp4,02\n")
+    assert [(q.id, q.label) for q in questions(source)] == [
+        ("a.mp4", "1"),
+        ("b.mp4", ""),
+        ("c.mp4", "02"),
+    ]
+    assert not list(source.annotations.texts())
+    assert "Dog and dog" in read("video,label\na,dog\nb,Dog\nc,cat").notes[0]
+
+
+def test_features_only_rows_are_kept_where_they_have_a_split(read):
+    assert not questions(read("video,size\na,1\nb,2"))
+    assert [(q.id, q.split) for q in questions(read("video,split\na,val"))] == [("a", "val")]
+
+
+def test_each_segment_is_an_item_however_its_times_are_written(read):
+    source = read("video;start;end\na;;5\na;0:00;5.0 s\na;0:01:01,1;1:02:03\na;61.1;\na;0;\n")
+    assert {id: (m.path, m.start, m.end) for id, m in source.annotations.media.items()} == {
+        "a#t=0,5": ("a", 0, 5),
+        "a#t=61.1,3723": ("a", 61.1, 3723),
+        "a#t=61.1": ("a", 61.1, None),
+        "a": ("a", None, None),
+    }
+    rows = [{"video": "a", "start": timedelta(seconds=1.5), "end": timedelta(minutes=1)}]
+    assert list(read(rows, "t.parquet").annotations.media) == ["a#t=1.5,60"]
+    pair = "video,video2,question,answer,end,end2\na,b,Which?,0,1,2"
+    assert questions(read(pair))[0].media == ("a#t=0,1", "b#t=0,2")
+    assert questions(read(pair, end2=""))[0].media == ("a#t=0,1", "b#t=0,1")
+
+
+REFUSED = {
+    "row 2: it ends at 5 s, and starts at 5 s": ("video,start,end\na,5,5", "t.csv"),
+    "row 2: its start is '-1'": ("video,start\na,-1", "t.csv"),
+    "row 2: its end is '0:61'": ("video,end\na,0:61", "t.csv"),
+    "Write it as 1250 or 1.250": ("video;end\na;1,250", "t.csv"),
+    r"row 3: a is also in t\.csv, row 2": ("video,label\na,dog\na,cat", "t.csv"),
+    "row 1: its label is .*one text": ([{"video": "a", "label": ["x", "y"]}], "t.json"),
+    "row 2: its video is empty": ([{"video": "a"}, {"clip": "b"}], "t.json"),
+    "row 1: its label holds half": ([{"video": "a", "label": "\ud83d"}], "t.json"),
+    "row 2: its choices are 'x|y'": ("video,question,choices,answer\na,Who?,x|y,0", "t.csv"),
+    "a list of rows": ('{"video": {"0": "a"}}', "t.json"),
+    r"named \.jsonl": ('{"video": "a"}\n{"video": "b"}', "t.json"),
+    "row 2 is not valid JSON": ('{"video": "a"}\n{"video', "t.jsonl"),
+    "not a whole Parquet file": ("video\na", "t.parquet"),
+    "no answer column": ("video,question,label\na,Who?,x", "t.csv"),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_bad_input_gets_its_row_and_cause(read, message):
+    with pytest.raises(UsageError, match=message):
+        read(*REFUSED[message])
+
+
+def test_a_mapping_that_fits_nothing_is_refused(read):
+    with pytest.raises(UsageError, match=r"label=class names no heading.*video, kind"):
+        read("video,kind\na,dog", label="class")
+    with pytest.raises(UsageError, match=r"no column 'lable'\. Did you mean 'label'"):
+        read("video,kind\na,dog", lable="kind")
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text("a1:,.-[]'", max_size=5),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.just("text"), inner),
+    max_leaves=4,
+)
+KEYS = st.sampled_from(["video2", "question", "choices", "answer", "label", "start", "end", "box"])
+
+
+@given(st.lists(st.dictionaries(KEYS, VALUES), min_size=1, max_size=2))
+def test_any_json_is_read_or_refused_but_never_crashes(read, rows):
+    try:
+        source = read([{"video": "a"} | row for row in rows], "t.json")
+    except UsageError as error:
+        assert "t.json" in str(error)
+    else:
+        assert all(id in source.annotations.media for q in questions(source) for id in q.media)
+
+
+def test_a_video_may_be_a_folder_of_frames_or_a_bare_name_below_videos(tmp_path):
+    touch(tmp_path, "v/clip/10.jpg", "v/0001/42.mp4", "v/empty/notes.txt")
+    table = write_rows(tmp_path / "t.csv", [["video"], ["clip"], ["42"], ["empty"], ["x" * 300]])
+    files = read_source(table, tmp_path / "v").files
+    assert {id: found.video for id, found in files.items()} == {
+        "clip": tmp_path / "v/clip",
+        "42": tmp_path / "v/0001/42.mp4",
+    }
+
+
+FOLDERS = {
+    ("dog/a.wav", "cat/x/b.mp4", "cat/b.jpg"): ("classification", [("", "cat"), ("", "dog")]),
+    ("cat/a.png", "dog/b.png"): ("classification", [("", "cat"), ("", "dog")]),
+    ("Train/cat/a.mp4", "dev/dog/b.mp4", "test/c.mp4"): (
+        "classification",
+        [("train", "cat"), ("val", "dog"), ("test", "")],
+    ),
+    ("train/a.mp4", "val/b.mp4"): ("media", [("train", ""), ("val", "")]),
+    ("cat/a.mp4", "dog/b.mp4", "c.mp4"): ("media", []),
+    ("clips/a.mp4", "clips/b.mp4"): ("media", []),
+}
+
+
+@pytest.mark.parametrize("paths", FOLDERS)
+def test_folders_name_classes_and_splits(tmp_path, paths):
+    touch(tmp_path, *paths)
+    source = read_source(tmp_path)
+    written = questions(read_annotations(tmp_path))
+    assert (source.annotations.kind, [(q.split, q.label) for q in written]) == FOLDERS[paths]
+    assert set(source.files) == set(paths) - {"cat/b.jpg"}
+
+
+def test_activitynet_qa_joins_questions_and_answers_by_id(tmp_path):
+    asked = [{"video_name": "-x", "question": f"q{n}", "question_id": f"v_-x_{n}"} for n in (1, 2)]
+    answers = [{"answer": f"a{n}", "type": n, "question_id": f"v_-x_{n}"} for n in (2, 1)]
+    write_json(tmp_path / "dataset/val_q.json", asked)
+    write_json(tmp_path / "dataset/val_a.json", answers)
+    touch(tmp_path, "videos/v_-x.mkv")
+    source = read_source(tmp_path)
+    assert [(q.split, q.text, q.label, q.type) for q in questions(source)] == [
+        ("val", "q1", "a1", "spatial"),
+        ("val", "q2", "a2", "temporal"),
+    ]
+    assert source.files["v_-x"].video.name == "v_-x.mkv"
+    write_json(tmp_path / "dataset/val_a.json", answers[:1])
+    with pytest.raises(UsageError, match="v_-x_1"):
+        read_source(tmp_path)
