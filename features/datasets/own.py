@@ -166,16 +166,16 @@ def _question_ids(entries: Sequence[_Entry]) -> list[str]:
     """Ids come from a row's own content, so they last when other rows come, go or move."""
     qids = [entry.record.cells.get("qid", "") for entry in entries]
     given = [qid for qid in qids if qid]
-    qids_are_unique = len(set(given)) == len(given)
-    rows_of = defaultdict(list)
-    for row, (qid, entry) in enumerate(zip(qids, entries, strict=True)):
-        clips = list(map(_clip_id, entry.objects))
-        if not qid:
-            objects = [(clip, item.box) for clip, item in zip(clips, entry.objects, strict=True)]
+    if len(set(given)) < len(given):
+        pairs = zip(qids, entries, strict=True)
+        qids = [qid and "_".join([*map(_clip_id, entry.objects), qid]) for qid, entry in pairs]
+    counts, rows_of = Counter(qids), defaultdict(list)
+    for row, (id, entry) in enumerate(zip(qids, entries, strict=True)):
+        if not id or counts[id] > 1:
+            objects = [(_clip_id(item), item.box) for item in entry.objects]
             content = [objects, entry.record.cells["question"], entry.record.choices]
-            rows_of[f"{clips[0]}_{digest_json(content)[:10]}"].append(row)
-        else:
-            rows_of[qid if qids_are_unique else "_".join([*clips, qid])].append(row)
+            id = f"{id or objects[0][0]}_{digest_json(content)[:10]}"
+        rows_of[id].append(row)
 
     ids = [""] * len(entries)
     for id, rows in rows_of.items():
@@ -183,7 +183,7 @@ def _question_ids(entries: Sequence[_Entry]) -> list[str]:
             first, second = entries[rows[0]], entries[rows[1]]
             raise second.table.error(
                 second.record,
-                f"its video and qid are those of {first.place}. Give each question its own qid.",
+                f"its video, qid and question are those of {first.place}. Keep one.",
             )
         rows.sort(key=lambda row: (entries[row].split, sorted(entries[row].record.cells.items())))
         for copy, row in enumerate(rows, 1):

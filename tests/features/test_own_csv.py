@@ -160,6 +160,8 @@ def test_qids_are_ids_and_take_the_video_where_they_repeat(read):
 
     assert ids("001", "01") == ["001", "01"]
     assert ids("1", "1") == ["007.mp4_1", "sub/b.mp4_1"]
+    twins = read([[*HEADER, "qid"], [*ROWS[0], "1"], [ROWS[0][0], *ROWS[1][1:], "1"]]).questions
+    assert [id[:-10] for id in twins] == ["007.mp4_1_"] * 2
     with pytest.raises(UsageError, match=r"row 4: .* questions\.csv, row 2"):
         ids("1", "2", "1")
 
