@@ -10,6 +10,7 @@ from reelcache.features.annotations import Box, Media, MediaFiles, Question
 from reelcache.features.common.errors import MediaError, UsageError, some, unknown
 from reelcache.features.common.progress import notify
 from reelcache.features.common.rows import Absent, Failure, Row
+from reelcache.features.datasets import task_of
 from reelcache.features.datasets.boxes import fit_boxes, parse_box
 from reelcache.features.store import StageRecord
 from reelcache.features.store.commits import changed_settings
@@ -66,7 +67,7 @@ def _check(run: Run, asked: Question, videos: Mapping[str, Path], box2: object) 
     for path in videos.values():
         if not path.is_file():
             raise UsageError(f"There is no file {path}.")
-    if run.kind in ("pacs", "pairs"):
+    if task_of(run.kind).videos == 2:
         if asked.choices:
             raise UsageError(f"{run.model} chooses between two videos, so it takes no --choice.")
     elif len(videos) > 1 or len(asked.choices) < 2 or not all(asked.choices):

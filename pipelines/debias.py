@@ -10,8 +10,8 @@ import torch
 from reelcache.features.annotations import Annotations, Question
 from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.common.folders import new_folder
-from reelcache.features.datasets import read_questions
-from reelcache.features.datasets.splitting import SPLIT_NAMES
+from reelcache.features.datasets import read_questions, task_of
+from reelcache.features.datasets.splitting import SPLIT_NAMES, links
 from reelcache.features.tasks.predictions import read_scores
 from reelcache.train.data.splits import by_split, describe_slice, labelled, slice_off
 from reelcache.train.pacs import analysis, effects, tasks
@@ -38,7 +38,7 @@ def debias(
     """Fit d and τ on rows that are not reported, then report `split` and predict every split."""
     parsed = EffectSettings.parse(settings or {}, "debias")
     data = read_questions(source, labels).annotations
-    if data.task != "pairs":
+    if task_of(data.kind).videos != 2:
         raise UsageError(
             f"debias needs PACS or a CSV of pairs of objects, and {source} is neither."
         )
@@ -47,7 +47,7 @@ def debias(
     every_row = by_split(tasks.task_questions(data, task))
     splits = _scored_rows(every_row, *branches)
     split = SPLIT_NAMES.get(split.lower(), split)
-    fit, report, selected_on = _roles(splits, split, fit_split)
+    fit, report, selected_on = _roles(splits, split, fit_split, data)
 
     def logits(questions: Sequence[Question]) -> tuple[torch.Tensor, torch.Tensor]:
         rows = [[branch[question.id] for question in questions] for branch in branches]
@@ -81,7 +81,7 @@ def debias(
         figures = analysis.analyse_effects(reported, factual(fit), tau, training, data)
         with new_folder(Path(out)) as folder:
             for name, rows in splits.items():
-                tasks.write_task_predictions(effects.with_tau(factual(rows), tau), folder, name)
+                effects.with_tau(factual(rows), tau).write_predictions(folder, name)
             document = json.dumps({**result, "analysis": figures}, indent=1)
             (folder / "debias.json").write_text(document, encoding="utf-8")
     return result
@@ -114,7 +114,7 @@ def _task_of(scores: Scores, data: Annotations) -> QuestionSet:
             f"--visual scores {len(strays):,} unknown questions: {some(strays)}. "
             f"The questions have ids such as {next(iter(data.questions))}."
         )
-    types = {data.questions[id].type for id in scores} if data.kind == "pacs" else {"qa"}
+    types = {data.questions[id].type for id in scores} if tasks.has_materials(data) else {"qa"}
     if len(types) > 1:
         raise UsageError("--visual scores both QA and material rows. Debias one task at a time.")
     if types == {"qa"}:
@@ -142,7 +142,7 @@ def _scored_rows(
 
 
 def _roles(
-    splits: Mapping[str, list[Question]], split: str, fit_split: str | None
+    splits: Mapping[str, list[Question]], split: str, fit_split: str | None, data: Annotations
 ) -> tuple[list[Question], list[Question], str]:
     """The rows that fit d and τ, those that are reported, and the former in words."""
     usable = {name: labelled(rows) for name, rows in splits.items() if labelled(rows)}
@@ -158,7 +158,7 @@ def _roles(
     if fit_split is not None:
         fit = usable[fit_split]
         return fit, usable[split], f"{fit_split} ({len(fit):,} questions)"
-    report, fit = slice_off(usable[split], _FIT_SHARE, seed=0)
+    report, fit = slice_off(usable[split], _FIT_SHARE, 0, lambda q: links(q, data.media, {}))
     if not fit:
         raise UsageError(f"{split} is too small to hold rows out for τ. Name a --fit-split.")
     return fit, report, describe_slice(split, fit)

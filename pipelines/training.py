@@ -1,10 +1,11 @@
 """`reelcache train` and `reelcache evaluate`."""
 
+import os
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
@@ -14,7 +15,11 @@ from reelcache.features.datasets.splitting import SPLIT_NAMES
 from reelcache.features.store import Store
 from reelcache.features.tasks.metrics import bootstrap_interval
 from reelcache.train.runs.folder import RECORD, Run, RunRecord, run_folders, seed_folder
+from reelcache.train.runs.results import verdict
 from reelcache.train.settings import MACHINE_SETTINGS, ScoringSettings
+
+if TYPE_CHECKING:
+    from reelcache.train.experiment import Experiment
 
 _WAY_OUT = "Give a new --out, or delete that folder."
 
@@ -50,38 +55,45 @@ def combine_runs(runs: Sequence[Run]) -> dict[str, Any]:
     return {**_over_seeds([run.result for run in runs]), "interval": list(interval)}
 
 
-def train_runs(
-    model: str, store: str | Path, dataset: str, out: Path, values: Mapping[str, Any], seeds: int
-) -> list[Run]:
-    opened = Store.open(store)
+def prepare(
+    model: str, store: Store, dataset: str, out: Path, values: Mapping[str, Any], seeds: int = 1
+) -> tuple["Experiment", list[Run]]:
+    """The runs to train or resume. This raises if the call is wrong, and writes nothing."""
     earlier = Run.open_all(out) if run_folders(out) else []
+    refuse_linked_folders(out)
     if not earlier:
         check_vacant(out)
     elif seeds > 1 and earlier[0].folder == out:
         raise UsageError(f"{out} holds a single run, not a folder for each seed. {_WAY_OUT}")
-    opened.dataset(dataset)  # a mistyped name need not wait for torch
+    store.dataset(dataset)  # a mistyped name need not wait for torch
 
     from reelcache.train.experiment import Experiment
 
     before = earlier[0].record if earlier else None
-    experiment = Experiment(model, opened, dataset, values, earlier=before)
+    experiment = Experiment(model, store, dataset, values, earlier=before)
     first = experiment.settings.seed
     record = experiment.record(first)
     by_seed = seeds > 1 or any(run.folder != out for run in earlier)
     for run in earlier:
         _check_same(run, experiment.record(run.settings["seed"]) if by_seed else record)
-    if earlier and earlier[0].pin != record.pin:  # two copies of a row may differ slightly
-        experiment = Experiment(model, opened, dataset, values, earlier[0].pin, before)
+    if before and before.pin != record.pin:  # two copies of a row may differ slightly
+        experiment = Experiment(model, store, dataset, values, before.pin, before)
+    return experiment, [
+        Run(seed_folder(out, seed) if by_seed else out, experiment.record(seed))
+        for seed in range(first, first + seeds)
+    ]
+
+
+def train_runs(
+    model: str, store: str | Path, dataset: str, out: Path, values: Mapping[str, Any], seeds: int
+) -> list[Run]:
+    experiment, runs = prepare(model, Store.open(store), dataset, out, values, seeds)
     for warning in experiment.warnings:
         notify(f"WARNING: {warning}")
-
-    runs = []
-    for seed in range(first, first + seeds):
-        run = Run(seed_folder(out, seed) if by_seed else out, experiment.record(seed))
+    for run in runs:
         if not run.is_finished:
             with _claimed(run):
                 experiment.train(run)
-        runs.append(run)
     return runs
 
 
@@ -122,10 +134,14 @@ def _over_seeds(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
     if first["accuracy"] is not None:
         accuracies = [result["accuracy"] for result in results]
         combined["accuracy"], combined["deviation"] = mean_and_deviation(accuracies)
-    combined["groups"] = {
-        group: mean_and_deviation([result["groups"][group] for result in results])[0]
-        for group in first["groups"]
-    }
+    for key in {"groups", "classes"} & first.keys():
+        combined[key] = {
+            name: mean_and_deviation([result[key][name] for result in results])[0]
+            for name in first[key]
+        }
+    if rivals := first.get("baselines"):
+        combined["baselines"] = rivals
+        combined["verdict"] = verdict(first["model"], combined["accuracy"], rivals)
     warnings = dict.fromkeys(warning for result in results for warning in result["warnings"])
     return {**combined, "warnings": list(warnings), "runs": list(results)}
 
@@ -139,6 +155,15 @@ def check_vacant(out: Path) -> None:
             f"{out} holds other files, such as {other.relative_to(out)}. "
             "Give a new or empty folder for --out."
         )
+
+
+def refuse_linked_folders(out: Path) -> None:
+    """Someone else's folder may hold links. Linked files are replaced, and so are harmless."""
+    for folder, names, _ in os.walk(out):
+        for link in filter(Path.is_symlink, (Path(folder, name) for name in names)):
+            raise UsageError(
+                f"{link} is a link, and nothing is written through one. Put a copy there."
+            )
 
 
 def _check_same(run: Run, wanted: RunRecord) -> None:
@@ -170,6 +195,8 @@ def _claimed(run: Run) -> Iterator[None]:
     """Holds the folder against a second `train`, and starts it if it is new."""
     try:
         run.folder.mkdir(parents=True, exist_ok=True)
+        if (run.folder / ".lock").is_symlink():
+            (run.folder / ".lock").unlink()
         lock = FileLock(run.folder / ".lock").acquire(timeout=0)
     except Timeout:
         raise UsageError(f"Another process is training into {run.folder}.") from None

@@ -1,28 +1,42 @@
 """A model on a dataset: checked, split, loaded once, and trained for each seed."""
 
+import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from reelcache.features.annotations import Question
-from reelcache.features.common.hashing import digest_json
+from reelcache.features.common.errors import UsageError
 from reelcache.features.common.progress import notify
+from reelcache.features.datasets import task_of
+from reelcache.features.gaps import Gaps
 from reelcache.features.store import Store
 from reelcache.train import registry
-from reelcache.train.data import coverage
+from reelcache.train.data import reading
 from reelcache.train.data.batches import Batches
-from reelcache.train.data.columns import ids_read
-from reelcache.train.data.splits import by_split, check_roles, make_splits
+from reelcache.train.data.splits import (
+    Splits,
+    by_split,
+    can_choose,
+    check_roles,
+    labelled,
+    links_in,
+    make_splits,
+)
 from reelcache.train.interface import Network
 from reelcache.train.loop.fitting import fit, score
 from reelcache.train.loop.machine import feature_budget, find_device, on_device
-from reelcache.train.runs import cautions
+from reelcache.train.probe.beside import probe_predictions
+from reelcache.train.probe.model import Probe
+from reelcache.train.probe.network import ProbeNetwork
+from reelcache.train.runs import cautions, checkpoints
 from reelcache.train.runs import folder as runs
-from reelcache.train.runs.checkpoints import load_best
-from reelcache.train.runs.folder import Run, RunRecord
+from reelcache.train.runs.folder import Epoch, Run, RunRecord
 from reelcache.train.runs.inference import explain_stored
+from reelcache.train.runs.results import Judge
 from reelcache.train.runs.scored import Scored
 from reelcache.train.settings import MACHINE_SETTINGS, TrainSettings
 
@@ -46,57 +60,53 @@ class Experiment:
         self._model = registry.create_model(model, values, data.annotations.kind)
         files = registry.code_files(model)
         self._code = [(str(file.absolute()), registry.code_digest(file)) for file in files]
-        self._named = sorted(values)
+        self._named, self._format = sorted(values), earlier.format if earlier else runs.FORMAT
         if earlier and earlier.model == model:
-            self._inherit(earlier, values)
-        settings = self.settings
-        self._device = find_device(settings.device)
-        questions = self._model.questions(data.annotations)
-        report_split = check_roles(questions, settings)
+            self._inherit(earlier)
+        self._device = find_device(self.settings.device)
+        task, questions = task_of(data.annotations.kind), self._model.questions(data.annotations)
+        self._model.classes = task.classes(by_split(questions).get(self.settings.train_split, ()))
+        questions = task.numbered(questions, self._model.classes)
+        report_split = check_roles(questions, self.settings)
+        if task.target == "class" and len(self._model.classes) < 2:
+            raise UsageError(
+                f"All of {self.settings.train_split} has one answer: nothing can be learned."
+            )
 
-        offered = coverage.stage_index(data.stages, coverage.array_names(data, data.stages))
-        self._inputs = self._model.inputs(offered)
-        self._scoring_inputs = coverage.for_scoring(self._inputs)
-        coverage.check_stages(model, self._inputs, data, store.location)
-        self._stages = {name: data.stages[name] for name in coverage.stages_read(self._inputs)}
-        self._arrays = coverage.array_names(data, self._stages)
-        self._index = coverage.stage_index(self._stages, self._arrays)
-        cautions.refuse_tuned_split(self._stages, data.annotations, report_split)
-        self.warnings = [
-            *cautions.feature_warnings(self._stages, data.annotations, settings, report_split),
-            *self._model.warnings(self._index),
-        ]
+        self._reading = read = self._settled_reading()
+        read.check(model, data, store.location)
+        cautions.refuse_tuned_split(read.stages, data.annotations, report_split)
+        self.warnings = self._model.warnings(read.shown)
         self._dropped: dict[str, int] = {}
-        self._missing: coverage.Gaps = {}
+        self._missing: Gaps = {}
         self._questions = self._complete(questions, report_split)
-        self._splits = make_splits(self._questions, settings, report_split)
+        self._splits = self._split(report_split, is_new=not earlier)
         if not earlier:
-            derived = self._model.derived_settings(self._splits.train, self._index)
+            derived = self._model.derived_settings(self._splits.train, read.shown)
             self._change({key: value for key, value in derived.items() if key not in values})
+        self.warnings[:0] = cautions.feature_warnings(
+            read.stages, data.annotations, self.settings, report_split
+        )
         self._weights_N = self._model.sampling_weights(self._splits.train, data.annotations)
-        self._train = Batches(self._splits.train, self._inputs, data, self._index, self._device)
-        self._build(settings.seed)  # a backbone may refuse these shapes
+        classes = self._model.classes
+        self._train = Batches(
+            self._splits.train, read.inputs, data, read.index, self._device, classes=classes
+        )
+        self._build(self.settings.seed)  # a backbone may refuse these shapes
 
     @property
     def settings(self) -> TrainSettings:
         return self._model.settings
 
-    def _change(self, values: Mapping[str, Any]) -> None:
-        self._model.settings = self.settings.parse(self.settings.model_dump() | values, "training")
-
-    def _inherit(self, earlier: RunRecord, values: Mapping[str, Any]) -> None:
-        """What no one named stays as it was, though defaults have changed since."""
-        named = {*values, *(earlier.named or ()), *MACHINE_SETTINGS, "seed"}
-        before = self.settings.parse(earlier.settings, "the run's").model_dump()
-        self._change({key: value for key, value in before.items() if key not in named})
-
     def record(self, seed: int) -> RunRecord:
         return RunRecord(
+            format=self._format,
             model=self._name,
             code=self._code,
             settings={**self.settings.model_dump(mode="json"), "seed": seed},
             named=self._named,
             kind=self._data.annotations.kind,
+            classes=tuple(self._model.classes),
             store=self._store.location,
             dataset=self._data.name,
             pin=self._data.pin(),
@@ -104,10 +114,10 @@ class Experiment:
             trained_on=self._splits.trained_on,
             selected_on=self._splits.selected_on,
             missing=self._missing,
-            stages=self._stages,
-            arrays=self._arrays,
-            upstream=coverage.upstream_stages(self._data, self._stages),
-            scoring_stages=coverage.stages_read(self._scoring_inputs),
+            stages=self._reading.stages,
+            arrays=self._reading.arrays,
+            upstream=reading.upstream_stages(self._data, self._reading.stages),
+            scoring_stages=reading.stages_read(self._reading.scoring),
             shapes=self._train.shapes,
             versions={"torch": torch.__version__, "device": self._device.type},
         )
@@ -119,16 +129,75 @@ class Experiment:
         def build() -> Network:
             return self._build(settings.seed).to(self._device)
 
+        self._data.protect(run.folder)
         with on_device(self._device):
-            if len(run.history) < settings.epochs:
+            if len(run.history) == settings.epochs:
+                network = build()
+            elif isinstance(self._model, Probe):
+                network = self._solve(run, build())
+            else:
                 train, rows = self._loaded
                 select = partial(self._selection_accuracy, rows) if rows else None
                 lengths_N = self._model.batch_lengths(train.questions)
                 network, _ = fit(run, build, settings, train, select, self._weights_N, lengths_N)
-            else:
-                network = build()
-            load_best(run, network)
+            checkpoints.load_best(run, network)
             self._finish(run, network)
+
+    def _change(self, values: Mapping[str, Any]) -> None:
+        self._model.settings = self.settings.parse(
+            {**self.settings.model_dump(), **values}, "training"
+        )
+
+    def _inherit(self, earlier: RunRecord) -> None:
+        """What no one named stays as it was, though defaults have changed since."""
+        named = {*self._named, *(earlier.named or ()), *MACHINE_SETTINGS, "seed"}
+        before = self.settings.parse(earlier.settings, "the run's").model_dump()
+        self._change({key: value for key, value in before.items() if key not in named})
+
+    def _settled_reading(self) -> reading.Reading:
+        """A backbone pairs appearance and motion clip by clip, so a fixed one sets the other's."""
+        read = reading.Reading.of(self._model, self._data)
+        roles = [self.settings.roles.get(role, role) for role in ("appearance", "motion")]
+        fixed = [
+            s for s in roles if s in read.stages and not reading.follows_the_video(read.stages[s])
+        ]
+        if self.settings.clips is None and len(fixed) == 1 and set(roles) <= read.stages.keys():
+            self._change({"clips": self._data[fixed[0]].shape[0] or None})
+            return reading.Reading.of(self._model, self._data)
+        return read
+
+    def _split(self, report_split: str, is_new: bool) -> Splits:
+        # A run of format 1 goes on with the slice that it began with, which was made by id.
+        links = links_in(self._data) if self._format > 1 else lambda question: question.media
+        splits = make_splits(self._questions, self.settings, report_split, links)
+        if isinstance(self._model, Probe):
+            return replace(
+                splits,
+                select=[],
+                selected_on=f"cross-validation by video within {splits.trained_on}",
+            )
+        if splits.select and not can_choose(splits.select, links):
+            if is_new and not (self.settings.select_split or "holdout" in self._named):
+                self._change({"holdout": 0})
+                return make_splits(self._questions, self.settings, report_split, links)
+            notify(f"The epoch is chosen on {splits.selected_on}: too few to tell epochs apart.")
+        return splits
+
+    def _solve(self, run: Run, network: Network) -> Network:
+        assert isinstance(network, ProbeNetwork)
+        started, (rows, _) = time.perf_counter(), self._loaded
+        found = network.solve(rows, list(map(links_in(self._data), rows.questions)))
+        epoch = Epoch(
+            epoch=1,
+            lr=0,
+            loss=found.loss,
+            losses={"answer": found.loss},
+            accuracy=found.accuracy,
+            seconds=time.perf_counter() - started,
+            data_wait_seconds=rows.wait_seconds,
+        )
+        checkpoints.save_epoch(run, network, None, [epoch])
+        return network
 
     def _selection_accuracy(self, rows: Batches, network: Network) -> float:
         scored = score(network, rows, self._data.annotations.kind, self.settings.batch_size)
@@ -136,11 +205,13 @@ class Experiment:
 
     def _build(self, seed: int) -> Network:
         torch.manual_seed(seed)
-        return self._model.build(self._train.shapes, self._index)
+        return self._model.build(self._train.shapes, self._reading.shown)
 
     def _to_score(self, questions: Sequence[Question]) -> Batches:
-        inputs, shapes = self._scoring_inputs, self._train.shapes
-        return Batches(questions, inputs, self._data, self._index, self._device, shapes)
+        read, shapes, classes = self._reading, self._train.shapes, self._model.classes
+        return Batches(
+            questions, read.scoring, self._data, read.index, self._device, shapes, classes
+        )
 
     @cached_property
     def _loaded(self) -> tuple[Batches, Batches | None]:
@@ -156,10 +227,10 @@ class Experiment:
 
     def _complete(self, questions: Sequence[Question], report_split: str) -> list[Question]:
         """The questions that have all their features. Gaps stop the run unless told otherwise."""
-        settings, kept, can_skip = self.settings, [], True
+        settings, read, kept, can_skip = self.settings, self._reading, [], True
         for split, rows in by_split(questions).items():
-            inputs = self._inputs if split == settings.train_split else self._scoring_inputs
-            complete, gaps = coverage.find_gaps(rows, inputs, self._data, self._index)
+            inputs = read.inputs if split == settings.train_split else read.scoring
+            complete, gaps = read.gaps(rows, inputs, self._data)
             kept += complete
             has_role = split in (settings.train_split, settings.select_split, report_split)
             if not complete and not has_role:
@@ -171,58 +242,45 @@ class Experiment:
                     self._missing.setdefault(stage, {}).update(reasons)
         if self._dropped:
             if not (can_skip and settings.skip_missing):
-                raise coverage.gaps_error(self._dropped, self._missing, can_skip)
-            self.warnings.append(coverage.dropped_warning(self._dropped, self._missing))
+                raise reading.gaps_error(self._dropped, self._missing, can_skip)
+            self.warnings.append(reading.dropped_warning(self._dropped, self._missing))
         return kept
 
     @cached_property
     def _data_digest(self) -> str:
-        """Unmoved by other stages, and by where the store lies."""
-        rows = {}
-        for stage, record in self._stages.items():
-            keys = self._data.keys(stage)
-            ids = (id for question in self._questions for id in ids_read(question, record.per))
-            rows[stage] = [record.fingerprint, digest_json([keys.get(id) for id in ids])]
-        # Later fields count only where they are set, so that the digests of format 1 hold.
-        questions = [[*q[:7], "", *filter(None, q[8:])] for q in self._questions]
-        return digest_json([questions, rows])
+        return self._reading.digest(self._questions, self._data)
 
     def _score(self, network: Network, questions: Sequence[Question]) -> Scored:
         batches = self._to_score(questions)
         return score(network, batches, self._data.annotations.kind, self.settings.batch_size)
 
     def _finish(self, run: Run, network: Network) -> None:
-        splits, annotations = self._splits, self._data.annotations
-        scored = {name: self._score(network, rows) for name, rows in splits.scored.items()}
-        figures = {}
-        for name, rows in scored.items():
-            run.write(runs.scores_file(name), rows.to_json(), indent=None)
-            self._model.write_predictions(rows, run.folder / runs.PREDICTIONS, name)
-            if not cautions.tuned_stage(self._stages, annotations, name):
-                figures[name] = rows.summary() | self._model.summarise(network, rows, annotations)
-        report = scored[splits.report_split]
-        select = self._score(network, splits.select) if splits.select else None
+        splits, data, annotations = self._splits, self._data, self._data.annotations
         training = by_split(self._questions)[self.settings.train_split]
+        judged = [s for s in splits.scored if not cautions.tuned_stage(run.stages, annotations, s)]
+        asked = [question for split in judged for question in labelled(splits.scored[split])]
+        probe = probe_predictions(self._model, data, labelled(training), asked)
+        run.write(runs.PROBE_PREDICTIONS, probe, indent=None)
+        judge, figures = Judge(run, labelled(training), links_in(data), probe), {}
+        for split, questions in splits.scored.items():
+            scored = self._score(network, questions)
+            run.write(runs.scores_file(split), scored.to_json(), indent=None)
+            run.write_predictions(scored, split)
+            if split in judged:
+                own = self._model.summarise(network, scored, annotations)
+                figures[split] = judge.figures(scored) | own
+            if split == splits.report_split:
+                report = scored
+        select = self._score(network, splits.select) if splits.select else None
         analysis = self._model.analyse(network, report, select, training, annotations)
         run.write(runs.ANALYSIS, analysis)
 
         spread = range(0, len(report.questions), -(-len(report.questions) // _EXPLAINED))
         shown = [report.questions[row] for row in (*report.worst_mistakes(_EXPLAINED), *spread)]
         shown += [q for q in report.questions if q.id in analysis.get("cases", ())]
-        run.write(runs.EXPLANATIONS, explain_stored(run, network, self._inputs, shown, self._data))
+        run.write(runs.EXPLANATIONS, explain_stored(run, network, self._reading, shown, data))
 
         main = figures.pop(splits.report_split)
-        result = {
-            "model": self._name,
-            "seed": run.settings["seed"],
-            "split": splits.report_split,
-            **main,
-            "group_intervals": {group: report.interval(group) for group in main["groups"]},
-            "epoch": runs.best_epoch(run.history),
-            "selected_on": splits.selected_on,
-            "trained_on": splits.trained_on,
-            "dropped": self._dropped,
-            "warnings": self.warnings,
-            "splits": figures,
-        }
-        run.write(runs.RESULT, result)
+        result = judge.result(splits.report_split, main, self._dropped, self.warnings)
+        intervals = {group: report.interval(group) for group in main["groups"]}
+        run.write(runs.RESULT, result | {"group_intervals": intervals, "splits": figures})

@@ -9,7 +9,6 @@ Axes: B questions, K candidates, L the padded length of a ragged input, N all ro
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
@@ -17,7 +16,6 @@ from torch import Tensor, nn
 from reelcache.features.annotations import Annotations, Kind, Per, Question
 from reelcache.features.common.rows import Array, Row
 from reelcache.features.store import StageRecord
-from reelcache.features.tasks.predictions import write_predictions
 from reelcache.train.runs.scored import Scored
 from reelcache.train.settings import TrainSettings
 
@@ -26,6 +24,7 @@ from reelcache.train.settings import TrainSettings
 #                   per media   per text
 #   choices task    (B,)        (B, K)
 #   pairs task      (B, 2)      (B,)
+#   over classes    (B,)        (B,)
 #
 # and those of one row follow. A ragged input is padded with zeros and comes with
 # "<name>.lengths". The loop adds:
@@ -36,7 +35,8 @@ from reelcache.train.settings import TrainSettings
 Batch: TypeAlias = Mapping[str, Tensor]
 
 Stages: TypeAlias = Mapping[str, StageRecord]
-Shapes: TypeAlias = Mapping[str, tuple[int, ...]]  # of one row, without a ragged first axis
+# Of one row, without a ragged first axis. Where scores are over K classes, "classes" is (K,).
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 Rows: TypeAlias = Mapping[str, Mapping[str, Row]]  # stage, then media or text id
 
 
@@ -56,7 +56,7 @@ class Input:
     ragged: bool = False
     resized: bool = False  # `convert` decides the length; all rows are made at once, and kept
     training_only: bool = False  # left out when scoring; given to `explain` where it is at hand
-    may_be_absent: bool = False  # an absent row is no gap, and reads as an array of length 0
+    may_be_absent: bool = False  # an absent row is no gap: if ragged it is empty, and else all NaN
 
 
 class Network(nn.Module, ABC):
@@ -106,6 +106,7 @@ class Model(ABC):
     """A backbone, alone or behind a method, with its settings."""
 
     settings: TrainSettings
+    classes: Sequence[str] = ()  # set by the loop, where the task has them
 
     @abstractmethod
     def inputs(self, stages: Stages) -> Mapping[str, Input]:
@@ -157,9 +158,6 @@ class Model(ABC):
         """JSON for the run's report. The questions whose ids are under "cases" get explained."""
         return {}
 
-    def write_predictions(self, scored: Scored, folder: Path, split: str) -> list[Path]:
-        return write_predictions(scored.kind, scored.questions, scored.by_id(), folder, split)
-
 
 @dataclass(frozen=True)
 class Family:
@@ -173,3 +171,4 @@ class Family:
     backbones: Mapping[str, type[Any]]
     backbone_type: type[Any]
     create: Callable[[str | None, Sequence[type[Any]], Mapping[str, Any], Kind], Model]
+    probe: Callable[[Mapping[str, Any], Kind], Model] | None = None  # if not the usual one

@@ -7,17 +7,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from reelcache.features.annotations import Annotations, Kind
+from reelcache.features.annotations import Kind
 from reelcache.features.common.digests import cache_folder
 from reelcache.features.common.documents import read_bytes
 from reelcache.features.common.errors import UsageError, unknown
+from reelcache.features.common.folders import user_path
 from reelcache.features.common.hashing import digest_bytes
 from reelcache.features.common.user_code import run_file
+from reelcache.features.datasets import task_of
+from reelcache.features.tasks import TASKS
+from reelcache.features.tasks.interface import Task
 from reelcache.train.interface import Family, Model
+from reelcache.train.probe.model import PROBE, Probe
 from reelcache.train.runs.folder import RunRecord
 
-_FAMILIES = {"choices": "reelcache.train.videoqa.models", "pairs": "reelcache.train.pacs.models"}
-_TASKS = {"choices": "multiple-choice questions on one video", "pairs": "questions on two objects"}
+_FAMILIES = {1: "reelcache.train.videoqa.models", 2: "reelcache.train.pacs.models"}  # by videos
 _PARTS = re.compile(r"\+?([\w-]+(?=\+|$)|.+?\.py:\w+|[^+]+)")  # a path may hold a plus
 
 
@@ -25,10 +29,14 @@ def create_model(
     name: str, values: Mapping[str, Any], kind: Kind, files: Sequence[Path] | None = None
 ) -> Model:
     """This runs the files that `name` points at, or `files` in their place."""
-    task = Annotations(kind, {}).task
-    if task == "media":
-        raise UsageError("This dataset has no questions to train on. Extract a CSV of questions.")
+    task = task_of(kind)
+    if task.target is None:
+        raise UsageError(
+            "This dataset has no questions or labels to train on. Extract a table of them."
+        )
     family = _family(task)
+    if name == PROBE:
+        return (family.probe or Probe)(values, kind)
     parts = _PARTS.findall(name)
     method = parts.pop(0) if len(parts) > 1 and parts[0] in family.methods else None
     built_in = [part for part in parts if ".py:" not in part]
@@ -48,19 +56,20 @@ def restore_model(record: RunRecord, files: Sequence[Path] | None = None) -> Mod
     """A run's model. A setting that came after the run has its class's default, not a recipe's."""
     model = create_model(record.model, record.settings, record.kind, files)
     model.settings = model.settings.parse(record.settings, "the run's")
+    model.classes = record.classes
     return model
 
 
 def code_files(name: str) -> list[Path]:
     """The user's own files that a MODEL names."""
     parts = _PARTS.findall(name)
-    return [Path(part.rpartition(":")[0]).expanduser() for part in parts if ".py:" in part]
+    return [user_path(part.rpartition(":")[0]) for part in parts if ".py:" in part]
 
 
 def with_files_in(folder: Path, name: str) -> str:
     """MODEL with its relative paths taken from `folder`."""
     parts = _PARTS.findall(name)
-    return "+".join(str(folder / Path(p).expanduser()) if ".py:" in p else p for p in parts)
+    return "+".join(str(folder / user_path(p)) if ".py:" in p else p for p in parts)
 
 
 def code_digest(file: Path) -> str:
@@ -88,22 +97,22 @@ def trusted_files(code: Sequence[tuple[str, str]], named: Sequence[str | Path]) 
     return files
 
 
-def _family(task: str) -> Family:
-    family: Family = importlib.import_module(_FAMILIES[task]).FAMILY
+def _family(task: Task) -> Family:
+    family: Family = importlib.import_module(_FAMILIES[task.videos]).FAMILY
     return family
 
 
-def _model_names(task: str) -> list[str]:
+def _model_names(task: Task) -> list[str]:
     family = _family(task)
     wrapped = [f"{method}+{name}" for method in family.methods for name in family.backbones]
-    return [*family.backbones, *wrapped]
+    return [PROBE, *family.backbones, *wrapped]
 
 
-def _no_such_model(name: str, task: str) -> UsageError:
-    for other in _FAMILIES.keys() - {task}:
-        if name in _model_names(other):
+def _no_such_model(name: str, task: Task) -> UsageError:
+    for other in TASKS.values():
+        if other.videos != task.videos and name in _model_names(other):
             return UsageError(
-                f"{name} answers {_TASKS[other]}, but this dataset holds {_TASKS[task]}. "
+                f"{name} answers {other.description}, but this dataset holds {task.description}. "
                 f"Use one of: {', '.join(_model_names(task))}."
             )
     hint = unknown("model", name, _model_names(task))

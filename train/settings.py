@@ -1,13 +1,23 @@
 """The settings that every model shares."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from reelcache.features.common.settings import Settings
 
 # How a run is carried out, not what it is: a run resumes under other values of these.
-MACHINE_SETTINGS = frozenset({"device", "memory_gb", "precision", "cuda_graphs"})
+MACHINE_SETTINGS = frozenset({"device", "memory_gb", "precision", "cuda_graphs", "probe"})
+
+_ROLE = "the stored stage that takes this one's place"
+Role: TypeAlias = Annotated[str | None, _ROLE]
+
+
+def split_words(value: Any) -> Any:
+    return [word.strip() for word in value.split(",")] if isinstance(value, str) else value
+
+
+Words: TypeAlias = Annotated[tuple[str, ...], BeforeValidator(split_words)]
 
 
 class ScoringSettings(Settings):
@@ -40,7 +50,21 @@ class TrainSettings(ScoringSettings):
     holdout: float = Field(0.1, ge=0, le=0.5)  # that slice's share; 0 keeps the last epoch
     holdout_seed: int = Field(0, ge=0)  # apart from `seed`, so that compared runs share the slice
     skip_missing: bool = False  # drop, and count, questions whose features are missing
+    probe: bool = True  # fit the probe too, to set it beside the result
+
+    appearance: Role = None
+    motion: Role = None
+    objects: Role = None
+    image: Role = None
+    audio: Role = None
+    text: Role = None
+    clips: PositiveInt | None = None  # what rows as long as their videos are averaged to
 
     memory_gb: float | None = Field(None, ge=0)  # for features; by default half of what is free
     precision: Literal["auto", "bfloat16", "float32"] = "auto"  # auto: bfloat16 where CUDA has it
     cuda_graphs: bool = True
+
+    @property
+    def roles(self) -> dict[str, str]:
+        names = (name for name, field in type(self).model_fields.items() if _ROLE in field.metadata)
+        return {name: stage for name in names if (stage := getattr(self, name))}

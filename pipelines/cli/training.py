@@ -19,14 +19,16 @@ from reelcache.pipelines.cli.output import (
 
 app = typer.Typer()
 
+_MOST_ROWS = 60  # the report and --json have them all
+
 
 @app.command()
 def train(
     model: Annotated[
         str,
         typer.Argument(
-            help="A backbone, alone or behind a method: hga, mcr+hga, igv+b2a, late-fusion, "
-            "cfpacr+late-fusion. Your own backbone is FILE.py:CLASS."
+            help="probe, or a backbone alone or behind a method: lm, hga, mcr+hga, "
+            "late-fusion, cfpacr+late-fusion. Your own backbone is FILE.py:CLASS."
         ),
     ],
     store: StoreOption,
@@ -89,9 +91,12 @@ def print_result(result: Mapping[str, Any]) -> None:
             f"{result['model']}: {result['accuracy']:.2f}{spread}% on {result['count']:,} "
             f"{result['split']} questions{_interval(result)}"
         )
-        if len(result["groups"]) > 1:
-            groups = result["groups"].items()
-            print_table(["group", "accuracy"], [(name, f"{value:.2f}") for name, value in groups])
+        if rivals := result.get("baselines"):
+            beside = ", ".join(f"{name} {value:.2f}%" for name, value in rivals.items())
+            say(f"Beside it: {beside}. {result['verdict']}")
+        for title, key in (("group", "groups"), ("class", "classes")):
+            if 1 < len(rows := result.get(key, {})) <= _MOST_ROWS:
+                print_table([title, "accuracy"], [(name, f"{x:.2f}") for name, x in rows.items()])
         for run in result.get("runs", [result]):
             _print_run(
                 run, f"Seed {run['seed']}: {run['accuracy']:.2f}%. " if run is not result else ""
@@ -104,7 +109,13 @@ def print_result(result: Mapping[str, Any]) -> None:
 
 
 def _print_run(run: Mapping[str, Any], opening: str) -> None:
-    sentences = [f"Epoch {run['epoch']}."] if "epoch" in run else []
+    sentences = [f"Epoch {run['epoch']}."] if "epoch" in run and run["model"] != "probe" else []
+    if lead := run.get("over_probe"):
+        sentences.append(f"Over the probe: {lead['points']:+.2f} points{_interval(lead)}.")
+    if unseen := run.get("unseen_answers"):
+        sentences.append(
+            f"{unseen:,} answers are none of the training answers, and count as wrong."
+        )
     if "macro_accuracy" in run:
         sentences.append(
             f"Macro accuracy {run['macro_accuracy']:.2f}%, "
@@ -115,7 +126,8 @@ def _print_run(run: Mapping[str, Any], opening: str) -> None:
             f"τ = {run['tau']:g}; τ = 0 gives {run['without_cf']['accuracy']:.2f}%, a gain of "
             f"{run['gain']['points']:+.2f} points{_interval(run['gain'])}."
         )
-    say(opening + " ".join(sentences))
+    if opening or sentences:
+        say(opening + " ".join(sentences))
 
 
 def _interval(figures: Mapping[str, Any]) -> str:

@@ -18,6 +18,7 @@ from reelcache.train.runs.folder import Run
 
 _EFFECTS = ("visual", "audiovisual", "factual", "counterfactual", "debiased")  # CF-PACR's scores
 _STILLS, _MOST_CLIPS = 4, 16
+_CLASSES_SHOWN = 5
 
 
 class Clip(NamedTuple):
@@ -41,6 +42,19 @@ class Case:
         return int(np.argmax(list(self.columns.values())[-1]))
 
 
+def among_likeliest(
+    question: Question, classes: Sequence[str], scores: Sequence[float]
+) -> tuple[Question, list[float]]:
+    """A question over classes as one with a few choices: the likeliest, and the right one."""
+    places = np.argsort(scores)[::-1][:_CLASSES_SHOWN].tolist()
+    answer = question.answer
+    if answer is not None and answer >= 0:
+        places += [answer] * (answer not in places)
+        answer = places.index(answer)
+    choices = tuple(classes[place] for place in places)
+    return question._replace(choices=choices, answer=answer), [scores[place] for place in places]
+
+
 def make_case(
     pool: DecoderPool,
     question: Question,
@@ -49,7 +63,8 @@ def make_case(
     clips: Mapping[str, Clip],
 ) -> Case:
     names = question.choices or question.media
-    keywords = explanation.get("keywords", [()] * len(names))
+    keywords = explanation.get("keywords", ())
+    keywords = keywords if len(keywords) == len(names) else [()] * len(names)
     effects = {name: explanation[name] for name in _EFFECTS if name in explanation}
     count = _STILLS if len(question.media) == 1 else 1
     return Case(
@@ -79,9 +94,11 @@ def write_answer(
         given = ((stage, by_id.get(id)) for stage, by_id in rows.items())
         timed = {stage: row for stage, row in given if isinstance(row, Mapping) and "frames" in row}
         clips[id] = Clip(videos[id], timed, (boxes or {}).get(id))
-    posed = question._replace(choices=tuple(prediction["choices"]))
+    posed, scores = question._replace(choices=tuple(prediction["choices"])), prediction["scores"]
+    if run.record.classes:
+        posed, scores = among_likeliest(question, run.record.classes, scores)
     with DecoderPool() as pool:
-        case = make_case(pool, posed, prediction["scores"], prediction["explanation"], clips)
+        case = make_case(pool, posed, scores, prediction["explanation"], clips)
         notices = run.result["warnings"] if run.is_finished else []
         write_page(page, "answer.html", run=run, case=case, notices=notices)
 

@@ -4,19 +4,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.features.common.errors import Error
 from reelcache.features.common.rows import Absent
-from reelcache.features.tasks.metrics import bootstrap_interval
-from reelcache.pipelines.pages.cases import Case, Clip, make_case
+from reelcache.pipelines.pages.cases import Case, Clip, among_likeliest, make_case
 from reelcache.pipelines.pages.charts import line_chart
 from reelcache.pipelines.pages.locating import VideoFolder
 from reelcache.pipelines.pages.rendering import page_path, well_formed, write_page
 from reelcache.pipelines.pages.stills import stored_rows
 from reelcache.train.runs.folder import Epoch, Run
-from reelcache.train.runs.scored import Scored, candidate_count
+from reelcache.train.runs.scored import Scored, paired_gain
 
 _MISTAKES, _SUCCESSES = 6, 4
+_MOST_CLASSES = 30
 
 
 class Estimate(NamedTuple):
@@ -82,6 +84,8 @@ def _write_report(
         for title, rows in _chosen_rows(run, scored).items()
     }
     notices, paired = list(result["warnings"]), None
+    if "baselines" in result and result["accuracy"] <= max(result["baselines"].values()):
+        notices.append(result["verdict"])
     if baseline:
         notices += [f"Baseline: {w}" for w in baseline.result["warnings"] if w not in notices]
         paired = baseline.scored()
@@ -96,9 +100,10 @@ def _write_report(
         baseline=baseline,
         notices=notices,
         groups=_groups(run, scored, baseline, paired) if scored.is_labelled else [],
-        curves=_learning_curves(run, baseline),
+        curves=_learning_curves(run, baseline) if run.model != "probe" else {},
         tau_chart=_tau_chart(run),
         sections=sections,
+        confusion=_confusion(result),
     )
 
 
@@ -106,7 +111,9 @@ def _chosen_rows(run: Run, scored: Scored) -> dict[str, list[int]]:
     row_of = {question.id: row for row, question in enumerate(scored.questions)}
     changed = [row_of[id] for id in run.analysis.get("cases", ())]
     explained = [row_of[id] for id in run.explanations if id in row_of]
-    successes = [row for row in explained if scored.correct[row] and row not in changed]
+    successes = [
+        row for row in explained or row_of.values() if scored.correct[row] and row not in changed
+    ]
     return {
         "Answers that debiasing changed": changed,
         "Worst mistakes": scored.worst_mistakes(_MISTAKES),
@@ -116,7 +123,9 @@ def _chosen_rows(run: Run, scored: Scored) -> dict[str, list[int]]:
 
 def _case(pool: DecoderPool, run: Run, scored: Scored, row: int, clips: _Clips) -> Case:
     question = scored.questions[row]
-    scores = scored.scores[row, : candidate_count(question)].tolist()
+    scores = scored.scores[row, : len(scored.candidates(question))].tolist()
+    if scored.classes:
+        question, scores = among_likeliest(question, scored.classes, scores)
     explanation = run.explanations.get(question.id, {})
     return make_case(pool, question, scores, explanation, {id: clips[id] for id in question.media})
 
@@ -128,10 +137,7 @@ def _groups(run: Run, scored: Scored, baseline: Run | None, paired: Scored | Non
         if baseline and (name is None or name in baseline.result["groups"]):
             theirs = _accuracy(baseline.result, name) if baseline.result["count"] else None
         if paired and theirs:
-            interval = bootstrap_interval(
-                run.kind, scored.questions, scored.predictions, paired.predictions, group=name
-            )
-            gain = Estimate(ours.value - theirs.value, interval)
+            gain = Estimate(*paired_gain([scored], [paired], name).values())
         size = result["count"] if name is None else result["counts"][name]
         groups.append(Group(name, size, ours, theirs, gain))
     return groups
@@ -161,6 +167,17 @@ def _learning_curves(run: Run, baseline: Run | None) -> dict[str, str]:
 
 def _accuracies(history: Sequence[Epoch]) -> list[tuple[int, float]]:
     return [(e["epoch"], e["accuracy"]) for e in history if e["accuracy"] is not None]
+
+
+def _confusion(result: dict[str, Any]) -> dict[str, Any] | None:
+    """The matrix over the classes with most mistakes, as many as a page can show."""
+    if "confusion" not in result:
+        return None
+    labels, counts_KK = result["confusion"]["labels"], np.array(result["confusion"]["counts"])
+    mistakes_K = counts_KK.sum(0) + counts_KK.sum(1) - 2 * counts_KK.diagonal()
+    shown = np.sort(np.argsort(-mistakes_K, kind="stable")[:_MOST_CLASSES])
+    rows = [(labels[k], max(1, counts_KK[k].sum()), counts_KK[k, shown].tolist()) for k in shown]
+    return {"rows": rows, "hidden": len(labels) - len(shown)}
 
 
 def _tau_chart(run: Run) -> str | None:

@@ -6,22 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from reelcache.features.common.errors import UsageError
+from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.progress import notify
 from reelcache.features.store import Store
 from reelcache.pipelines.cluster.opening import open_cluster
 from reelcache.pipelines.sweep.file import Trial, read_sweep
 from reelcache.pipelines.sweep.table import summarise, write_tables
-from reelcache.pipelines.training import check_vacant, train_runs
+from reelcache.pipelines.training import check_vacant, prepare, refuse_linked_folders, train_runs
 from reelcache.train.experiment import Experiment
 from reelcache.train.loop.fitting import NonFiniteError
 from reelcache.train.registry import create_model, with_files_in
-from reelcache.train.runs.folder import Run, seed_folder
+from reelcache.train.runs.folder import Run, run_folders, seed_folder
 
 _RUNS = "runs"
 
 
 @dataclass(frozen=True)
-class _Task:
+class _Job:
     row: Trial
     seed: int
     store: str
@@ -49,24 +50,25 @@ def sweep(
     rows = [
         replace(r, model=with_files_in(Path(file).absolute().parent, r.model)) for r in plan.rows
     ]
-    check_rows(rows, opened, file)
-    tasks = [
-        _Task(row, seed, opened.location, seed_folder(out / _RUNS / row.folder, seed))
+    refuse_linked_folders(out)
+    jobs = [
+        _Job(row, seed, opened.location, seed_folder(out / _RUNS / row.folder, seed))
         for seed in plan.seeds
         for row in rows
     ]
+    check_rows(rows, opened, file, out)
     failures = {}
     with open_cluster(gpus, scheduler) as cluster:
-        for done, (task, failure) in enumerate(cluster.map(_train, tasks), 1):
-            notify(f"[{done}/{len(tasks)}] {task.row.name}, seed {task.seed}: {failure or 'done'}")
+        for done, (job, failure) in enumerate(cluster.map(_train, jobs), 1):
+            notify(f"[{done}/{len(jobs)}] {job.row.name}, seed {job.seed}: {failure or 'done'}")
             if failure:
-                failures[task.row.name, task.seed] = failure
-        folders = {(t.row.name, t.seed): t.folder for t in tasks}
+                failures[job.row.name, job.seed] = failure
+        folders = {(job.row.name, job.seed): job.folder for job in jobs}
         finished = {key: folder for key, folder in folders.items() if key not in failures}
         pages = [
-            replace(task, baseline=finished.get((task.row.baseline or "", task.seed)))
-            for task in tasks
-            if report and (task.row.name, task.seed) in finished
+            replace(job, baseline=finished.get((job.row.baseline or "", job.seed)))
+            for job in jobs
+            if report and (job.row.name, job.seed) in finished
         ]
         list(cluster.map(_write_report, pages))
     runs = {
@@ -81,31 +83,43 @@ def sweep(
     return result | write_tables(result, out)
 
 
-def check_rows(rows: list[Trial], store: Store, file: str | Path) -> None:
+def check_rows(rows: list[Trial], store: Store, file: str | Path, out: Path | None = None) -> None:
     """A mistake in the last row should not wait for the others to train."""
-    kinds = {}
+    kinds: dict[object, str] = {}
     for row in rows:
+        values = {**row.settings, "device": "cpu"}
         try:
-            if row.grid is None or row.grid not in kinds:
-                values = {**row.settings, "device": "cpu"}
-                kinds[row.grid] = Experiment(row.model, store, row.dataset, values).record(0).kind
-            create_model(row.model, row.settings, kinds[row.grid])
+            if begun := run_folders(out / _RUNS / row.folder) if out else []:
+                values["seed"] = Run.open(begun[0]).settings["seed"]
+                prepare(row.model, store, row.dataset, begun[0], values)
+                continue
+            # The combinations of a grid differ only in settings, unless those name other stages.
+            alike = row.grid or row.name, *(v for v in row.settings.values() if isinstance(v, str))
+            if alike not in kinds:
+                kinds[alike] = Experiment(row.model, store, row.dataset, values).record(0).kind
+            create_model(row.model, row.settings, kinds[alike])
         except UsageError as error:
             raise UsageError(f"{file}, row {row.name!r}: {error}") from None
 
 
-def _train(task: _Task, device: str) -> str | None:
+def _train(job: _Job, device: str) -> str | None:
     """Why the run failed, if it did. One diverged setting does not stop a search."""
-    values = {"device": device, **task.row.settings, "seed": task.seed}
+    values = {"device": device, **job.row.settings, "seed": job.seed}
     try:
-        train_runs(task.row.model, task.store, task.row.dataset, task.folder, values, seeds=1)
+        train_runs(job.row.model, job.store, job.row.dataset, job.folder, values, seeds=1)
     except NonFiniteError as error:
         return str(error)
     return None
 
 
-def _write_report(task: _Task, device: str) -> None:
+def _write_report(job: _Job, device: str) -> None:
     from reelcache.pipelines.pages import report
 
-    if not (task.folder / "report.html").exists():
-        report(task.folder, baseline=task.baseline)
+    run = Run.open(job.folder)
+    baseline = job.baseline and [job.baseline.parent.name, Run.open(job.baseline).result]
+    mark = f".reported-beside-{digest_json(baseline)[:12]}"
+    if not all((run.folder / name).exists() for name in ("report.html", mark)):
+        for old in run.folder.glob(".reported-beside-*"):
+            old.unlink()
+        report(run.folder, baseline=job.baseline)
+        run.write_bytes(mark, b"")

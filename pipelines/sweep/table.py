@@ -10,19 +10,21 @@ from reelcache.features.common.spreadsheets import write_csv
 from reelcache.pipelines.sweep.file import Sweep, Trial
 from reelcache.pipelines.training import combine_runs, mean_and_deviation
 from reelcache.train.runs.folder import Run
+from reelcache.train.runs.results import RIVALS, verdict
 from reelcache.train.runs.scored import paired_gain
 
 _MARKDOWN_SIGNS = re.compile(r"[\\`*_\[\]<>|&~$]")
 _CSV_COLUMNS = (
     *("name", "model", "dataset", "split", "count", "seeds", "accuracy", "deviation"),
     *("interval_low", "interval_high", "without_cf", "baseline", "gain", "gain_low", "gain_high"),
-    *("selection_accuracy", "chosen", "paper"),
+    *("selection_accuracy", "chosen", "paper", *RIVALS),
 )
 
 
 def summarise(plan: Sweep, runs: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
     rows = [_figures(row, runs) for row in plan.rows]
     # A search picks its setting on the rows that chose the epoch, never on the reported ones.
+    unchosen = False
     for grid in {row.grid for row in plan.rows} - {None}:
         entrants = [
             figures
@@ -31,7 +33,10 @@ def summarise(plan: Sweep, runs: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
         ]
         if entrants:
             max(entrants, key=lambda figures: figures["selection_accuracy"])["chosen"] = True
+        unchosen |= not entrants
     warnings = dict.fromkeys(line for figures in rows for line in figures.get("warnings", ()))
+    if unchosen:
+        warnings["No rows were held out to choose within a grid. Give --set holdout=0.2."] = None
     known = {group for figures in rows for group in figures.get("groups", ())}
     warnings |= {
         str(unknown("group", name, known)): None for name in plan.groups if name not in known
@@ -54,9 +59,7 @@ def _figures(row: Trial, runs: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
     figures["selection_accuracy"] = None if best[0] is None else _mean([x or 0 for x in best])
     if theirs := runs.get(row.baseline or ""):
         try:
-            figures["gain"] = paired_gain(
-                *([run.scored() for run in side] for side in (own, theirs))
-            )
+            figures["gain"] = paired_gain([r.scored() for r in own], [r.scored() for r in theirs])
         except UsageError as error:
             figures["warnings"].append(f"{row.name} and {row.baseline}: {error}")
     return figures
@@ -97,6 +100,7 @@ def _cells(
         "Paired gain": gain,
         "Selection": (_number(row.get("selection_accuracy")) + " chosen" * ("chosen" in row))
         * searching,
+        **{name.title(): _number(row.get("baselines", {}).get(name)) for name in RIVALS},
         "Paper": row["paper"] if isinstance(row["paper"], str) else _number(row["paper"]),
     }
 
@@ -112,6 +116,11 @@ def protocol_lines(result: Mapping[str, Any]) -> list[str]:
         f"Accuracy in percent; mean ± deviation over seeds {', '.join(map(str, result['seeds']))}. "
         "Intervals are by bootstrap over videos or object pairs.",
         *protocols,
+        *(
+            verdict(row["name"], row["accuracy"], row["baselines"])
+            for row in result["rows"]
+            if "baselines" in row and row["accuracy"] <= max(row["baselines"].values())
+        ),
         *filter(None, [result["note"].strip()]),
         *(f"WARNING: {warning}" for warning in result["warnings"]),
     ]
@@ -127,6 +136,8 @@ def write_tables(result: Mapping[str, Any], folder: Path) -> dict[str, str]:
         "\n".join(table),
         *map(_plain, protocol_lines(result)),
     ]
+    for name in ("table.md", "table.csv"):  # a link in its place must not be followed
+        (folder / name).unlink(missing_ok=True)
     (folder / "table.md").write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
     lines = (_csv_line(row, result["groups"]) for row in result["rows"])
     write_csv(folder / "table.csv", [*_CSV_COLUMNS, *result["groups"]], lines)
@@ -134,7 +145,7 @@ def write_tables(result: Mapping[str, Any], folder: Path) -> dict[str, str]:
 
 
 def _csv_line(row: Mapping[str, Any], groups: Sequence[str]) -> list[object]:
-    flat, gain = dict(row), row.get("gain", {})
+    flat, gain = {**row, **row.get("baselines", {})}, row.get("gain", {})
     flat["interval_low"], flat["interval_high"] = row.get("interval", (None, None))
     flat["gain_low"], flat["gain_high"] = gain.get("interval", (None, None))
     flat["gain"] = gain.get("points")

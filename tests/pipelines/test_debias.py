@@ -6,7 +6,7 @@ import pytest
 from reelcache.features.common.errors import UsageError
 from reelcache.features.tasks.predictions import read_predictions
 from reelcache.pipelines.debias import debias
-from tests.train.pairs import pair_annotations
+from tests.train.pairs import in_process, pair_annotations
 
 DATA = pair_annotations(sizes=(9, 60, 9))
 
@@ -44,10 +44,10 @@ def saved(folder, *documents):
     return paths
 
 
-def test_the_command_removes_the_visual_bias(cli, pacs, tmp_path):
+def test_the_command_removes_the_visual_bias(pacs, tmp_path):
     visual, audiovisual = saved(tmp_path, *misled_scores())
     options = ["--visual", visual, "--audiovisual", audiovisual, "--out", tmp_path / "out"]
-    result = json.loads(cli("debias", pacs, *options, "--set", "fusion=sum", "--json").stdout)
+    result = json.loads(in_process("debias", pacs, *options, "--set", "fusion=sum", "--json"))
     assert result["without_cf"]["accuracy"] < 65 and result["accuracy"] == 100
     assert result["tau"] == 0.7  # the first at which (1 - τ) × 3 is under 1
     assert "object-disjoint slice of val" in result["selected_on"] and 40 < result["count"] < 70

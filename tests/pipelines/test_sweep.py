@@ -13,14 +13,14 @@ from reelcache.pipelines.sweep.command import check_rows, sweep
 from reelcache.pipelines.sweep.file import read_sweep
 from reelcache.train.experiment import Experiment
 from reelcache.train.runs.folder import Run
-from tests.train.pairs import write_pairs
+from tests.train.pairs import in_process, write_pairs
 
 SHIPPED = sorted((Path(__file__).parents[2] / "sweeps").glob("pacs-*.yaml"))
 PLAN = """
 title: A <b>|test
 dataset: pairs
 seeds: [3, 5]
-settings: {epochs: 4, width: 16, lr: 1e-2}
+settings: {epochs: 4, width: 16, lr: 1e-2, holdout: 0.1}
 groups: [qa]
 rows:
   - {name: =Blind|, model: late-fusion, settings: {inputs: question}, paper: 51.2}
@@ -49,7 +49,8 @@ def test_the_table_and_its_resumption(store, tmp_path, monkeypatch):
 
     markdown = (out / "table.md").read_text()
     assert markdown.startswith(r"# A \<b\>\|test")
-    assert r"| =Blind\| | 50.00 | 50.00 ± 0.00 | 50.00 to 50.00 |  |  | 50.00 | 51.20 |" in markdown
+    assert r"| =Blind\| | 50.00 | 50.00 ± 0.00 | 50.00 to 50.00 |  |  | 50.00 |" in markdown
+    assert "| 50.00 | 50.00 | 100.00 | 51.20 |" in markdown and "| Probe | Paper |" in markdown
     assert "+50.00 (+50.00 to +50.00)" in markdown and "57.8 ± 0.9" in markdown
     lines = list(csv.DictReader((out / "table.csv").read_text("utf-8-sig").splitlines()))
     assert (lines[0]["name"], lines[2]["gain_low"], lines[2]["qa"]) == ("'=Blind|", "50.0", "100.0")
@@ -61,6 +62,7 @@ def test_the_table_and_its_resumption(store, tmp_path, monkeypatch):
     assert seen == [unfinished]
 
 
+@pytest.mark.long
 def test_dask_workers_give_what_one_process_gives(store, tmp_path, monkeypatch):
     @contextmanager
     def two_workers(gpus, scheduler):
@@ -76,7 +78,7 @@ def test_dask_workers_give_what_one_process_gives(store, tmp_path, monkeypatch):
         assert found.scored().scores == pytest.approx(expected.scored().scores, abs=1e-3)
 
 
-def test_a_diverged_run_fails_alone(cli, store, tmp_path):
+def test_a_diverged_run_fails_alone(store, tmp_path):
     rows = [{"model": "late-fusion", "grid": {"lr": [1e30, 0.01]}}]
     command = [
         "sweep",
@@ -86,7 +88,7 @@ def test_a_diverged_run_fails_alone(cli, store, tmp_path):
         "--out",
         tmp_path / "out",
     ]
-    result = json.loads(cli(*command, "--seeds", 1, "--json", status=1).stdout)
+    result = json.loads(in_process(*command, "--seeds", 1, "--json", status=1))
     assert [row["accuracy"] for row in result["rows"]] == [None, 100]
     assert "not finite" in result["failures"][0]["reason"]
     assert "Did you mean 'qa'" in result["warnings"][0]

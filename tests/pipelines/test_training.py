@@ -16,7 +16,15 @@ from reelcache.features.tasks.predictions import read_predictions
 from reelcache.pipelines.training import evaluate, train_model
 from reelcache.train.runs.folder import Run
 from reelcache.train.runs.inference import predict
-from tests.train.pairs import QUICK, object_row, pair_annotations, text_row, train, write_pairs
+from tests.train.pairs import (
+    QUICK,
+    in_process,
+    object_row,
+    pair_annotations,
+    text_row,
+    train,
+    write_pairs,
+)
 
 MODEL = "cfpacr+late-fusion"
 OWN_SCORER = """
@@ -65,16 +73,16 @@ def rows_for(question):
     return {**rows, "text": {question.id: text_row(question)}}
 
 
-def test_the_commands(cli, store, tmp_path):
+def test_the_commands(store, tmp_path):
     settings = [word for key, value in QUICK.items() for word in ("--set", f"{key}={value}")]
     arguments = ["--store", store, "--dataset", "pairs", "--out", tmp_path, *settings]
-    trained = json.loads(cli("train", MODEL, *arguments, "--seeds", 2, "--json").stdout)
+    trained = json.loads(in_process("train", MODEL, *arguments, "--seeds", 2, "--json"))
     accuracies = [run["accuracy"] for run in trained["runs"]]
     assert [run["seed"] for run in trained["runs"]] == [0, 1]
     assert trained["accuracy"] == pytest.approx(np.mean(accuracies), abs=0.01)
     assert trained["deviation"] == pytest.approx(np.std(accuracies, ddof=1), abs=0.01)
     assert (tmp_path / "seed-1" / "report.html").exists()
-    shown = cli("evaluate", tmp_path, "--split", "val").stdout
+    shown = in_process("evaluate", tmp_path, "--split", "val", "--set", "device=cpu")
     assert f"{trained['accuracy']:.2f} ± " in shown and "on 24 val questions" in shown
     assert "τ = 0 gives" in shown and "object-disjoint slice of train" in shown
 

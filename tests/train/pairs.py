@@ -8,17 +8,19 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file
+from typer.testing import CliRunner
 
 from reelcache.features.annotations import Annotations, Media, Question
 from reelcache.features.store import DatasetWriter, Store
+from reelcache.pipelines.cli import app
 from reelcache.pipelines.training import train_model
-from reelcache.train.data import coverage
 from reelcache.train.data.batches import Batches
+from reelcache.train.data.reading import Reading
 from reelcache.train.registry import create_model
 from reelcache.train.runs.folder import Run
 
 MATERIALS = ("glass", "metal", "wood")
-QUICK = {"epochs": 2, "width": 16, "lr": 0.01, "device": "cpu"}
+QUICK = {"epochs": 2, "width": 16, "lr": 0.01, "holdout": 0.1, "probe": False, "device": "cpu"}
 
 
 def pair_annotations(kind="pacs", sizes=(40, 12, 6)):
@@ -85,16 +87,16 @@ def built(store, name, values, as_batches=False):
     """A fresh network, nine of its questions, and a function that makes a batch of any."""
     data = Store.open(store).dataset("pairs")
     model = create_model(name, {"width": 16, **values}, "pacs")
-    stages = coverage.stage_index(data.stages, coverage.array_names(data, data.stages))
+    read = Reading.of(model, data)
     questions = model.questions(data.annotations)[:9]
 
     def batches(rows):
-        return Batches(rows, model.inputs(stages), data, stages, torch.device("cpu"))
+        return Batches(rows, read.inputs, data, read.index, torch.device("cpu"))
 
     if as_batches:
         return batches(questions)
     torch.manual_seed(0)
-    network = model.build(batches(questions).shapes, stages)
+    network = model.build(batches(questions).shapes, read.shown)
     network.prepare(batches(questions).in_order(4))
     return network, questions, lambda rows: next(batches(rows).load([np.arange(len(rows))], True))
 
@@ -118,3 +120,10 @@ def stopped_after(writes):
 
     with patch.object(Run, "write_bytes", write_or_stop), pytest.raises(KeyboardInterrupt):
         yield
+
+
+def in_process(*arguments, status=0):
+    """What `reelcache ...` prints."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.stdout

@@ -150,14 +150,14 @@ def rows(**sizes):
 
 
 def test_the_slice_shares_no_video_with_the_rest():
-    splits = make_splits(rows(train=400, val=4), TrainSettings(), "val")
+    splits = make_splits(rows(train=400, val=4), TrainSettings(), "val", lambda q: q.media)
     assert 20 <= len(splits.select) <= 60 and len(splits.train) + len(splits.select) == 400
     assert not {q.media for q in splits.train} & {q.media for q in splits.select}
     assert "video-disjoint slice of train" in splits.selected_on
 
 
 def test_one_training_video_is_not_sliced():
-    splits = make_splits(rows(train=2, val=1), TrainSettings(), "val")
+    splits = make_splits(rows(train=2, val=1), TrainSettings(), "val", lambda q: q.media)
     assert (len(splits.train), splits.selected_on) == (2, "nothing: the last epoch is kept")
 
 

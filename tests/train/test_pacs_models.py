@@ -223,7 +223,9 @@ def test_rebalancing_and_support_on_pacs(pacs):
 
 
 def test_the_slice_of_pacs_shares_no_object_and_wastes_few_rows(pacs):
-    splits = make_splits(tasks.task_questions(pacs, "qa"), TrainSettings(), "val")
+    splits = make_splits(
+        tasks.task_questions(pacs, "qa"), TrainSettings(), "val", lambda q: q.media
+    )
     objects = [{id for row in rows for id in row.media} for rows in (splits.train, splits.select)]
     assert not objects[0] & objects[1]
     assert len(splits.select) > 900 and len(splits.train) > 9000

@@ -43,8 +43,9 @@ class Batches:
         stages: Stages,
         device: torch.device,
         shapes: Shapes | None = None,
+        classes: Sequence[str] = (),
     ) -> None:
-        self.questions = questions
+        self.questions, self.classes = questions, classes
         self.device = device
         self.wait_seconds = 0.0  # that callers have spent waiting for batches
         items = {"media": media_items(questions), "text": text_items(questions)}
@@ -57,7 +58,8 @@ class Batches:
         self._on_cuda = device.type == "cuda"
         answers = [-1 if question.answer is None else question.answer for question in questions]
         self._answers_N = torch.tensor(answers, device=device)
-        self._valid_NK = torch.tensor(valid_candidates(questions), device=device)
+        valid_NK = np.ones((1, len(classes)), bool) if classes else valid_candidates(questions)
+        self._valid_NK = torch.tensor(valid_NK, device=device).expand(len(questions), -1)
         self._media = torch.tensor(items["media"].positions, device=device)
         self._longest_N = {
             name: column.lengths[column.positions].reshape(len(questions), -1).max(1)
@@ -67,7 +69,8 @@ class Batches:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: column.shape for name, column in self._columns.items()}
+        shapes = {name: column.shape for name, column in self._columns.items()}
+        return shapes | ({"classes": (len(self.classes),)} if self.classes else {})
 
     @property
     def streamed(self) -> list[str]:

@@ -1,6 +1,6 @@
 """The rows of one `Input` for a list of questions, read from a store or from given rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -18,7 +18,7 @@ class Stored(Protocol):
 
     def concatenated(self, ids: Sequence[str], /) -> Array: ...
     def lengths(self, ids: Sequence[str], /) -> Array: ...
-    def gaps(self, ids: Sequence[str], /) -> Mapping[str, Absent | Failure]: ...
+    def gaps(self, ids: Iterable[str]) -> Mapping[str, Absent | Failure]: ...
 
 
 class Features(Protocol):
@@ -42,18 +42,13 @@ class GivenArray:
     def lengths(self, ids: Sequence[str]) -> Array:
         return np.array([len(self._arrays[id]) for id in ids], np.int64)
 
-    def gaps(self, ids: Sequence[str]) -> dict[str, Absent | Failure]:
+    def gaps(self, ids: Iterable[str]) -> dict[str, Absent | Failure]:
         unknown = Absent("it was not given")
         return {id: self._gaps.get(id, unknown) for id in ids if id not in self._arrays}
 
 
 def stage_of(array: str) -> str:
     return array.partition(".")[0]
-
-
-def ids_read(question: Question, per: str) -> Sequence[str]:
-    """The ids under which a stage that reads media, or text, keeps this question's rows."""
-    return question.media if per == "media" else [text.id for text in question.texts]
 
 
 class Items(NamedTuple):
@@ -83,6 +78,10 @@ class Column:
             own_ids if stages[stage_of(name)].per == spec.per else owners for name in spec.arrays
         ]
         self._first_ids = self._ids[0] if self._ids else own_ids
+        self.shape = shape or (1,)  # until a row tells
+        self._absent = np.zeros(len(own_ids), bool)
+        if spec.may_be_absent and not spec.ragged and not spec.resized:
+            self._absent = self._lengths(0, self._first_ids) == 0
         self._made: list[Array] | None = None
         if spec.resized or not spec.arrays:
             self._made = self._rows(np.arange(len(own_ids)))
@@ -92,7 +91,7 @@ class Column:
             made = self._made
             self.lengths = np.array([*map(len, made)]) if made else self._lengths(0, own_ids)
         # The longest row, since an absent one does not tell its width.
-        longest = self.lengths.argmax(0, keepdims=True)
+        longest = (self.lengths * ~self._absent).argmax(0, keepdims=True)
         stored_bytes = sum(rows[0].nbytes for rows in self._stored(longest))
         self._block_rows = max(1, _BLOCK_BYTES // max(1, stored_bytes))
         probe = self._rows(longest)[0]
@@ -109,7 +108,7 @@ class Column:
         for start in range(0, len(positions), self._block_rows):
             block = positions[start : start + self._block_rows]
             ids = [self._first_ids[position] for position in block]
-            if self.spec.convert is None:
+            if self.spec.convert is None and not self._absent[block].any():
                 lengths = self._arrays[0].lengths(ids)
                 flat = self._arrays[0].concatenated(ids)
             else:
@@ -129,10 +128,13 @@ class Column:
         if self._made:
             return [self._made[position] for position in positions]
         arrays = self._stored(positions)
-        if self.spec.convert is None:
-            return arrays[0]
-        items = [self._items[position] for position in positions]
-        return [self.spec.convert(*row) for row in zip(items, *arrays, strict=True)]
+        convert = self.spec.convert or (lambda _, row: row)
+        return [
+            np.full(self.shape, np.nan, np.float32)
+            if self._absent[position]
+            else convert(self._items[position], *rows)
+            for position, *rows in zip(positions, *arrays, strict=True)
+        ]
 
     def _stored(self, positions: Array) -> list[list[Array]]:
         return [self._stored_rows(index, positions) for index in range(len(self._arrays))]

@@ -1,13 +1,20 @@
 """Which questions train, which choose the epoch and which are reported."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError, some
-from reelcache.features.datasets.splitting import hold_out
+from reelcache.features.datasets.splitting import hold_out, links
+from reelcache.features.store import Dataset
 from reelcache.train.settings import TrainSettings
+
+Links: TypeAlias = Callable[[Question], tuple[str, ...]]  # rows that share one belong together
+
+# With fewer, the best epoch is mostly the luckiest: on 100, the standard error is 5 points.
+_FEWEST_QUESTIONS, _FEWEST_VIDEOS = 100, 20
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,15 @@ class Splits:
     report_split: str
     trained_on: str  # these two are worded for results
     selected_on: str
+
+
+def links_in(data: Dataset) -> Links:
+    return lambda question: links(question, data.annotations.media, data.digests)
+
+
+def can_choose(select: Sequence[Question], links: Links) -> bool:
+    videos = {link for question in select for link in links(question)}
+    return len(select) >= _FEWEST_QUESTIONS and len(videos) >= _FEWEST_VIDEOS
 
 
 def by_split(questions: Sequence[Question]) -> dict[str, list[Question]]:
@@ -61,7 +77,7 @@ def check_roles(questions: Sequence[Question], settings: TrainSettings) -> str:
 
 
 def make_splits(
-    questions: Sequence[Question], settings: TrainSettings, report_split: str
+    questions: Sequence[Question], settings: TrainSettings, report_split: str, links: Links
 ) -> Splits:
     scored = by_split(questions)
     rows = labelled(scored.pop(settings.train_split))
@@ -69,7 +85,7 @@ def make_splits(
         train, select = rows, labelled(scored[settings.select_split])
         selected_on = f"{settings.select_split} ({len(select):,} questions)"
     else:
-        train, select = slice_off(rows, settings.holdout, settings.holdout_seed)
+        train, select = slice_off(rows, settings.holdout, settings.holdout_seed, links)
         selected_on = describe_slice(settings.train_split, select)
     trained_on = f"{settings.train_split} ({len(train):,} questions)"
     if bridges := len(rows) - len(train) - (0 if settings.select_split else len(select)):
@@ -87,14 +103,14 @@ def describe_slice(split: str, held: Sequence[Question]) -> str:
 
 
 def slice_off(
-    questions: Sequence[Question], share: float, seed: int
+    questions: Sequence[Question], share: float, seed: int, links: Links
 ) -> tuple[list[Question], list[Question]]:
-    """The rest, and about `share` of the questions, with no video in both.
+    """The rest, and about `share` of the questions, with no video or group in both.
 
     A question on one held and one other object is in neither. A tiny set is left whole.
     """
     # Seed 0 has made the val split of a CSV without one, and would find nothing left to draw.
-    sides = hold_out([question.media for question in questions], share, seed + 1) if share else []
+    sides = hold_out(list(map(links, questions)), share, seed + 1) if share else []
     if sides.count(False) < 2 or True not in sides:
         return list(questions), []
     rest = [question for question, held in zip(questions, sides, strict=True) if held is False]

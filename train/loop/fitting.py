@@ -132,7 +132,7 @@ def score(network: Network, batches: Batches, kind: Kind, batch_size: int) -> Sc
     if not finite_N.all():
         question = batches.questions[finite_N.argmin()]
         raise NonFiniteError(f"the scores of question {question.id} are not finite")
-    return Scored(kind, batches.questions, outputs)
+    return Scored(kind, batches.questions, outputs, batches.classes)
 
 
 def _train_epoch(

@@ -8,7 +8,7 @@ import numpy as np
 
 from reelcache.features.annotations import Annotations, Question
 from reelcache.train.pacs.effects import TAUS, tau_curve, with_tau
-from reelcache.train.pacs.tasks import material_class, material_pair
+from reelcache.train.pacs.tasks import has_materials, material_class, material_pair
 from reelcache.train.runs.scored import Scored, paired_gain
 
 _MINIMUM_ROWS = 10  # the median support of a material pair in PACS's val
@@ -59,7 +59,7 @@ def analyse_effects(
         },
         "cases": [report.questions[row].id for row in (*corrected, *broken)],
     }
-    if data.kind == "pacs":
+    if has_materials(data):
         analysis["material_pairs"] = _gains_by_material_pair(report, training, data)
     return analysis
 

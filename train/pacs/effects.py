@@ -1,5 +1,7 @@
 """CF-PACR's equations. Scores are raw logits, one for each of K candidates."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -80,7 +82,7 @@ def effect_outputs(
 def with_tau(scored: Scored, tau: float) -> Scored:
     """The same rows under another τ, which needs no second pass through the network."""
     scores_NK: Array = scored.outputs["factual"] - tau * scored.outputs["counterfactual"]
-    return Scored(scored.kind, scored.questions, {**scored.outputs, "scores": scores_NK})
+    return replace(scored, outputs={**scored.outputs, "scores": scores_NK})
 
 
 def tau_curve(scored: Scored) -> list[float]:

@@ -1,7 +1,6 @@
 """The models for questions on two objects, as the training loop sees them."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from reelcache.features.annotations import Annotations, Kind, Question
@@ -13,20 +12,21 @@ from reelcache.train.pacs.clip import AudioClip, Clip
 from reelcache.train.pacs.late_fusion import LateFusion
 from reelcache.train.pacs.networks import Alone, Branch, Cfpacr
 from reelcache.train.pacs.scorers import Scorer, Setup
-from reelcache.train.pacs.settings import CfpacrSettings, PacsSettings
+from reelcache.train.pacs.settings import CfpacrSettings, PacsSettings, TaskSettings
 from reelcache.train.pacs.token_transformer import TokenTransformer
+from reelcache.train.probe.model import Probe, ProbeSettings
+from reelcache.train.probe.network import ProbeNetwork
 from reelcache.train.runs.scored import Scored
 
 
-class PacsModel(Model):
-    """One scorer alone, or CF-PACR's two: the visual one, then the audiovisual."""
+class _OnPairs(Model):
+    """The rows of the task that the settings name."""
 
-    settings: PacsSettings
+    settings: TaskSettings
 
-    def __init__(self, scorers: Sequence[type[Scorer]], settings: PacsSettings) -> None:
-        self.settings = settings
-        self._scorers = scorers
-        self._classes = len(tasks.MATERIALS) if settings.task == "material" else None
+    @property
+    def _classes(self) -> int | None:
+        return len(tasks.MATERIALS) if self.settings.task == "material" else None
 
     def questions(self, annotations: Annotations) -> list[Question]:
         return tasks.task_questions(annotations, self.settings.task)
@@ -38,6 +38,39 @@ class PacsModel(Model):
         if len(question.media) != 2 or question.choices:
             raise UsageError("This run chooses between two objects: give two videos, no --choice.")
         return question
+
+    def summarise(self, network: Network, scored: Scored, data: Annotations) -> dict[str, Any]:
+        figures = analysis.material_figures(scored, data) if self._classes else {}
+        if isinstance(network, Cfpacr) and scored.is_labelled:
+            figures |= analysis.effect_figures(scored, network.chosen_tau)
+        return figures
+
+
+class _PairProbeSettings(ProbeSettings, TaskSettings):
+    pass
+
+
+class _PairProbe(_OnPairs, Probe):
+    settings: _PairProbeSettings
+    settings_type = _PairProbeSettings
+
+    def __init__(self, values: Mapping[str, Any], kind: Kind) -> None:
+        super().__init__(values, kind)
+        if self._classes:  # the question names the answer
+            self.target, self.has_text = "class", False
+
+    def build(self, shapes: Shapes, stages: Stages) -> ProbeNetwork:
+        return super().build({**shapes, "classes": (self._classes or 0,)}, stages)
+
+
+class PacsModel(_OnPairs):
+    """One scorer alone, or CF-PACR's two: the visual one, then the audiovisual."""
+
+    settings: PacsSettings
+
+    def __init__(self, scorers: Sequence[type[Scorer]], settings: PacsSettings) -> None:
+        self.settings = settings
+        self._scorers = scorers
 
     def inputs(self, stages: Stages) -> dict[str, Input]:
         return self._wiring(stages)[0]
@@ -61,12 +94,6 @@ class PacsModel(Model):
         said = (line for scorer, setup in self._setups(stages) for line in scorer.warnings(setup))
         return list(dict.fromkeys(said))
 
-    def summarise(self, network: Network, scored: Scored, data: Annotations) -> dict[str, Any]:
-        figures = analysis.material_figures(scored, data) if self._classes else {}
-        if isinstance(network, Cfpacr) and scored.is_labelled:
-            figures |= analysis.effect_figures(scored, network.chosen_tau)
-        return figures
-
     def analyse(
         self,
         network: Network,
@@ -78,9 +105,6 @@ class PacsModel(Model):
         if not isinstance(network, Cfpacr):
             return {}
         return analysis.analyse_effects(report, select, network.chosen_tau, training, data)
-
-    def write_predictions(self, scored: Scored, folder: Path, split: str) -> list[Path]:
-        return tasks.write_task_predictions(scored, folder, split)
 
     def _setups(self, stages: Stages) -> list[tuple[type[Scorer], Setup]]:
         setups = []
@@ -142,4 +166,5 @@ FAMILY = Family(
     },
     backbone_type=Scorer,
     create=_create,
+    probe=_PairProbe,
 )

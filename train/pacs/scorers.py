@@ -4,8 +4,9 @@ Axes: B questions, 2 objects, K candidates (the 2 objects, or 18 materials), D a
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
 from reelcache.train.interface import Batch, Input, Shapes, Stages
 from reelcache.train.pacs.settings import Modality, PacsSettings
@@ -64,8 +66,13 @@ def object_vector(array: str) -> Input:
 
 def question_vector(array: str, stages: Stages) -> Input:
     """One vector a question, pooled as its encoder intends."""
-    by_mean = array in stages and stages[array].info.get("pooling") == "mean"
-    return Input((array,), per="text", convert=_mean_vector if by_mean else _first_vector)
+    pooling = stages[array].info.get("pooling", "first") if array in stages else "first"
+    if pooling not in _POOLINGS:
+        raise UsageError(
+            f"The model of {array} does not say how to pool its tokens. Extract again with "
+            f"--set {array}.pooling=mean (or first, or last) and --replace."
+        )
+    return Input((array,), per="text", convert=_POOLINGS[pooling])
 
 
 def first_present(stages: Stages, *names: str) -> str:
@@ -78,9 +85,16 @@ def _mean_vector(_: object, row: Array) -> Array:
     return vector_D
 
 
-def _first_vector(_: object, row: Array) -> Array:
-    vector_D: Array = row.reshape(-1, row.shape[-1])[0].astype(np.float32)
+def _token(place: int, _: object, row: Array) -> Array:
+    vector_D: Array = row.reshape(-1, row.shape[-1])[place].astype(np.float32)
     return vector_D
+
+
+_POOLINGS: dict[str, Callable[..., Array]] = {
+    "mean": _mean_vector,
+    "first": partial(_token, 0),
+    "last": partial(_token, -1),
+}
 
 
 class Standardise(nn.Module):

@@ -1,11 +1,11 @@
 """Settings of the PACS models. The defaults are those that the CF-PACR paper states."""
 
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator
 
 from reelcache.features.common.settings import Settings
-from reelcache.train.settings import TrainSettings
+from reelcache.train.settings import Role, TrainSettings, split_words
 
 Modality: TypeAlias = Literal["question", "image", "video", "audio"]
 Fusion: TypeAlias = Literal["sum", "logsum", "hm"]
@@ -14,23 +14,27 @@ QuestionSet: TypeAlias = Literal["qa", "material", "binary-material"]
 MODALITIES: tuple[Modality, ...] = ("question", "image", "video", "audio")
 
 
-class PacsSettings(TrainSettings):
+class TaskSettings(TrainSettings):
+    task: QuestionSet = "qa"
+    clip_image: Role = None
+    clip_text: Role = None
+    clip_frames: Role = None
+    clap: Role = None
+
+
+class PacsSettings(TaskSettings):
     batch_size: int = Field(16, ge=2)
     optimizer: Literal["adam", "adamw"] = "adamw"
     lr: PositiveFloat = 1e-3
     weight_decay: float = Field(1e-4, ge=0)
 
-    task: QuestionSet = "qa"
-    inputs: tuple[Modality, ...] = Field(MODALITIES, min_length=1)
+    inputs: Annotated[tuple[Modality, ...], BeforeValidator(split_words)] = Field(
+        MODALITIES, min_length=1
+    )
     head: Literal["product", "paper"] = "product"  # of late fusion
     width: PositiveInt = 256
     dropout: float = Field(0.2, ge=0, lt=1)
     rebalance: float = Field(0, ge=0)  # k of the weight n^(-k); 0.5 gives Late Fusion ‡
-
-    @field_validator("inputs", mode="before")
-    @classmethod
-    def _split_words(cls, value: Any) -> Any:
-        return [word.strip() for word in value.split(",")] if isinstance(value, str) else value
 
     @field_validator("inputs")
     @classmethod

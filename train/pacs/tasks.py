@@ -3,16 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from reelcache.features.annotations import Annotations, Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
-from reelcache.features.tasks.predictions import write_predictions
+from reelcache.features.datasets import dataset_kind
 from reelcache.train.pacs.settings import QuestionSet
-from reelcache.train.runs.scored import Scored
 
 MATERIALS = (
     *("ceramic", "clay", "foam", "glass", "goo", "ice", "leather", "metal", "minerals"),
@@ -24,9 +22,13 @@ MATERIAL_PROMPT = "What is the first object made of?"
 _NAMED_MATERIAL = re.compile(r"(?:made of|made out of|contain) (.*)\?$|be a (.*)-like object\?$")
 
 
+def has_materials(annotations: Annotations) -> bool:
+    return "material" in dataset_kind(annotations.kind).question_sets
+
+
 def task_questions(annotations: Annotations, task: QuestionSet) -> list[Question]:
     questions = list(annotations.questions.values())
-    if annotations.kind != "pacs":
+    if not has_materials(annotations):
         if task != "qa":
             raise UsageError(f"task={task} needs PACS's material questions. Use --set task=qa.")
         return questions
@@ -34,12 +36,6 @@ def task_questions(annotations: Annotations, task: QuestionSet) -> list[Question
     if task == "material":
         return [_as_material_row(question) for question in rows if question.answer is not None]
     return rows
-
-
-def write_task_predictions(scored: Scored, folder: Path, split: str) -> list[Path]:
-    """PACS's own format has two scores a row, so the 18-way task takes NExT-QA's."""
-    kind = "choices" if scored.questions[0].choices else scored.kind
-    return write_predictions(kind, scored.questions, scored.by_id(), folder, split)
 
 
 def material_class(material: str) -> int:
@@ -71,7 +67,7 @@ def rebalancing_weights(
     questions: Sequence[Question], annotations: Annotations, power: float
 ) -> Array:
     """n^(-power) for each row, where n rows share its combination of materials."""
-    if annotations.kind != "pacs":
+    if not has_materials(annotations):
         raise UsageError("rebalance needs PACS's material labels. Use --set rebalance=0.")
     pairs = [material_pair(question, annotations) for question in questions]
     counts = Counter(pairs)

@@ -8,7 +8,7 @@ from typing import Any
 from reelcache.features.annotations import Annotations, Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.hashing import digest_json
-from reelcache.train.data.splits import labelled
+from reelcache.features.datasets import dataset_kind
 from reelcache.train.interface import Stages
 from reelcache.train.settings import TrainSettings
 
@@ -30,7 +30,7 @@ def _saw_any(seen: Sequence[str], annotations: Annotations, split: str) -> bool:
     """A wording that occurs once, there and here, is one question even if its video was renamed."""
     digests = {q.id: _digest(q, annotations) for q in annotations.questions.values()}
     there, here = (Counter(d[:_WORDING] for d in side) for side in (seen, digests.values()))
-    asked = {digests[question.id] for question in labelled(annotations.split(split))}
+    asked = {digests[question.id] for question in _answered(annotations, split)}
     return not asked.isdisjoint(seen) or any(
         there[digest[:_WORDING]] == here[digest[:_WORDING]] == 1 for digest in asked
     )
@@ -52,8 +52,8 @@ def tuned_stage(stages: Stages, annotations: Annotations, split: str) -> str | N
             if _saw_any(tuning["seen"], annotations, split):
                 return stage
             continue
-        ids = sorted(question.id for question in labelled(annotations.split(split)))
-        is_published = annotations.kind in ("nextqa", "causal-vidqa")
+        ids = sorted(question.id for question in _answered(annotations, split))
+        is_published = dataset_kind(annotations.kind).is_published
         if tuning.get("ids_digest") == digest_json(ids) or (
             is_published and _same_name(tuning, annotations, split)
         ):
@@ -83,6 +83,10 @@ def feature_warnings(
             f"that choice may be poor. The accuracy on {split} is not inflated by it."
         )
     return warnings
+
+
+def _answered(annotations: Annotations, split: str) -> list[Question]:
+    return [q for q in annotations.split(split) if q.answer is not None or q.label]
 
 
 def _tunings(stages: Stages) -> Iterator[tuple[str, dict[str, Any]]]:

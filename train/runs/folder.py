@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any, NotRequired, Self
 from urllib.parse import quote
 
@@ -25,6 +26,7 @@ METRICS = "metrics.json"
 RESULT = "result.json"  # written last: a run that has it is finished
 ANALYSIS = "analysis.json"
 EXPLANATIONS = "explanations.json"
+PROBE_PREDICTIONS = "probe.json"
 CHECKPOINTS = "checkpoints"
 PREDICTIONS = "predictions"
 _SEED_FOLDER = re.compile(r"seed-(\d+)")
@@ -58,6 +60,7 @@ class RunRecord(BaseModel):
     settings: dict[str, Any]
     named: list[str] | None = None  # the settings that the user gave; format 1 does not say
     kind: Kind
+    classes: tuple[str, ...] = ()  # what the scores are over, if questions bring no candidates
     store: str
     dataset: str
     pin: dict[str, Any]
@@ -127,6 +130,10 @@ class Run:
     def explanations(self) -> dict[str, Any]:
         return self._optional(EXPLANATIONS)
 
+    @property
+    def probe_predictions(self) -> dict[str, int]:
+        return self._optional(PROBE_PREDICTIONS)
+
     def scored(self, split: str | None = None) -> Scored:
         """Each question's scores, by default on the reported split."""
         known = [self.result["split"], *self.result["splits"]]
@@ -135,7 +142,7 @@ class Run:
         path = self.folder / scores_file(split or known[0])
         try:
             return Scored.from_json(read_json(path))
-        except (KeyError, TypeError, ValueError):
+        except (LookupError, TypeError, ValueError):
             raise UsageError(f"{path} is damaged. Copy the run again.") from None
 
     @property
@@ -146,8 +153,13 @@ class Run:
         return self.folder / weights_file(best_epoch(self.history))
 
     def write_bytes(self, name: str, data: bytes) -> None:
-        """The file appears whole or not at all."""
+        """The file appears whole or not at all. A link in its place is replaced, not followed."""
         LocalStorage(self.folder).write(name, [data])
+
+    def write_predictions(self, scored: Scored, split: str) -> None:
+        with TemporaryDirectory() as scratch:
+            for path in scored.write_predictions(Path(scratch), split):
+                self.write_bytes(f"{PREDICTIONS}/{path.name}", path.read_bytes())
 
     def write(self, name: str, document: Mapping[str, Any], indent: int | None = 1) -> None:
         self.write_bytes(name, json.dumps(document, indent=indent, allow_nan=False).encode())
@@ -166,12 +178,6 @@ def run_folders(folder: Path) -> list[Path]:
         return [folder]
     matches = (_SEED_FOLDER.fullmatch(path.parent.name) for path in folder.glob(f"*/{RECORD}"))
     return [seed_folder(folder, seed) for seed in sorted(int(m[1]) for m in matches if m)]
-
-
-def runs_under(folder: str | Path) -> list[Run]:
-    """Every run in `folder`, however deep, as a sweep's are."""
-    paths = sorted(Path(folder).rglob(RECORD))
-    return [Run.open(path.parent) for path in paths] or Run.open_all(folder)
 
 
 def seed_folder(folder: Path, seed: int) -> Path:

@@ -9,18 +9,23 @@ import torch
 from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.rows import Absent, Failure, Row
+from reelcache.features.datasets import task_of
+from reelcache.features.gaps import describe_gaps, ids_read
 from reelcache.features.store import Dataset
-from reelcache.train.data import coverage
 from reelcache.train.data.batches import Batches
-from reelcache.train.data.columns import GivenArray, ids_read, stage_of
-from reelcache.train.data.splits import by_split, check_roles
-from reelcache.train.interface import Batch, Input, Model, Network, Stages
+from reelcache.train.data.columns import GivenArray, stage_of
+from reelcache.train.data.reading import Reading, dropped_warning, gaps_error
+from reelcache.train.data.splits import by_split, check_roles, labelled, links_in
+from reelcache.train.interface import Batch, Model, Network
 from reelcache.train.loop.fitting import score
 from reelcache.train.loop.machine import find_device, on_device
+from reelcache.train.probe.beside import probe_predictions
 from reelcache.train.registry import restore_model, trusted_files
 from reelcache.train.runs import cautions
 from reelcache.train.runs.checkpoints import load_best
-from reelcache.train.runs.folder import Run, best_epoch
+from reelcache.train.runs.folder import Run
+from reelcache.train.runs.results import Judge
+from reelcache.train.runs.scored import Scored
 
 GivenRows = Mapping[str, Mapping[str, Row | Absent | Failure]]  # stage, then media or text id
 
@@ -31,13 +36,14 @@ def predict(
     """Scores for `choices`, which are the question's own, its two videos, or the task's classes."""
     model, network = load_run(run, code)
     question = model.pose(question)
-    batch, present = _single_batch(run, network, model.inputs(_stages(run)), question, rows)
+    batch, present = _single_batch(run, network, reading_of(run, model), question, rows)
     with torch.no_grad():
         scores_K = network(batch)[0]
         explanation = network.explain(batch, question, present)
     return {
-        "choices": list(question.choices or question.media),
+        "choices": list(model.classes or question.choices or question.media),
         "scores": scores_K.tolist(),
+        "probabilities": scores_K.softmax(0).tolist(),
         "explanation": explanation,
     }
 
@@ -53,56 +59,67 @@ def evaluate_run(
 ) -> dict[str, Any]:
     """Score the best checkpoint anew. With `out`, write its predictions there."""
     model, network = load_run(run, code)
-    settings, annotations, stages = model.settings, data.annotations, _stages(run)
-    rows = model.questions(annotations)
+    settings, annotations, read = model.settings, data.annotations, reading_of(run, model)
+    rows = task_of(run.kind).numbered(model.questions(annotations), model.classes)
     split, questions = split or check_roles(rows, settings), by_split(rows)
     if split not in questions:
         raise unknown("split", split, questions)
     cautions.refuse_tuned_split(run.stages, annotations, split)
     warnings = cautions.feature_warnings(run.stages, annotations, settings, split)
-    warnings += model.warnings(stages)
+    warnings += model.warnings(read.shown)
     if split in (settings.train_split, settings.select_split):
         role = "TRAINED" if split == settings.train_split else "CHOSE ITS EPOCH"
         warnings.append(f"The run {role} on {split}, so this accuracy is not a final one.")
     if not run.is_finished:
         warnings.append(f"The run stopped after {len(run.history)} of {settings.epochs} epochs.")
 
-    inputs = coverage.for_scoring(model.inputs(stages))
-    complete, gaps = coverage.find_gaps(questions[split], inputs, data, stages)
+    complete, gaps = read.gaps(questions[split], read.scoring, data)
     dropped = {split: len(questions[split]) - len(complete)} if gaps else {}
     # Rows that were there in training and have since been lost must not go unnoticed.
     if not complete or any(
         gaps[stage].keys() - run.record.missing.get(stage, {}) for stage in gaps
     ):
-        raise coverage.gaps_error(dropped, gaps, can_skip=False)
+        raise gaps_error(dropped, gaps, can_skip=False)
     if gaps:
-        warnings.append(coverage.dropped_warning(dropped, gaps))
+        warnings.append(dropped_warning(dropped, gaps))
 
-    found = find_device(device)
-    with on_device(found):
-        batches = Batches(complete, inputs, data, stages, found, run.record.shapes)
-        scored = score(network.to(found), batches, run.kind, settings.batch_size)
+    scored = score_stored(run, model, network, complete, data, device)
     if out is not None:
-        model.write_predictions(scored, out, split)
-    return {
-        "model": run.model,
-        "seed": settings.seed,
-        "split": split,
-        **scored.summary(),
-        **model.summarise(network, scored, annotations),
-        "epoch": best_epoch(run.history),
-        "selected_on": run.record.selected_on,
-        "trained_on": run.record.trained_on,
-        "dropped": dropped,
-        "warnings": warnings,
-    }
+        scored.write_predictions(out, split)
+    skipped = {id for reasons in run.record.missing.values() for id in reasons}
+    trained = [
+        question
+        for question in labelled(questions[settings.train_split])
+        if skipped.isdisjoint((*question.media, *(text.id for text in question.texts)))
+    ]
+    probe = run.probe_predictions
+    if split != settings.train_split and not probe:
+        probe = probe_predictions(model, data, trained, labelled(complete))
+    judge = Judge(run, trained, links_in(data), probe)
+    figures = judge.figures(scored) | model.summarise(network, scored, annotations)
+    return judge.result(split, figures, dropped, warnings)
+
+
+def score_stored(
+    run: Run,
+    model: Model,
+    network: Network,
+    questions: Sequence[Question],
+    data: Dataset,
+    device: str,
+) -> Scored:
+    read, found = reading_of(run, model), find_device(device)
+    with on_device(found):
+        shapes, classes = run.record.shapes, run.record.classes
+        batches = Batches(questions, read.scoring, data, read.index, found, shapes, classes)
+        return score(network.to(found), batches, run.kind, model.settings.batch_size)
 
 
 def load_run(run: Run, code: Sequence[str | Path] | None = None) -> tuple[Model, Network]:
     """The run's model, and its network at the best epoch, on the CPU and ready to score."""
     files = trusted_files(run.record.code, code or ())
     model = restore_model(run.record, files)
-    network = model.build(run.record.shapes, _stages(run))
+    network = model.build(run.record.shapes, reading_of(run, model).shown)
     load_best(run, network)
     return model, network.eval()
 
@@ -110,7 +127,7 @@ def load_run(run: Run, code: Sequence[str | Path] | None = None) -> tuple[Model,
 def explain_stored(
     run: Run,
     network: Network,
-    inputs: Mapping[str, Input],
+    read: Reading,
     questions: Sequence[Question],
     data: Dataset,
 ) -> dict[str, Any]:
@@ -124,35 +141,36 @@ def explain_stored(
             keys, stored = data.keys(stage), data.rows(stage)
             ids = [id for id in ids_read(question, record.per) if keys.get(id) in stored]
             rows[stage] = {id: stored.read(keys[id]) for id in ids}
-        batch, present = _single_batch(run, network, inputs, question, rows)
+        batch, present = _single_batch(run, network, read, question, rows)
         with torch.no_grad():
             explanations[question.id] = network.explain(batch, question, present)
     return explanations
 
 
-def _stages(run: Run) -> Stages:
-    return coverage.stage_index(run.stages, run.record.arrays)
+def reading_of(run: Run, model: Model) -> Reading:
+    return Reading(model, run.stages, run.record.arrays)
 
 
 def _single_batch(
-    run: Run, network: Network, inputs: Mapping[str, Input], question: Question, rows: GivenRows
+    run: Run, network: Network, read: Reading, question: Question, rows: GivenRows
 ) -> tuple[Batch, dict[str, dict[str, Row]]]:
     """The question's batch, with those training inputs that are given, and the rows that exist."""
-    stages = _stages(run)
     features = {
-        name: GivenArray(rows.get(stage_of(name), {}), name.partition(".")[2]) for name in stages
+        name: GivenArray(rows.get(stage_of(name), {}), name.partition(".")[2])
+        for name in read.index
     }
     usable = {}
-    for name, spec in inputs.items():
-        _, gaps = coverage.find_gaps([question], {name: spec}, features, stages)
+    for name, spec in read.inputs.items():
+        _, gaps = read.gaps([question], {name: spec}, features)
         if not gaps:
             usable[name] = spec
         elif not spec.training_only:
-            raise UsageError(f"{run.model} cannot answer:\n{coverage.describe_gaps(gaps)}")
+            raise UsageError(f"{run.model} cannot answer:\n{describe_gaps(gaps)}")
     device = next(network.parameters()).device
-    [batch] = Batches([question], usable, features, stages, device, run.record.shapes).in_order(1)
+    shapes, classes = run.record.shapes, run.record.classes
+    [batch] = Batches([question], usable, features, read.index, device, shapes, classes).in_order(1)
     present = {
         stage: {id: row for id, row in given.items() if not isinstance(row, Absent | Failure)}
         for stage, given in rows.items()
     }
-    return batch, {stage: given for stage, given in present.items() if given}
+    return batch, read.by_role({stage: given for stage, given in present.items() if given})

@@ -1,8 +1,9 @@
 """Questions with the scores that a model gave them. Imports without torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,9 @@ from reelcache.features.annotations import Kind, Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
 from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
+from reelcache.features.tasks.predictions import write_predictions
+
+_MOST_KEPT, _BEST_KEPT = 100, 10  # of over a hundred scores, a file keeps the ten best
 
 
 def candidate_count(question: Question) -> int:
@@ -29,10 +33,16 @@ class Scored:
     kind: Kind
     questions: Sequence[Question]
     outputs: Mapping[str, Array]  # each (N, K): "scores", and whatever else the network keeps
+    classes: Sequence[str] = ()
+
+    def candidates(self, question: Question) -> Sequence[str]:
+        return self.classes or question.choices or question.media
 
     @cached_property
     def scores(self) -> Array:
         """(N, K), with minus infinity for padding."""
+        if self.classes:
+            return self.outputs["scores"]
         return np.where(valid_candidates(self.questions), self.outputs["scores"], -np.inf)
 
     @cached_property
@@ -48,9 +58,10 @@ class Scored:
     def is_labelled(self) -> bool:
         return any(question.answer is not None for question in self.questions)
 
-    def accuracy(self) -> float:
+    def accuracy(self, group: str | None = None) -> float:
         """In percent, by the dataset's own metric."""
-        return float(score_predictions(self.kind, self.questions, self.predictions)["accuracy"])
+        figures = self._figures()
+        return float(figures["groups"][group] if group else figures["accuracy"])
 
     def interval(self, group: str | None = None) -> list[float]:
         return list(bootstrap_interval(self.kind, self.questions, self.predictions, group=group))
@@ -58,25 +69,31 @@ class Scored:
     def summary(self) -> dict[str, Any]:
         if not self.is_labelled:
             return {"accuracy": None, "count": 0, "groups": {}, "unlabelled": len(self.questions)}
-        figures = score_predictions(self.kind, self.questions, self.predictions)
-        return {**figures, "interval": self.interval()}
+        return {**self._figures(), "interval": self.interval()}
+
+    def _figures(self) -> dict[str, Any]:
+        return score_predictions(self.kind, self.questions, self.predictions, self.classes)
+
+    def write_predictions(self, folder: Path, split: str) -> list[Path]:
+        rows = dict(zip(self.predictions, self.outputs["scores"], strict=True))
+        return write_predictions(self.kind, self.questions, rows, folder, split, self.classes)
 
     def by_id(self, output: str = "scores") -> dict[str, list[float]]:
         rows = zip(self.questions, self.outputs[output].tolist(), strict=True)
-        return {question.id: row[: candidate_count(question)] for question, row in rows}
+        return {question.id: row[: len(self.candidates(question))] for question, row in rows}
 
     def take(self, rows: Sequence[int]) -> "Scored":
         questions = [self.questions[row] for row in rows]
-        width = max(map(candidate_count, questions))
+        width = max(len(self.candidates(question)) for question in questions)
         outputs = {name: values[list(rows), :width] for name, values in self.outputs.items()}
-        return Scored(self.kind, questions, outputs)
+        return replace(self, questions=questions, outputs=outputs)
 
     def worst_mistakes(self, count: int) -> list[int]:
         """The rows whose wrong answer leads the right one by most."""
         leads = {
             row: self.scores[row].max() - self.scores[row, question.answer]
             for row, question in enumerate(self.questions)
-            if question.answer is not None and not self.correct[row]
+            if question.answer is not None and question.answer >= 0 and not self.correct[row]
         }
         return sorted(leads, key=lambda row: -leads[row])[:count]
 
@@ -84,7 +101,8 @@ class Scored:
         return {
             "kind": self.kind,
             "questions": [question._asdict() for question in self.questions],
-            "outputs": {name: values.tolist() for name, values in self.outputs.items()},
+            "outputs": {name: _packed(values) for name, values in self.outputs.items()},
+            "classes": list(self.classes),
         }
 
     @classmethod
@@ -93,20 +111,48 @@ class Scored:
             Question(**{**row, "media": tuple(row["media"]), "choices": tuple(row["choices"])})
             for row in document["questions"]
         ]
-        outputs = {name: np.array(rows, float) for name, rows in document["outputs"].items()}
-        return cls(document["kind"], questions, outputs)
+        classes = tuple(document.get("classes", ()))
+        outputs = {
+            name: _unpacked(rows, len(classes)) for name, rows in document["outputs"].items()
+        }
+        return cls(document["kind"], questions, outputs, classes)
 
 
-def paired_gain(runs: Sequence[Scored], baselines: Sequence[Scored]) -> dict[str, Any]:
+def _packed(values_NK: Array) -> Any:
+    """The others get one value, which leaves the best their probabilities."""
+    if values_NK.shape[1] <= _MOST_KEPT:
+        return values_NK.tolist()
+    rows = []
+    for values_K in values_NK:
+        order_K = np.argsort(-values_K, kind="stable")
+        best, others = order_K[:_BEST_KEPT], values_K[order_K[_BEST_KEPT:]]
+        rest = others[0] + np.log(np.exp(others - others[0]).mean())
+        rows.append({"at": best.tolist(), "values": values_K[best].tolist(), "rest": float(rest)})
+    return rows
+
+
+def _unpacked(rows: Sequence[Any], width: int) -> Array:
+    if isinstance(rows[0], list):
+        return np.array(rows, float)
+    values_NK = np.empty((len(rows), width), np.float32)
+    for values_K, row in zip(values_NK, rows, strict=True):
+        values_K[:] = row["rest"]
+        values_K[row["at"]] = row["values"]
+    return values_NK
+
+
+def paired_gain(
+    runs: Sequence[Scored], baselines: Sequence[Scored], group: str | None = None
+) -> dict[str, Any]:
     """The lead in points over the baseline, with its 95% interval. Seeds are averaged."""
     kind, questions = runs[0].kind, runs[0].questions
     answers = {question.id: question.answer for question in questions}
     for other in (*runs, *baselines):
         if {question.id: question.answer for question in other.questions} != answers:
             raise UsageError("These runs were scored on different questions and cannot be paired.")
-    ours, theirs = ([scored.predictions for scored in group] for group in (runs, baselines))
-    means = [np.mean([scored.accuracy() for scored in group]) for group in (runs, baselines)]
+    ours, theirs = ([scored.predictions for scored in side] for side in (runs, baselines))
+    means = [np.mean([scored.accuracy(group) for scored in side]) for side in (runs, baselines)]
     return {
         "points": round(float(means[0] - means[1]), 2),
-        "interval": list(bootstrap_interval(kind, questions, ours, theirs)),
+        "interval": list(bootstrap_interval(kind, questions, ours, theirs, group=group)),
     }

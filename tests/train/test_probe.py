@@ -1,0 +1,128 @@
+import json
+
+import numpy as np
+import pytest
+from scipy.optimize import approx_fprime
+
+import reelcache
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.rows import Absent
+from reelcache.train.probe import model, solver
+from reelcache.train.runs.folder import Run
+from tests.train import choices, pairs
+from tests.train.labels import CLASSES, labelled_clips, showing, train, write_labelled
+
+
+def noise(question):
+    return showing(question._replace(label=""), (2, 30), noise=1)
+
+
+def test_classes_are_learned_and_reported(tmp_path):
+    store, out = write_labelled(tmp_path / "store"), tmp_path / "run"
+    result = train(store, out, report=True)
+    assert result["classes"] == dict.fromkeys(CLASSES, 100)
+    assert result["confusion"]["counts"] == [[3, 0, 0], [0, 6, 0], [0, 0, 3]]
+    assert result["baselines"] == {"chance": 33.33, "majority": 50}
+    assert result["verdict"] == "probe beats chance and the majority answer."
+    assert reelcache.evaluate(out).items() <= result.items()
+    written = json.loads((out / "predictions" / "predictions-val.json").read_text())
+    assert written["c31"] == {"prediction": "roar", "answer": "roar"}
+    page = (out / "report.html").read_text()
+    assert "Confusion matrix" in page and "&lt;b&gt;bark" in page and "<b>bark" not in page
+
+
+def test_open_answers_need_question_and_video_and_an_unseen_one_is_wrong(tmp_path):
+    annotations = labelled_clips("open", 48, 16)
+    annotations.questions["c48"] = annotations.questions["c48"]._replace(label="moo")
+    store = write_labelled(tmp_path / "store", annotations)
+    result = train(store, tmp_path / "run", report=True)
+    assert (result["accuracy"], result["unseen_answers"]) == (93.75, 1)
+    assert result["baselines"]["chance"] == pytest.approx(93.75 / 6, abs=0.01)
+    assert train(store, tmp_path / "blind", stages=[])["accuracy"] <= 50
+
+
+def test_rare_answers_get_no_weights_and_a_run_keeps_the_best_of_many_scores(tmp_path, monkeypatch):
+    monkeypatch.setattr(model, "_MOST_ANSWERS", 6)
+    annotations = labelled_clips("open", 160, 16)
+    for number in range(48, 160):
+        id = f"c{number}"
+        annotations.questions[id] = annotations.questions[id]._replace(label=f"rare {number}")
+    store, out = write_labelled(tmp_path / "store", annotations), tmp_path / "run"
+    assert train(store, out)["accuracy"] == 100
+    scored = Run.open(out).scored()
+    assert scored.scores.shape == (16, 118) and scored.accuracy() == 100
+    assert (out / "scores" / "val.json").stat().st_size < 12_000
+
+
+def test_choices_are_matched_with_the_video(tmp_path):
+    store = choices.write_choices(tmp_path / "store", choices.choice_annotations(60, 20))
+    result = reelcache.train_model("probe", store, "choices", tmp_path / "run", report=False)
+    assert result["accuracy"] == 100 and result["baselines"]["majority"] < 70
+
+
+@pytest.mark.parametrize("task", ["qa", "material"])
+def test_pairs_and_their_materials(tmp_path, task):
+    store, settings = pairs.write_pairs(tmp_path / "store"), {"task": task}
+    result = reelcache.train_model("probe", store, "pairs", tmp_path / "run", settings=settings)
+    assert result["accuracy"] == 100
+    beside = pairs.train(store, tmp_path / "other", task=task, lr=1e-9, probe=True)
+    assert beside["baselines"]["probe"] == 100 and beside["verdict"].endswith("the probe.")
+    assert "does not beat" in beside["verdict"]
+    assert beside["over_probe"]["points"] == pytest.approx(beside["accuracy"] - 100)
+    assert reelcache.evaluate(tmp_path / "other").items() <= beside.items()
+
+
+def test_folds_keep_a_video_s_questions_together(tmp_path):
+    """Each video is asked about four times, and its features say nothing but which one it is."""
+    annotations = labelled_clips(train=24)
+    for question in annotations.split("train"):
+        for copy in range(3):
+            id = f"{question.id}-{copy}"
+            annotations.questions[id] = question._replace(id=id)
+    train(write_labelled(tmp_path / "store", annotations, {"motion": noise}), tmp_path / "run")
+    assert Run.open(tmp_path / "run").history[0]["accuracy"] < 70
+
+
+def test_a_clip_without_sound_is_judged_by_its_picture(tmp_path):
+    def sound(question):
+        return Absent("it has no sound") if question.id[-1] in "05" else showing(question)
+
+    store = write_labelled(tmp_path / "store", stages={"appearance": showing, "audio": sound})
+    result = train(store, tmp_path / "run")
+    assert (result["accuracy"], result["count"]) == (100, 12)
+
+
+def test_two_encoders_are_compared_in_one_sweep(tmp_path):
+    store = write_labelled(tmp_path / "store", stages={"appearance": noise, "better": showing})
+    file = tmp_path / "sweep.yaml"
+    file.write_text("rows: [{model: probe, grid: {appearance: [appearance, better]}}]")
+    result = reelcache.sweep(
+        file, store, tmp_path / "out", dataset="clips", gpus="none", report=False
+    )
+    worse, better = result["rows"]
+    assert worse["accuracy"] <= 50 and better["accuracy"] == 100 and better["chosen"]
+    assert (
+        "probe appearance=appearance does not beat" in (tmp_path / "out" / "table.md").read_text()
+    )
+    with pytest.raises(UsageError, match="Did you mean 'better'"):
+        train(store, tmp_path / "run", appearance="beter")
+
+
+def test_one_class_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="nothing can be learned"):
+        train(write_labelled(tmp_path / "store", labelled_clips(train=1)), tmp_path / "run")
+
+
+@pytest.mark.parametrize("has_vectors", [False, True])
+def test_the_solver_finds_where_the_penalised_loss_is_flat(has_vectors):
+    rng = np.random.default_rng(0)
+    parts = [rng.normal(size=s).astype("f4") for s in ((40, 3), (40, 4, 2), (40, 4, 1))]
+    valid_NK = np.arange(4) < rng.integers(3, 5, (40, 1))
+    design = solver.Design(rng.integers(3, size=40), valid_NK, *parts[: 3 if has_vectors else 1])
+
+    def loss(x):
+        return solver._judge(design, x)[0].sum() + 2 / 2 * x @ x
+
+    start = np.zeros(solver._size(design))
+    slopes = [approx_fprime(x, loss, 1e-3) for x in (start, solver._fit(design, 2, start))]
+    assert np.linalg.norm(slopes[1]) < np.linalg.norm(slopes[0]) / 20

@@ -1,0 +1,169 @@
+"""What a model reads of a dataset's stages, and whether every question has it."""
+
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from reelcache.features.annotations import Question
+from reelcache.features.common.errors import UsageError, some, unknown
+from reelcache.features.common.hashing import digest_json
+from reelcache.features.common.rows import Array
+from reelcache.features.gaps import Gaps, describe_gaps, find_gaps, ids_read
+from reelcache.features.store import Dataset, StageRecord
+from reelcache.train.data.columns import Features, stage_of
+from reelcache.train.interface import Input, Model, Stages
+
+_CLIPS = 16  # of a row that follows the video's length, unless a setting or another stage says
+
+
+class Reading:
+    """A model sees each stage under its role's name. All that is here has the stored names."""
+
+    def __init__(self, model: Model, stages: Stages, arrays: Sequence[str]) -> None:
+        self._roles, clips = model.settings.roles, model.settings.clips or _CLIPS
+        wanted = model.inputs(self.by_role(_with_arrays(stages, arrays)))
+        self.inputs = {
+            name: _fixed_length(self._stored(spec), stages, clips) for name, spec in wanted.items()
+        }
+        self.scoring = {name: spec for name, spec in self.inputs.items() if not spec.training_only}
+        self.stages = {name: stages[name] for name in stages_read(self.inputs) if name in stages}
+        self.arrays = [name for name in arrays if stage_of(name) in self.stages]
+        self.index = _with_arrays(self.stages, self.arrays)
+        self.shown = self.by_role(self.index)  # the model's `stages`
+
+    @classmethod
+    def of(cls, model: Model, data: Dataset) -> "Reading":
+        for role, stage in model.settings.roles.items():
+            if stage not in data.stages:
+                raise unknown(
+                    f"stage of {data.name!r} to take as {role}, named", stage, data.stages
+                )
+        return cls(
+            model, data.stages, [f"{s}.{name}" for s in data.stages for name in data.arrays(s)]
+        )
+
+    def gaps(
+        self, questions: Sequence[Question], inputs: Mapping[str, Input], features: Features
+    ) -> tuple[list[Question], Gaps]:
+        """The questions that have every row of `inputs`, and what the others lack."""
+        strictest_last = sorted(inputs.values(), key=lambda spec: not spec.may_be_absent)
+        needs = {stage_of(n): spec.may_be_absent for spec in strictest_last for n in spec.arrays}
+        return find_gaps(questions, needs, features, self.index)
+
+    def digest(self, questions: Sequence[Question], data: Dataset) -> str:
+        """Of the questions and their rows. Unmoved by other stages, and by where the store lies."""
+        rows = {}
+        for stage, record in self.stages.items():
+            keys = data.keys(stage)
+            ids = (id for question in questions for id in ids_read(question, record.per))
+            rows[stage] = [record.fingerprint, digest_json([keys.get(id) for id in ids])]
+        # Later fields count only where they are set, so that the digests of format 1 hold.
+        return digest_json([[[*q[:7], "", *filter(None, q[8:])] for q in questions], rows])
+
+    def check(self, model: str, data: Dataset, store: str) -> None:
+        if missing := [stage for stage in stages_read(self.inputs) if stage not in data.stages]:
+            command = ["reelcache", "extract", "SOURCE", "--store", store, "--name", data.name]
+            raise UsageError(
+                f"{model} needs {' and '.join(missing)}, which the dataset {data.name!r} lacks. "
+                f"With its videos at hand, add that by `{shlex.join(command)} --recipe light "
+                f"--stages {','.join(missing)}`, or with a paper's recipe. To use a stage that is "
+                f"stored ({some(data.stages) or 'none'}), give --set {missing[0]}=STAGE."
+            )
+        for name in {name for spec in self.inputs.values() for name in spec.arrays}:
+            if data.arrays(stage_of(name)) and name not in data:
+                raise UsageError(
+                    f"{model} needs the array {name}, and this dataset's {stage_of(name)} has only "
+                    f"{some(data.arrays(stage_of(name)))}. Compute it with `reelcache extract`."
+                )
+        for role, stage in self._roles.items():
+            if (data.stages[stage].per == "text") != role.endswith("text"):
+                raise UsageError(f"{stage} cannot stand for {role}: one of them is of text.")
+            for name, record in self.stages.items():
+                if role in record.inputs and role != stage and name not in self._roles.values():
+                    raise UsageError(
+                        f"{model} also reads {name}, which was made from {role} and not from "
+                        f"{stage}. Extract it from {stage} too, and give --set {name}=STAGE."
+                    )
+
+    def by_role(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        shown = {name: value for name, value in named.items() if stage_of(name) not in self._roles}
+        for role, stage in self._roles.items():
+            shown |= {role + n[len(stage) :]: v for n, v in named.items() if stage_of(n) == stage}
+        return shown
+
+    def _stored(self, spec: Input) -> Input:
+        parts = (name.partition(".") for name in spec.arrays)
+        return replace(spec, arrays=tuple(self._roles.get(s, s) + dot + a for s, dot, a in parts))
+
+
+def stages_read(inputs: Mapping[str, Input]) -> list[str]:
+    return sorted({stage_of(name) for spec in inputs.values() for name in spec.arrays})
+
+
+def upstream_stages(data: Dataset, stages: Stages) -> dict[str, StageRecord]:
+    """The other stages that `stages` were computed from, however indirectly."""
+    known = dict(stages)
+    while new := {n for r in known.values() for n in r.inputs if n in data.stages} - known.keys():
+        known |= {name: data.stages[name] for name in sorted(new)}
+    return {name: record for name, record in known.items() if name not in stages}
+
+
+def follows_the_video(record: StageRecord) -> bool:
+    """Whether rows are as long as their videos."""
+    return bool(record.recipe.get("fps"))
+
+
+def gaps_error(counts: Mapping[str, int], gaps: Gaps, can_skip: bool) -> UsageError:
+    """`counts` are the incomplete questions of each split."""
+    way_out = ", or leave these questions out with --set skip_missing=true" if can_skip else ""
+    return UsageError(
+        f"Features are missing for {_tally(counts)} questions:\n{describe_gaps(gaps)}\n"
+        f"Mend the files and run `reelcache extract` again{way_out}."
+    )
+
+
+def dropped_warning(counts: Mapping[str, int], gaps: Gaps) -> str:
+    return f"Dropped {_tally(counts)} questions that lack features:\n{describe_gaps(gaps)}"
+
+
+def _tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {split}" for split, count in counts.items())
+
+
+def _with_arrays(stages: Stages, arrays: Iterable[str]) -> dict[str, StageRecord]:
+    """Each stage under its name, and under "stage.array" for each of its arrays."""
+    return {**stages, **{name: stages[stage_of(name)] for name in arrays}}
+
+
+def _fixed_length(spec: Input, stages: Stages, clips: int) -> Input:
+    """An input that is not ragged gets `clips` entries, however long the video is."""
+    varies = [
+        (s := stage_of(name)) in stages and follows_the_video(stages[s]) for name in spec.arrays
+    ]
+    if spec.ragged or spec.resized or not any(varies):
+        return spec
+
+    def convert(item: object, *rows: Array) -> Array:
+        fixed = [resampled(row, clips) if v else row for row, v in zip(rows, varies, strict=True)]
+        return spec.convert(item, *fixed) if spec.convert else fixed[0]
+
+    return replace(spec, convert=convert)
+
+
+def resampled(row: Array, count: int) -> Array:
+    """The mean over each of `count` equal spans of the first axis; for integers, its middle."""
+    edges_C = np.linspace(0, len(row), count + 1)
+    spans = pairwise(edges_C)
+    if row.dtype.kind != "f":
+        return row[[int((start + end) / 2) for start, end in spans]]
+    return np.array([_mean_between(row, start, end) for start, end in spans], row.dtype)
+
+
+def _mean_between(row: Array, start: float, end: float) -> Array:
+    places_T = np.arange(int(start), int(np.ceil(end)))
+    shares_T = (np.minimum(places_T + 1, end) - np.maximum(places_T, start)) / (end - start)
+    return np.tensordot(shares_T.astype(np.float32), row[places_T], 1)

@@ -1,0 +1,1 @@
+"""`probe`: the linear model that every other one has to beat."""

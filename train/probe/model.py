@@ -1,0 +1,80 @@
+"""The probe as a model: which stages it reads, and how it pools them."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from reelcache.features.annotations import Kind
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.rows import Array
+from reelcache.features.datasets import task_of
+from reelcache.train.interface import Input, Model, Shapes, Stages
+from reelcache.train.probe.network import TEXT, ProbeNetwork
+from reelcache.train.settings import TrainSettings, Words
+
+PROBE = "probe"
+_ROLES = ("appearance", "motion", "image", "audio")
+_NOT_VECTORS = ("objects", "tags")  # these have rows that only pad
+_MOST_ANSWERS = 1000  # of an open question's; rarer ones are too rare to learn
+
+
+class ProbeSettings(TrainSettings):
+    """It takes the loop's settings, so that a sweep can set them for every row, and needs none."""
+
+    stages: Words | None = None  # of video or sound; by default `_ROLES`, or else all there are
+
+
+class Probe(Model):
+    settings: ProbeSettings
+    settings_type: ClassVar[type[ProbeSettings]] = ProbeSettings
+
+    def __init__(self, values: Mapping[str, Any], kind: Kind) -> None:
+        fixed = {"epochs": 1, "holdout": 0, "device": "cpu"}
+        self.settings = self.settings_type.parse({**values, **fixed}, "probe")
+        self.target, self.has_text = str(task_of(kind).target), task_of(kind).has_text
+
+    def inputs(self, stages: Stages) -> dict[str, Input]:
+        own = [
+            name
+            for name, record in stages.items()
+            if record.per == "media" and f"{name}.features" in stages and name not in _NOT_VECTORS
+        ]
+        names = self.settings.stages
+        if names is None:
+            names = tuple(name for name in _ROLES if name in own) or tuple(own)
+        inputs = {name: Input((name,), convert=_pooled, may_be_absent=True) for name in names}
+        if self.target == "choice":
+            arrays = (TEXT, f"{TEXT}.spans") if f"{TEXT}.spans" in stages else (TEXT,)
+            return inputs | {TEXT: Input(arrays, "text", _question_and_candidate)}
+        if self.has_text and TEXT in stages:
+            inputs[TEXT] = Input((TEXT,), "text", _pooled)
+        if not self.suffice(inputs):
+            raise UsageError(
+                "probe needs a stage of video or sound features, and this dataset has none. "
+                "Add one with `reelcache extract`, or name it with --set stages=NAME."
+            )
+        return inputs
+
+    def suffice(self, inputs: Mapping[str, Input]) -> bool:
+        """Whether anything tells the candidates apart."""
+        needed = {"choice": {TEXT}, "video": inputs.keys() - {TEXT}}.get(self.target, inputs)
+        return not inputs.keys().isdisjoint(needed)
+
+    def build(self, shapes: Shapes, stages: Stages) -> ProbeNetwork:
+        classes = shapes.get("classes", (0,))[0]
+        fitted = min(classes, _MOST_ANSWERS) if self.has_text else classes
+        return ProbeNetwork(shapes, self.target, fitted)
+
+
+def _pooled(_: object, row: Array) -> Array:
+    """The mean over all axes but the last."""
+    vector_D: Array = row.reshape(-1, row.shape[-1]).mean(0, dtype=np.float32)
+    return vector_D
+
+
+def _question_and_candidate(_: object, row: Array, spans_22: Array | None = None) -> Array:
+    """(2, D): the mean token of each. Without their spans, the whole text stands for both."""
+    spans = [(0, 0)] * 2 if spans_22 is None or row.ndim == 1 else spans_22.tolist()
+    parts = (row[start:end] if end > start else row for start, end in spans)
+    return np.array([_pooled(_, part) for part in parts], row.dtype)

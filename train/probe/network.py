@@ -1,0 +1,169 @@
+"""What the probe is linear in: pooled vectors, their products and their cosines.
+
+Axes: B or N questions, K candidates, D an input's width; the solver names the others.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from reelcache.train.data.batches import Batches
+from reelcache.train.interface import Batch, Network, Shapes
+from reelcache.train.probe import solver
+
+TEXT = "text"
+_CONTEXT_AXES, _CANDIDATE_AXES = 64, 128  # principal axes of each vector, where two are multiplied
+_MOST_OBSERVED = 4096  # questions, for means and axes
+_BATCH = 512
+
+
+class _Block(nn.Module):
+    """Centres a vector, keeps its main axes if it is too wide, and scales it to length 1."""
+
+    mean_D: Tensor
+    scale: Tensor
+    axes_DA: Tensor | None
+
+    def __init__(self, width: int, most: int | None = None) -> None:
+        super().__init__()
+        self.width = min(width, most or width)
+        self.register_buffer("mean_D", torch.zeros(width))
+        self.register_buffer("scale", torch.zeros(self.width))
+        self.register_buffer("axes_DA", torch.zeros(width, most) if most and most < width else None)
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        """An absent row, which is NaN, says nothing: it counts as the mean."""
+        centred = (vectors - self.mean_D).nan_to_num(0)
+        return self.scale * (centred if self.axes_DA is None else centred @ self.axes_DA)
+
+    def observe(self, vectors_ND: Tensor) -> None:
+        self.mean_D.copy_(vectors_ND.nanmean(0).nan_to_num(0))
+        if self.axes_DA is not None:
+            centred_ND = (vectors_ND - self.mean_D).nan_to_num(0)
+            axes_DA = torch.svd_lowrank(centred_ND, min(self.width, len(centred_ND)))[2]
+            self.axes_DA[:, : axes_DA.shape[1]] = axes_DA
+        self.scale.fill_(1)
+        variance = self(vectors_ND).square().mean(0)
+        # Halfway to unit variance in each dimension: none rules, and noise is not blown up.
+        scale = (variance + variance.mean()).rsqrt()
+        scale /= (variance * scale.square()).sum().sqrt()
+        self.scale.copy_(torch.where(variance.sum() > 1e-12, scale, 0))
+
+
+class ProbeNetwork(Network):
+    """`target` is what the scores are over, as a task names it. So many `classes` are fitted."""
+
+    weights_CA: Tensor
+    gains_S: Tensor
+    fitted_K: Tensor
+
+    def __init__(self, shapes: Shapes, target: str, classes: int) -> None:
+        super().__init__()
+        self._target = target
+        self._media = sorted(shapes.keys() - {TEXT, "classes"})
+        media = [shapes[name][-1] for name in self._media]
+        text = [shapes[TEXT][-1]] if TEXT in shapes else []
+        contexts, candidates = {
+            "class": (media + text, []),
+            "choice": (media + text, text),
+            "video": (text, media),
+        }[target]
+        axes = _CONTEXT_AXES if candidates else None
+        self.contexts = nn.ModuleList(_Block(width, axes) for width in contexts)
+        self.candidates = nn.ModuleList(_Block(width, _CANDIDATE_AXES) for width in candidates)
+        alike = sum(ours == theirs for ours in contexts for theirs in candidates)
+        self.similarities = nn.ModuleList(_Block(1) for _ in range(2 * alike))
+        rows = 1 + sum(min(width, axes or width) for width in contexts)
+        columns = sum(min(width, _CANDIDATE_AXES) for width in candidates) or classes
+        self.register_buffer("weights_CA", torch.zeros(rows, columns))
+        self.register_buffer("gains_S", torch.zeros(2 * alike))
+        self.register_buffer("fitted_K", torch.arange(0 if candidates else columns))
+        self.strength = nn.Parameter(torch.zeros(()), requires_grad=False)
+
+    def forward(self, batch: Batch) -> Tensor:
+        context_BC, *candidates = self._design(batch)
+        wanted_BA = context_BC @ self.weights_CA
+        if not candidates:  # a class too rare to be fitted is never the answer
+            rest_BK = (wanted_BA.amin(1, keepdim=True) - 10).expand_as(batch["valid"])
+            return rest_BK.index_copy(1, self.fitted_K, wanted_BA)
+        return (candidates[0] * wanted_BA[:, None]).sum(-1) + candidates[1] @ self.gains_S
+
+    def losses(self, batch: Batch, phase: None) -> dict[str, Tensor]:
+        raise NotImplementedError("A probe takes no steps: `solve` fits it.")
+
+    @torch.no_grad()
+    def solve(self, rows: Batches, links: Sequence[tuple[str, ...]]) -> solver.Solution:
+        answers_N = np.array([question.answer for question in rows.questions])
+        kept_N = np.arange(len(answers_N))
+        if self._target == "class":
+            counts_K = np.bincount(answers_N, minlength=len(self.fitted_K))
+            fitted_K = np.sort(np.argsort(-counts_K, kind="stable")[: len(self.fitted_K)])
+            self.fitted_K.copy_(torch.tensor(fitted_K))
+            kept_N = np.flatnonzero(np.isin(answers_N, fitted_K))
+            answers_N = np.searchsorted(fitted_K, answers_N[kept_N])
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            self._observe(rows.load(_in_batches(kept_N[:: -(-len(kept_N) // _MOST_OBSERVED)])))
+        parts = (
+            (batch["valid"][:, : len(self.fitted_K) or None], *self._design(batch))
+            for batch in rows.load(_in_batches(kept_N))
+        )
+        design = (torch.cat(part).numpy() for part in zip(*parts, strict=True))
+        found = solver.solve(
+            solver.Design(answers_N, *design), [links[row] for row in kept_N.tolist()]
+        )
+        self.weights_CA.copy_(torch.tensor(found.weights_CA))
+        self.gains_S.copy_(torch.tensor(found.gains_S))
+        self.strength.fill_(found.strength)
+        return found
+
+    def _observe(self, batches: Iterable[Batch]) -> None:
+        vectors = zip(*(sum(self._vectors(batch), []) for batch in batches), strict=True)  # noqa: RUF017
+        blocks = (*self.contexts, *self.candidates, *self.similarities)
+        for block, pieces in zip(blocks, vectors, strict=True):
+            block.observe(torch.cat(pieces).flatten(0, -2))
+
+    def _vectors(self, batch: Batch) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """Contexts (B, D), candidates (B, K, D), and the cosines of those that are equally wide."""
+        media, text = [batch[name] for name in self._media], batch.get(TEXT)
+        if self._target == "choice" and text is not None:
+            shares_BK1 = F.normalize(batch["valid"].float(), 1, 1)[..., None]
+            contexts = [*media, (text[:, :, 0] * shares_BK1).sum(1)]
+            candidates = [text[:, :, 1]]
+        elif self._target == "video":
+            contexts, candidates = [] if text is None else [text], media
+        else:  # the class of a pair is its first object's
+            contexts = [vectors[:, 0] if vectors.ndim > 2 else vectors for vectors in media]
+            contexts, candidates = contexts + ([] if text is None else [text]), []
+        cosines = []
+        for context_BD in contexts:
+            for candidates_BKD in candidates:
+                if context_BD.shape[-1] == candidates_BKD.shape[-1]:
+                    cosines_BK1 = F.cosine_similarity(context_BD[:, None], candidates_BKD, -1)[
+                        ..., None
+                    ]
+                    cosines += [cosines_BK1, cosines_BK1.square()]
+        return contexts, candidates, cosines
+
+    def _design(self, batch: Batch) -> list[Tensor]:
+        """The context (B, C) and, unless these are classes, (B, K, A) and (B, K, S)."""
+        groups = (self.contexts, self.candidates, self.similarities)
+        contexts, candidates, cosines = (
+            [block(vectors) for block, vectors in zip(blocks, group, strict=True)]
+            for blocks, group in zip(groups, self._vectors(batch), strict=True)
+        )
+        context_BC = torch.cat([torch.ones_like(batch["answer"])[:, None].float(), *contexts], -1)
+        if not candidates:
+            return [context_BC]
+        return [
+            context_BC,
+            torch.cat(candidates, -1),
+            torch.cat([candidates[0][..., :0], *cosines], -1),
+        ]
+
+
+def _in_batches(rows_N: np.ndarray) -> list[np.ndarray]:
+    return np.split(rows_N, range(_BATCH, len(rows_N), _BATCH))

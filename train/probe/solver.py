@@ -1,0 +1,131 @@
+"""Softmax regression with a ridge penalty, whose strength is chosen by cross-validation.
+
+A candidate's score is `context · weights · candidate + similarities · gains`. Classes are
+candidates without vectors: each has a column of the weights.
+
+Axes: N questions, K candidates, C context, A a candidate's width, S similarities.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+
+from reelcache.features.common.rows import Array
+from reelcache.features.datasets.splitting import hold_out
+
+_STRENGTHS = tuple(10 ** (power / 2) for power in range(2, -9, -1))  # from 10 to 0.0001
+_UNVALIDATED_STRENGTH = 0.01
+_FOLDS = 5
+_ENOUGH_HELD_OUT = 2000  # questions; further folds would not change the choice
+_MOST_STEPS = 100
+
+
+class Design(NamedTuple):
+    answers_N: Array
+    valid_NK: Array
+    context_NC: Array
+    candidates_NKA: Array | None = None
+    similarities_NKS: Array | None = None
+
+    def take(self, rows: Array) -> "Design":
+        return Design(*(None if part is None else part[rows] for part in self))  # type: ignore[arg-type]
+
+
+class Solution(NamedTuple):
+    weights_CA: Array
+    gains_S: Array
+    strength: float
+    loss: float  # on the training questions
+    accuracy: float | None  # in percent, on those that were held out
+
+
+def solve(design: Design, links: Sequence[tuple[str, ...]]) -> Solution:
+    """Questions that have one of their `links` in common are never on both sides of a fold."""
+    folds = [(design.take(kept), design.take(held)) for kept, held in _folds(links)]
+    starts = [np.zeros(_size(design))] * max(1, len(folds))
+    strength, least, accuracy = _UNVALIDATED_STRENGTH, np.inf, None
+    for weaker in _STRENGTHS if folds else ():
+        fits = [_fit(kept, weaker, x) for (kept, _), x in zip(folds, starts, strict=True)]
+        held_out = [_judge(held, x) for (_, held), x in zip(folds, fits, strict=True)]
+        loss, right = np.concatenate(held_out, 1).mean(1)
+        if loss > least:
+            break
+        strength, least, accuracy, starts = weaker, loss, round(100 * float(right), 2), fits
+    del folds
+    best = _fit(design, strength, starts[0])
+    training_loss = float(_judge(design, best)[0].mean())
+    return Solution(*_unpack(design, best), strength, training_loss, accuracy)
+
+
+def _folds(links: Sequence[tuple[str, ...]]) -> Iterator[tuple[Array, Array]]:
+    waiting, count = list(range(len(links))), 0
+    for left in range(_FOLDS, 0, -1):
+        rows = [links[row] for row in waiting]
+        sides = hold_out(rows, 1 / left, seed=left) if left > 1 and rows else [True] * len(rows)
+        held = [row for row, side in zip(waiting, sides, strict=True) if side]
+        waiting = [row for row, side in zip(waiting, sides, strict=True) if side is False]
+        taken = {link for row in held for link in links[row]}
+        kept = [row for row, own in enumerate(links) if taken.isdisjoint(own)]
+        if held and kept:
+            yield np.array(kept), np.array(held)
+            if (count := count + len(held)) >= _ENOUGH_HELD_OUT:
+                return
+
+
+def _shape(design: Design) -> tuple[int, int]:
+    columns = design.valid_NK if design.candidates_NKA is None else design.candidates_NKA
+    return design.context_NC.shape[1], columns.shape[-1]
+
+
+def _size(design: Design) -> int:
+    gains = 0 if design.similarities_NKS is None else design.similarities_NKS.shape[-1]
+    return int(np.prod(_shape(design))) + gains
+
+
+def _unpack(design: Design, x: Array) -> tuple[Array, Array]:
+    weights, gains_S = np.split(x.astype(np.float32), [np.prod(_shape(design))])
+    return weights.reshape(_shape(design)), gains_S
+
+
+def _log_probabilities(design: Design, x: Array) -> Array:
+    weights_CA, gains_S = _unpack(design, x)
+    scores_NK = design.context_NC @ weights_CA
+    if design.candidates_NKA is not None and design.similarities_NKS is not None:
+        scores_NK = np.einsum("nka,na->nk", design.candidates_NKA, scores_NK)
+        scores_NK += np.tensordot(design.similarities_NKS, gains_S, 1)
+    log_p_NK: Array = log_softmax(np.where(design.valid_NK, scores_NK, -np.inf), axis=1)
+    return log_p_NK
+
+
+def _judge(design: Design, x: Array) -> Array:
+    """(2, N): each question's loss, and whether it is answered rightly."""
+    log_p_NK, answers_N = _log_probabilities(design, x), design.answers_N
+    return np.stack(
+        [-log_p_NK[np.arange(len(answers_N)), answers_N], log_p_NK.argmax(1) == answers_N]
+    )
+
+
+def _fit(design: Design, strength: float, start: Array) -> Array:
+    count = len(design.answers_N)
+    right = np.arange(count), design.answers_N
+
+    def loss_and_gradient(x: Array) -> tuple[float, Array]:
+        log_p_NK = _log_probabilities(design, x)
+        errors_NK = np.exp(log_p_NK)
+        errors_NK[right] -= 1
+        errors_NA, by_gain_S = errors_NK, np.empty(0)
+        if design.candidates_NKA is not None and design.similarities_NKS is not None:
+            errors_NA = np.einsum("nka,nk->na", design.candidates_NKA, errors_NK)
+            by_gain_S = np.tensordot(errors_NK, design.similarities_NKS, 2)
+        gradient = np.concatenate([(design.context_NC.T @ errors_NA).ravel(), by_gain_S])
+        loss = strength / 2 * (x @ x) - log_p_NK[right].sum(dtype=float)
+        return loss / count, (gradient + strength * x) / count
+
+    options = {"maxiter": _MOST_STEPS, "ftol": 1e-5, "gtol": 0, "maxcor": 6}
+    found: Array = minimize(
+        loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options
+    ).x
+    return found
