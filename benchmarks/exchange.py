@@ -1,4 +1,4 @@
-"""import, export, score, tune-text and the reading of sources, on generated files."""
+"""import, export, score and the reading of sources, on generated files."""
 
 import csv
 import json
@@ -17,10 +17,8 @@ import transformers
 
 import reelcache
 from benchmarks.harness import Comparison, command, compare, measure
-from reelcache.features.annotations import Question
 from reelcache.features.datasets import read_questions, read_source
 from reelcache.features.datasets.causal_vidqa import ITEMS
-from reelcache.train.text_tuning import TextTuner, TuningSettings, bucketed_batches
 
 WORDS = [f"w{n}" for n in range(2000)]
 _serial = count()
@@ -28,15 +26,15 @@ _serial = count()
 
 def run(device: str, quick: bool = False) -> Iterator[Comparison]:
     shrink = 20 if quick else 1
+    if device != "cpu":
+        return
     with TemporaryDirectory() as scratch:
         root = Path(scratch)
         write_encoder(root / "bert", layers=1 if quick else 6)
-        if device == "cpu":  # only tuning uses a GPU
-            yield from sources(root, shrink)
-            for videos in (4,) if quick else (4, 300):
-                yield from video_files(root / f"hcrn-{videos}", videos)
-            yield from text_files(root / "text", root / "bert", 500 // shrink)
-        yield tuning(root, device, 16 if quick else 96)
+        yield from sources(root, shrink)
+        for videos in (4,) if quick else (4, 300):
+            yield from video_files(root / f"hcrn-{videos}", videos)
+        yield from text_files(root / "text", root / "bert", 500 // shrink)
 
 
 def fresh(folder: Path) -> Path:
@@ -201,44 +199,3 @@ def text_files(root: Path, tokenizer: Path, rows: int) -> Iterator[Comparison]:
     work = f"`import` NExT-QA's BERT features, {rows:,} questions"
     baseline = partial(plain_copy, file, "feat", fresh(root), np.float16)
     yield compare(work, "h5py to float16, without spans", baseline, imported, agree)
-
-
-def tuning(root: Path, device: str, rows: int) -> Comparison:
-    source = write_nextqa(root / "tuning", train=rows)
-    questions = read_questions(source).annotations.split("train")
-    settings = TuningSettings(epochs=1, device=device)
-
-    def ours() -> float:
-        return TextTuner(str(root / "bert"), settings).fit(questions)[0]
-
-    def baseline() -> float:
-        return padded_epoch(TextTuner(str(root / "bert"), settings), questions)
-
-    work = f"`tune-text`, an epoch of {rows} questions"
-    agree = partial(np.testing.assert_allclose, rtol=1e-2 if device != "cpu" else 1e-4)
-    return compare(work, "padded to 37 tokens", baseline, ours, agree, repeats=1)
-
-
-def padded_epoch(tuner: TextTuner, questions: list[Question]) -> float:
-    """The usual loop, on the same model and the same batches."""
-    lengths = np.array([max(len(text.joined.split()) for text in q.texts) for q in questions])
-    batches = list(bucketed_batches(lengths, tuner.settings.batch_size, np.random.default_rng(0)))
-    optimizer = torch.optim.AdamW(tuner.parameters(), tuner.lr)
-    schedule = transformers.get_linear_schedule_with_warmup(
-        optimizer, len(batches) // 10, len(batches)
-    )
-    total = 0.0
-    for rows in batches:
-        pairs = [(text.question, text.candidate) for row in rows for text in questions[row].texts]
-        inputs = tuner.tokenizer(pairs, padding="max_length", max_length=37, return_tensors="pt")
-        mask_NL1 = inputs.to(tuner.device)["attention_mask"][..., None]
-        means_ND = (tuner.encoder(**inputs).last_hidden_state * mask_NL1).sum(1) / mask_NL1.sum(1)
-        answers_B = torch.tensor([questions[row].answer for row in rows], device=tuner.device)
-        loss = torch.nn.functional.cross_entropy(tuner.head(means_ND).view(-1, 5), answers_B)
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(tuner.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-        total += loss.item() * len(rows)
-    return total / len(questions)

@@ -50,6 +50,7 @@ def run(device: str, quick: bool = False) -> Iterator[Comparison]:
 
 def _compare(case: Case, device: torch.device, settings: dict[str, Any]) -> Comparison:
     batch = case.data.batch()
+    settings = settings | {"k2": 0}  # MCR's visual module, which the rival has too
     network = network_for(case.model, batch, case.kind, settings).to(device)
     batch = {name: tensor.to(device) for name, tensor in batch.items()}
     plain, phase = Plain(network), network.phase(0)

@@ -1,36 +1,22 @@
 import json
 import random
 
-import numpy as np
 import pytest
-import torch
-import transformers
+from safetensors.torch import load_file
 
 import reelcache
 from reelcache.features.common.errors import UsageError
 from reelcache.pipelines.extraction.command import extract_features
 from reelcache.pipelines.tuning import tune_text
-from reelcache.train.text_tuning import bucketed_batches
 from tests.features.published import WORDS, write_pacs, write_rows
-from tests.features.word_pieces import VOCABULARY, word_pieces
+from tests.train.text_models import write_text_model
 
 QUICK = {"epochs": 3, "lr": 3e-3, "device": "cpu"}
 
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny-bert")
-    torch.manual_seed(0)
-    config = transformers.BertConfig(
-        vocab_size=len(VOCABULARY),
-        hidden_size=16,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        intermediate_size=32,
-    )
-    transformers.BertModel(config).save_pretrained(folder)
-    transformers.BertTokenizer(vocab=word_pieces().get_vocab()).save_pretrained(folder)
-    return folder
+    return write_text_model(tmp_path_factory.mktemp("tiny-bert"))
 
 
 def write_questions(path, val_is_wrong=False):
@@ -65,7 +51,8 @@ def test_it_learns_and_the_text_stage_records_what_it_saw(base, tmp_path):
     )
     data = reelcache.open(tmp_path / "s").dataset("d")
     assert data.stages["text"].info["tuned_on"] == record
-    assert data["text"].shape == (None, 16)
+    assert len(record["seen"]) == 80
+    assert data["text"].shape == (None, 32)
 
 
 def test_vals_labels_cannot_change_the_encoder(base, tmp_path):
@@ -77,12 +64,12 @@ def test_vals_labels_cannot_change_the_encoder(base, tmp_path):
     assert weights[0] == weights[1] != (base / "model.safetensors").read_bytes()
 
 
-def test_batches_hold_each_question_once_with_little_padding():
-    rng = np.random.default_rng(0)
-    lengths = rng.integers(8, 40, 2001)
-    batches = list(bucketed_batches(lengths, 16, rng))
-    assert sorted(np.concatenate(batches)) == list(range(2001))
-    assert sum(len(rows) * lengths[rows].max() for rows in batches) < 1.03 * lengths.sum()
+def test_adapters_are_merged_into_an_ordinary_model(base, tmp_path):
+    source, out = write_questions(tmp_path / "q.csv"), tmp_path / "tuned"
+    tune_text(source, out, model=base, settings=QUICK | {"lora": 2, "epochs": 1})
+    before, after = (load_file(folder / "model.safetensors") for folder in (base, out))
+    changed = {name for name, weight in after.items() if not weight.equal(before[name])}
+    assert changed and all(".layer." in name for name in changed)
 
 
 def test_wrong_calls_leave_no_folder(base, tmp_path):
@@ -90,7 +77,7 @@ def test_wrong_calls_leave_no_folder(base, tmp_path):
     calls = {
         "Its labelled splits: train, val": {"split": "test"},
         "Did you mean 'epochs'": {"settings": {"epoch": 1}},
-        "Cannot load the text encoder": {"model": tmp_path},
+        "Cannot load the text model": {"model": tmp_path},
     }
     for message, options in calls.items():
         with pytest.raises(UsageError, match=message):

@@ -130,6 +130,13 @@ def test_equations_12_and_13():
     }
 
 
+def test_equation_13_with_both_modules_is_the_sum_of_their_terms():
+    network, batch = worked_case(lambda1=0.5, lambda2=2)
+    batch["answer"] = tensor([0, 0, 0])
+    apart = network.losses(batch, "visual") | network.losses(batch, "textual")
+    assert_close(network.losses(batch, "both"), apart)
+
+
 def test_equations_8_and_9_ask_about_answer_words_with_the_question_on_the_causal_objects():
     network, batch = worked_case()
     batch["text"] = batch["text"].clone().index_fill(2, tensor([0]), 10)
@@ -239,7 +246,8 @@ def test_insertion_moves_vectors_lengths_and_links(position, spliced):
 @pytest.mark.parametrize(
     ("settings", "epochs"),
     [
-        ({}, "vvvtvvvt"),
+        ({}, "b" * 8),
+        ({"alternate": True}, "vvvtvvvt"),
         ({"k1": 1, "k2": 3}, "vtttvttt"),
         ({"k1": 0}, "t" * 8),
         ({"k2": 0}, "v" * 8),
@@ -281,12 +289,9 @@ def test_a_batch_without_any_detection_has_only_the_original_loss():
 
 def test_keywords_are_character_ranges_in_each_choice():
     question = Question("q", "", "why", ("v",), ("sand castles", "to rest"))
-    rows = {
-        "q/0": {"offsets": tensor([[0, 3], [4, 8], [9, 15], [15, 16]])},
-        "q/1": {"offsets": tensor([[0, 3], [4, 6], [7, 11]])},
-    }
+    offsets = [tensor([[0, 3], [4, 8], [9, 15], [15, 16]]), tensor([[0, 3], [4, 6], [7, 11]])]
     chosen = tensor([[[0, 0, 1, 1], [0, 1, 1, 0]]])
-    found = describe_keywords(Selection(chosen, chosen), question, rows)
+    found = describe_keywords(Selection(chosen, chosen), question, offsets)
     assert found == {"keywords": [[[5, 12]], [[0, 2], [3, 7]]]}
 
 

@@ -125,7 +125,7 @@ def test_a_padding_candidate_changes_no_loss(model):
     network, found = tiny_network(model, batch), []
     for rows in (batch, padded):
         torch.manual_seed(0)
-        found.append(network.losses(rows, network.phase(0)))
+        found.append(network.losses(rows, "visual"))
     assert_close(*found, atol=1e-4, rtol=1e-4)
 
 

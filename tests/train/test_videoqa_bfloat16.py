@@ -12,6 +12,7 @@ from reelcache.train.videoqa.layers import padding
 from tests.train.choices import (
     BACKBONES,
     SMALL,
+    STAGES,
     TINY,
     choice_annotations,
     train,
@@ -40,7 +41,7 @@ def stores(tmp_path_factory):
         for id, question in seen.questions.items()
     }
     return [
-        write_choices(tmp_path_factory.mktemp("half"), annotations, clips=2)
+        write_choices(tmp_path_factory.mktemp("half"), annotations, (*STAGES, "parses"), clips=2)
         for annotations in (seen, replace(seen, questions=told))
     ]
 

@@ -117,7 +117,8 @@ def test_only_the_commonest_training_words_are_tuned():
     embedding = WordEmbedding({"text": (1,), "tokens": ()}, VideoQASettings(trainable_words=2))
     batch = {"text": torch.ones(1, 1, 8, 1), "text.lengths": tensor([[5]]), "valid": VALID[:, :1]}
     batch["tokens"] = tensor([[[900, 7, 900, 5, 7, 0, 0, 0]]])
-    embedding.tuning.choose_words([batch])
+    embedding.tuning.observe(batch)
+    embedding.tuning.settle()
     embedding.tuning.changes.data[:, 0] = tensor([10.0, 20])
     assert embedding(batch).vectors.flatten()[:5].tolist() == [21, 11, 21, 1, 11]
 

@@ -54,7 +54,7 @@ def imported(tmp_path_factory):
 @pytest.fixture(scope="module")
 def mcr_run(store, tmp_path_factory):
     out = tmp_path_factory.mktemp("mcr")
-    train(store, out, "mcr+hga", epochs=4)
+    train(store, out, "mcr+hga", epochs=4, k1=1)
     return Run.open(out)
 
 
@@ -119,9 +119,9 @@ def test_a_stopped_mcr_run_resumes_to_the_same_bits(store, mcr_run, tmp_path, mo
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(MCR, "losses", failing)
-        train(store, tmp_path, "mcr+hga", epochs=4)
+        train(store, tmp_path, "mcr+hga", epochs=4, k1=1)
     assert len(Run.open(tmp_path).history) == 2
-    train(store, tmp_path, "mcr+hga", epochs=4)
+    train(store, tmp_path, "mcr+hga", epochs=4, k1=1)
     torch.testing.assert_close(weights(tmp_path), weights(mcr_run.folder), atol=0, rtol=0)
 
 
@@ -132,9 +132,14 @@ def test_a_diverging_run_stops(store, tmp_path):
 
 @pytest.mark.parametrize("model", [*BACKBONES, "igv+b2a"])
 def test_imported_features_train_the_backbones_and_igv(imported, tmp_path, model):
-    result = train(imported, tmp_path, model, epochs=1, loss="hinge")
+    result = train(imported, tmp_path, model, epochs=1, loss="hinge", link_all_words=True)
     assert result["count"] == 6
     assert ("no dependency parses" in " ".join(result["warnings"])) == model.endswith("b2a")
+
+
+def test_b2a_stops_without_parses(imported, tmp_path):
+    with pytest.raises(UsageError, match=r"--stages text,parses.*link_all_words=true"):
+        train(imported, tmp_path, "b2a")
 
 
 def test_mcr_names_what_imported_features_lack(imported, tmp_path):

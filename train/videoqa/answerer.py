@@ -8,11 +8,20 @@ from torch import Tensor, nn
 
 from reelcache.features.common.errors import UsageError
 from reelcache.train.interface import Batch, Network, Shapes
-from reelcache.train.videoqa.backbone import Backbone, ClipFeatures, Encoding, Sizes, Words
-from reelcache.train.videoqa.inputs import UNKNOWN_TAG
+from reelcache.train.pacs.scorers import Standardise
+from reelcache.train.videoqa.backbone import (
+    Backbone,
+    ClipFeatures,
+    Encoding,
+    RawTextBackbone,
+    Sizes,
+    Words,
+)
+from reelcache.train.videoqa.inputs import PER_TEXT, UNKNOWN_TAG
+from reelcache.train.videoqa.layers.basic import Classifier, project_frames
 from reelcache.train.videoqa.losses import cross_entropy, hinges
 from reelcache.train.videoqa.settings import VideoQASettings
-from reelcache.train.videoqa.words import WordEmbedding, question_alone
+from reelcache.train.videoqa.words import Prompt, WordEmbedding, WordTuning, question_alone
 
 
 class Widths(NamedTuple):
@@ -32,22 +41,37 @@ class Texts(NamedTuple):
 
 
 class Answerer(Network):
+    """With "classes" among the shapes there are no candidates, and a head scores the classes."""
+
     def __init__(
         self, backbone: type[Backbone[Any, Any]], shapes: Shapes, settings: VideoQASettings
     ) -> None:
         super().__init__()
         self.settings = settings
-        self.embedding = WordEmbedding(shapes, settings)
-        self.sizes = _sizes(shapes, self.embedding.width)
+        self.embedding: WordEmbedding | Prompt | None = None
+        if "text" in shapes:
+            self.embedding = WordEmbedding(shapes, settings)
+        elif not issubclass(backbone, RawTextBackbone):
+            self.embedding = Prompt(settings.word_width)
+        self.sizes = _sizes(shapes, self.embedding.width if self.embedding else 0)
         self.backbone, self.widths = _build(backbone, self.sizes, settings)
         self.capturable = backbone.capturable
         for layer in self.backbone.modules():
             if isinstance(layer, nn.Dropout):
                 layer.p = min(layer.p * settings.dropout_scale, 0.99)
+        names = ("appearance", "motion") if settings.standardise and self.sizes.clips else ()
+        self.standardise = nn.ModuleDict({name: Standardise([name], shapes) for name in names})
+        self.classifier = None
+        if "classes" in shapes:
+            self.classifier = Classifier(self.widths.fused, *shapes["classes"], settings)
 
     def prepare(self, batches: Iterable[Batch]) -> None:
-        if self.embedding.tuning is not None:
-            self.embedding.tuning.choose_words(batches)
+        learners = [m for m in self.modules() if isinstance(m, Standardise | WordTuning)]
+        for batch in batches if learners else ():
+            for learner in learners:
+                learner.observe(self._by_candidate(batch))
+        for learner in learners:
+            learner.settle()
 
     def forward(self, batch: Batch) -> Tensor:
         return self.score_clips(self.clips(batch), self.texts(batch), batch["valid"])
@@ -56,25 +80,49 @@ class Answerer(Network):
         return {"answer": self.answer_loss(self(batch), batch)}
 
     def outputs(self, batch: Batch) -> dict[str, Tensor]:
-        outputs = super().outputs(batch)
+        """Beside the scores, marks for the questions that a result must count."""
+        marks = {}
         if "mentions" in batch:
-            outputs["unknown_tags"] = (batch["mentions"] == UNKNOWN_TAG).any(-1).float()
-        return outputs
+            marks["with_unknown_tags"] = (batch["mentions"] == UNKNOWN_TAG).flatten(1).any(1)
+        if isinstance(self.backbone, RawTextBackbone):
+            marks |= self.backbone.marks(batch)
+        by_candidate = {
+            name: rows[:, None] * batch["valid"].float() for name, rows in marks.items()
+        }
+        return super().outputs(batch) | by_candidate
 
     def clips(self, batch: Batch) -> ClipFeatures:
-        if self.backbone.reads_video:
-            return ClipFeatures(batch["appearance"], batch["motion"])
-        nothing = batch["text"].new_zeros(len(batch["text"]), 0, 0)
-        return ClipFeatures(nothing[..., None], nothing)
+        if self.sizes.clips:
+            return self.standardised(ClipFeatures(batch["appearance"], batch["motion"], batch))
+        nothing = torch.zeros(len(batch["valid"]), 0, 0, device=batch["valid"].device)
+        return ClipFeatures(nothing[..., None], nothing, batch)
+
+    def standardised(self, clips: ClipFeatures) -> ClipFeatures:
+        if not self.standardise:
+            return clips
+        appearance, motion = self.standardise.values()
+        frames = project_frames(lambda rows: appearance({"appearance": rows}), clips.appearance)
+        return ClipFeatures(frames, motion({"motion": clips.motion}), clips.others)
 
     def texts(self, batch: Batch, with_question: bool = False) -> Texts:
-        words = self.embedding(batch)
+        embed: Any = self.embedding or self.backbone.words
+        words = embed(self._by_candidate(batch))
         candidates = self.backbone.encode_text(words)
-        if not (with_question or self.backbone.reads_question):
+        if self.classifier or not (with_question or self.backbone.reads_question):
             return Texts(words, candidates, candidates)
         return Texts(words, candidates, self.backbone.encode_text(question_alone(words, batch)))
 
+    def _by_candidate(self, batch: Batch) -> Batch:
+        """A question without candidates, as one with a single one."""
+        if self.classifier is None:
+            return batch
+        texts = {n: rows[:, None] for n, rows in batch.items() if n.partition(".")[0] in PER_TEXT}
+        return {**batch, **texts, "valid": batch["valid"][:, :1]}
+
     def score(self, video: Any, texts: Texts, valid_BK: Tensor) -> Tensor:
+        if self.classifier is not None:
+            scores_BK: Tensor = self.classifier(self.backbone.fuse(video, texts.question)[:, 0])
+            return scores_BK
         question = texts.question if self.backbone.reads_question else texts.candidates
         return self.backbone.score(video, texts.candidates, question, valid_BK)
 
@@ -92,7 +140,7 @@ class Answerer(Network):
 
 def _sizes(shapes: Shapes, word: int) -> Sizes:
     if "appearance" not in shapes:
-        return Sizes(word)
+        return Sizes(word, shapes=shapes)
     appearance, motion = shapes["appearance"], shapes["motion"]
     if len(appearance) != 3 or len(motion) != 2 or appearance[0] != motion[0]:
         raise UsageError(
@@ -100,7 +148,7 @@ def _sizes(shapes: Shapes, word: int) -> Sizes:
             f"for the same clips, but they are {appearance} and {motion}. Extract both with one "
             "number of clips."
         )
-    return Sizes(word, *appearance, motion[1])
+    return Sizes(word, *appearance, motion[1], shapes)
 
 
 def _build(
@@ -111,10 +159,11 @@ def _build(
         torch.zeros(2, sizes.clips, sizes.frames, sizes.appearance),
         torch.zeros(2, sizes.clips, sizes.motion),
     )
-    words = Words(torch.zeros(2, 3, 4, sizes.word), torch.full((2, 3), 4))
-    question = Words(words.vectors[:, :1], words.lengths[:, :1])
     try:
         backbone = kind(sizes, settings).eval()
+        width = backbone.word_width if isinstance(backbone, RawTextBackbone) else sizes.word
+        words = Words(torch.zeros(2, 3, 4, width), torch.full((2, 3), 4))
+        question = Words(words.vectors[:, :1], words.lengths[:, :1])
         with torch.no_grad():
             video = backbone.encode_video(clips)
             text, asked = backbone.encode_text(words), backbone.encode_text(question)
@@ -127,6 +176,8 @@ def _build(
             "fuse's result": (fused.shape[:-1], (2, 1), "(B, K, width)"),
             "score's result": (scores.shape, (2, 3), "(B, K)"),
         }
+    except UsageError:
+        raise
     except Exception as error:
         raise UsageError(
             f"{kind.__name__} failed on a trial batch: {type(error).__name__}: {error}"

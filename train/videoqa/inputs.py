@@ -8,6 +8,7 @@ from reelcache.features.annotations import Text
 from reelcache.features.common.rows import Array
 from reelcache.train.interface import Input, Stages
 
+PER_TEXT = frozenset({"text", "words", "spans", "tokens", "heads", "mentions"})
 UNKNOWN_TAG = -1
 _TAG = re.compile(r"\[([^\[\]]+)\]")
 
@@ -34,16 +35,21 @@ def text_inputs(stages: Stages, reads_links: bool, needs_spans: bool) -> dict[st
     return inputs
 
 
-def video_inputs(stages: Stages, reads_frames: bool) -> dict[str, Input]:
-    inputs = {
-        "appearance": Input(("appearance",), convert=None if reads_frames else _mean_frame),
+def video_inputs(reads_frames: bool) -> dict[str, Input]:
+    return {
+        "appearance": Input(("appearance",), convert=_frames if reads_frames else _mean_frame),
         "motion": Input(("motion",)),
     }
-    if can_place("tags", stages):
-        arrays = ("text.offsets", "tags.names")
-        inputs["tags"] = Input(("tags",), ragged=True, may_be_absent=True)
-        inputs["mentions"] = Input(arrays, "text", tags_of_tokens, ragged=True, may_be_absent=True)
-    return inputs
+
+
+def tag_inputs(stages: Stages) -> dict[str, Input]:
+    if not can_place("tags", stages):
+        return {}
+    arrays = ("text.offsets", "tags.names")
+    return {
+        "tags": Input(("tags",), ragged=True, may_be_absent=True),
+        "mentions": Input(arrays, "text", tags_of_tokens, ragged=True, may_be_absent=True),
+    }
 
 
 def object_inputs() -> dict[str, Input]:
@@ -52,9 +58,16 @@ def object_inputs() -> dict[str, Input]:
     return {name: Input((name,), training_only=True) for name in names}
 
 
-def _mean_frame(_: str, appearance_CFD: Array) -> Array:
-    mean_C1D: Array = appearance_CFD.mean(1, np.float32, keepdims=True)
-    return mean_C1D.astype(appearance_CFD.dtype)
+def _frames(_: str, appearance: Array) -> Array:
+    """(C, F, D), also from a stage that has one vector a clip."""
+    return appearance[:, None] if appearance.ndim == 2 else appearance
+
+
+def _mean_frame(id: str, appearance: Array) -> Array:
+    if appearance.ndim < 2:  # for `Answerer` to refuse
+        return appearance
+    mean_C1D: Array = _frames(id, appearance).mean(1, np.float32, keepdims=True)
+    return mean_C1D.astype(appearance.dtype)
 
 
 def heads_of_tokens(_: Text, offsets_L2: Array, edges_E4: Array) -> Array:

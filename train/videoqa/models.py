@@ -1,24 +1,33 @@
-"""The multiple-choice models by name: a backbone, alone or behind MCR or IGV."""
+"""The models of one video, by name: a backbone, alone or behind MCR or IGV."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from reelcache.features.annotations import Annotations, Kind
+from reelcache.features.annotations import Annotations, Kind, Question
 from reelcache.features.common.errors import UsageError
+from reelcache.features.common.rows import Array
+from reelcache.features.datasets import task_of
 from reelcache.train.interface import Family, Input, Model, Network, Shapes, Stages
+from reelcache.train.lm.backbone import LM
 from reelcache.train.runs.scored import Scored
 from reelcache.train.videoqa.answerer import Answerer
-from reelcache.train.videoqa.backbone import Backbone
+from reelcache.train.videoqa.backbone import Backbone, RawTextBackbone
 from reelcache.train.videoqa.backbones.b2a import B2A
 from reelcache.train.videoqa.backbones.blind import Blind
 from reelcache.train.videoqa.backbones.hcrn import HCRN
 from reelcache.train.videoqa.backbones.hga import HGA
 from reelcache.train.videoqa.backbones.hme import HME
-from reelcache.train.videoqa.inputs import can_place, object_inputs, text_inputs, video_inputs
+from reelcache.train.videoqa.inputs import (
+    can_place,
+    object_inputs,
+    tag_inputs,
+    text_inputs,
+    video_inputs,
+)
 from reelcache.train.videoqa.methods.igv import IGV
 from reelcache.train.videoqa.methods.mcr import MCR, schedule
-from reelcache.train.videoqa.settings import VideoQASettings, published_recipe
+from reelcache.train.videoqa.settings import VideoQASettings
 
 
 @dataclass
@@ -26,13 +35,33 @@ class VideoQA(Model):
     method: str | None
     backbone: type[Backbone[Any, Any]]
     settings: VideoQASettings
+    kind: Kind
+
+    @property
+    def _has_candidates(self) -> bool:
+        return task_of(self.kind).target == "choice"
 
     def inputs(self, stages: Stages) -> Mapping[str, Input]:
-        phases = schedule(self.backbone, self.settings) if self.method == "mcr" else []
-        inputs = text_inputs(stages, self.backbone.reads_links, needs_spans="textual" in phases)
-        if self.backbone.reads_video:
-            inputs |= video_inputs(stages, reads_frames=self.backbone.reads_video == "frames")
-        return inputs | (object_inputs() if "visual" in phases else {})
+        backbone, settings, has_text = self.backbone, self.settings, task_of(self.kind).has_text
+        modules = schedule(backbone, settings, self._has_candidates) if self.method == "mcr" else []
+        inputs: dict[str, Input] = {}
+        has_clips = backbone.reads_video is not None
+        if issubclass(backbone, RawTextBackbone):
+            has_clips = self.method == "igv" or "visual" in modules
+            inputs |= backbone.inputs(settings, stages, has_text, has_clips)
+        elif has_text:
+            reads_links = backbone.reads_links and not settings.link_all_words
+            inputs |= text_inputs(stages, reads_links, needs_spans="textual" in modules)
+            inputs |= tag_inputs(stages) if has_clips else {}
+        if has_clips:
+            inputs |= video_inputs(reads_frames=backbone.reads_video == "frames")
+        return inputs | (object_inputs() if "visual" in modules else {})
+
+    def derived_settings(self, training: Sequence[Question], stages: Stages) -> dict[str, Any]:
+        return self.backbone.derived_settings(self.settings, self.kind, training, stages)
+
+    def batch_lengths(self, questions: Sequence[Question]) -> Array | None:
+        return self.backbone.batch_lengths(questions) if task_of(self.kind).has_text else None
 
     def build(self, shapes: Shapes, stages: Stages) -> Network:
         if self.method == "mcr":
@@ -43,10 +72,10 @@ class VideoQA(Model):
 
     def warnings(self, stages: Stages) -> list[str]:
         name, found = self.backbone.__name__, []
-        if self.backbone.reads_links and not can_place("parses", stages):
+        if self.backbone.reads_links and "text" in stages and not can_place("parses", stages):
             found.append(
-                f"This dataset has no dependency parses, so {name} links every word with every "
-                "other. For the published model, extract with --stages parses."
+                f"{name} reads no dependency parses here, and links every word with every other. "
+                "For the published model, extract with --stages parses."
             )
         if self.backbone.reads_video and "tags" in stages and not can_place("tags", stages):
             found.append(
@@ -55,29 +84,29 @@ class VideoQA(Model):
         if self.method and not self.backbone.reads_video:
             left = "MCR trains only its textual module" if self.method == "mcr" else "IGV is idle"
             found.append(f"{name} reads no video, so {left}.")
+        if self.method == "mcr" and not self._has_candidates:
+            found.append("This task has no written choices, so MCR trains only its visual module.")
         return found
 
     def summarise(self, network: Network, scored: Scored, data: Annotations) -> dict[str, Any]:
-        if "unknown_tags" not in scored.outputs:
-            return {}
-        count = (scored.outputs["unknown_tags"] > 0).any(1).sum()
-        return {"questions_with_unknown_tags": int(count)}
+        marks = {name: rows for name, rows in scored.outputs.items() if name != "scores"}
+        return {f"questions_{name}": int(rows.any(1).sum()) for name, rows in marks.items()}
 
 
 def create(
     method: str | None, backbones: Sequence[type[Any]], values: Mapping[str, Any], kind: Kind
 ) -> VideoQA:
     if len(backbones) != 1:
-        raise UsageError("A multiple-choice model has one backbone, as in hga, mcr+hga or igv+b2a.")
+        raise UsageError("A model of one video has one backbone, as in hga, mcr+hga or igv+b2a.")
     backbone = backbones[0]
-    defaults = published_recipe(kind, method) | backbone.defaults(kind, method)
+    defaults = backbone.defaults(kind, method) | {"alternate": "k1" in values or "k2" in values}
     settings = backbone.settings_type.parse(defaults | dict(values), "training")
-    return VideoQA(method, backbone, settings)
+    return VideoQA(method, backbone, settings, kind)
 
 
 FAMILY = Family(
     methods=("mcr", "igv"),
-    backbones={"hga": HGA, "b2a": B2A, "hcrn": HCRN, "hme": HME, "blind": Blind},
+    backbones={"hga": HGA, "b2a": B2A, "hcrn": HCRN, "hme": HME, "blind": Blind, "lm": LM},
     backbone_type=Backbone,
     create=create,
 )

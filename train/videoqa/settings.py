@@ -1,10 +1,11 @@
-"""The settings of the multiple-choice models, and the recipes that they were published with."""
+"""The settings of the backbones and methods, and those that follow the data."""
 
+import math
 from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from reelcache.features.annotations import Kind
+from reelcache.train.loop.schedule import sized_schedule
 from reelcache.train.settings import TrainSettings
 
 
@@ -36,6 +37,13 @@ _STRUCTURES = {
 }
 
 
+_SIZES = {  # by the most training questions
+    2_000: {"lr": 1e-3, "width": 96, "block_chunks": 2, "block_width": 32, "dropout_scale": 0.3},
+    20_000: {"lr": 1e-3, "width": 128, "block_chunks": 4, "block_width": 32, "dropout_scale": 0.5},
+    math.inf: {"lr": 3e-4},
+}
+
+
 class VideoQASettings(TrainSettings):
     """One class for all models, so that a sweep can set a key for every row."""
 
@@ -45,15 +53,18 @@ class VideoQASettings(TrainSettings):
     word_width: PositiveInt = 300
     trainable_words: NonNegativeInt = 20_000  # GloVe: this many of the commonest are tuned
     dropout_scale: float = Field(1, ge=0, lt=2)  # multiplies every published rate
+    standardise: bool = False  # centre and scale the video's features, by the training rows
 
     train_attention: bool = True  # HGA, B2A; the reference code never updates these weights
     block_chunks: PositiveInt = 20  # HGA
     block_width: PositiveInt = 80  # of a chunk
     block_rank: PositiveInt = 15
+    link_all_words: bool = False  # B2A: read no dependency parses
     subsets: int = Field(1, ge=1, le=64)  # HCRN, for each subset size
     text_slots: PositiveInt = 37  # HME
 
-    k1: NonNegativeInt = 3  # MCR: visual epochs, then
+    alternate: bool = True  # MCR: one module an epoch, or else both in every step
+    k1: NonNegativeInt = 3  # visual epochs, then
     k2: NonNegativeInt = 1  # textual epochs, in turn. 0 leaves that module out
     lambda1: NonNegativeFloat = 1
     lambda2: NonNegativeFloat = 1
@@ -64,15 +75,7 @@ class VideoQASettings(TrainSettings):
         return _STRUCTURES[self.variant]
 
 
-def published_recipe(kind: Kind, method: str | None) -> dict[str, Any]:
-    """Defaults for a published dataset. On other data, all models share `TrainSettings`' own."""
-    causal = kind == "causal-vidqa"
-    if not (causal or kind == "nextqa"):
-        return {}
-    model = {"variant": kind, "subsets": 16, "text_slots": 80} if causal else {}
-    if method == "mcr":
-        return model | {"batch_size": 128 if causal else 64, "decay_every": 5}
-    if method == "igv":
-        return model | {"batch_size": 256, "patience": 5}
-    training = {"lr": 2e-4, "batch_size": 128} if causal else {"lr": 5e-5, "epochs": 49}
-    return model | training | {"loss": "hinge", "patience": 5}
+def sized_settings(questions: int) -> dict[str, Any]:
+    """For one's own data. The published sizes and rates need tens of thousands of questions."""
+    size = next(size for most, size in _SIZES.items() if questions <= most)
+    return sized_schedule(questions) | size | {"clip_norm": 1, "standardise": True}

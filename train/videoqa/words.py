@@ -1,7 +1,5 @@
 """From stored token features to the word vectors that a backbone reads, once a step."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -44,6 +42,18 @@ class WordEmbedding(nn.Module):
         return Words(vectors_BKLW, lengths_BK, links)
 
 
+class Prompt(nn.Module):
+    """One learned word, as the question of a task that has none."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width, self.vector = width, nn.Parameter(torch.randn(width))
+
+    def forward(self, batch: Batch) -> Words:
+        lengths_B1 = torch.ones_like(batch["answer"])[:, None]
+        return Words(self.vector.expand(len(lengths_B1), 1, 1, -1), lengths_B1)
+
+
 class WordTuning(nn.Module):
     """A learned change to each common word's vector, which trains as a GloVe table would."""
 
@@ -53,13 +63,16 @@ class WordTuning(nn.Module):
         super().__init__()
         self.changes = nn.Parameter(torch.zeros(words, width))
         self.register_buffer("vocabulary", torch.full((words,), torch.iinfo(torch.int64).max))
+        self._found: list[Tensor] = []
 
-    def choose_words(self, batches: Iterable[Batch]) -> None:
-        found = []
-        for batch in batches:
-            real_BKL = Words(batch["text"], batch["text.lengths"]).mask & batch["valid"][..., None]
-            found.append(batch["tokens"][real_BKL].int())
-        tokens, counts = torch.cat(found).unique(return_counts=True)
+    def observe(self, batch: Batch) -> None:
+        real_BKL = Words(batch["text"], batch["text.lengths"]).mask & batch["valid"][..., None]
+        self._found.append(batch["tokens"][real_BKL].int())
+
+    def settle(self) -> None:
+        """Choose the commonest of the words that were observed."""
+        tokens, counts = torch.cat(self._found).unique(return_counts=True)
+        self._found = []
         commonest = counts.argsort(descending=True, stable=True)[: len(self.vocabulary)]
         self.vocabulary[: len(commonest)] = tokens[commonest].sort().values
 

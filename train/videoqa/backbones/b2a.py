@@ -1,12 +1,17 @@
 """Bridge to Answer (Park et al., CVPR 2021), as the Causal-VidQA authors rebuilt it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
+from reelcache.features.annotations import Kind, Question
+from reelcache.features.common.errors import UsageError
+from reelcache.train.interface import Stages
 from reelcache.train.videoqa.backbone import Backbone, ClipFeatures, Encoding, Sizes, Words
+from reelcache.train.videoqa.inputs import can_place
 from reelcache.train.videoqa.layers.basic import (
     DroppedWeight,
     Head,
@@ -39,6 +44,18 @@ class B2A(Backbone[Streams, TextGraphs]):
     reads_links = True
     reads_question = True
     capturable = True
+
+    @classmethod
+    def derived_settings(
+        cls, settings: VideoQASettings, kind: Kind, training: Sequence[Question], stages: Stages
+    ) -> dict[str, Any]:
+        if "text" in stages and not (settings.link_all_words or can_place("parses", stages)):
+            raise UsageError(
+                "b2a links words by their dependency parses, which this dataset lacks. Add them by "
+                "running its `reelcache extract` again with --stages text,parses, or link every "
+                "word with every other, unlike the paper, by --set link_all_words=true."
+            )
+        return super().derived_settings(settings, kind, training, stages)
 
     def __init__(self, sizes: Sizes, settings: VideoQASettings) -> None:
         super().__init__(sizes, settings)

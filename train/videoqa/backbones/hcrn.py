@@ -1,12 +1,11 @@
 """Hierarchical conditional relation networks (Le et al., CVPR 2020)."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reelcache.features.annotations import Kind
 from reelcache.train.videoqa.backbone import Backbone, ClipFeatures, Encoding, Sizes, Words
 from reelcache.train.videoqa.layers.basic import Head, initialise_as_xavier, project_frames
 from reelcache.train.videoqa.layers.recurrent import Recurrent, RecurrentText
@@ -26,13 +25,6 @@ class HCRN(Backbone[Relations, Encoding]):
 
     reads_video = "frames"
     capturable = True
-
-    @classmethod
-    def defaults(cls, kind: Kind, method: str | None) -> dict[str, Any]:
-        if kind != "nextqa":
-            return {}
-        schedule = {"lr": 1e-4, "epochs": 50, "patience": None, "decay_every": 10, "clip_norm": 12}
-        return {"width": 512} | ({} if method else {"loss": "summed_hinge", **schedule})
 
     def __init__(self, sizes: Sizes, settings: VideoQASettings) -> None:
         super().__init__(sizes, settings)

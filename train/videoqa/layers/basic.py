@@ -1,6 +1,6 @@
 """Small layers that several models share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -33,10 +33,10 @@ def initialise_as_xavier(module: nn.Module) -> None:
             nn.init.xavier_uniform_(layer.weight)
 
 
-def project_frames(layer: nn.Module, appearance_BCFD: Tensor) -> Tensor:
+def project_frames(layer: Callable[[Tensor], Tensor], appearance_BCFD: Tensor) -> Tensor:
     """`layer` on every frame; once a clip where MCR repeats one vector across its frames."""
     repeated = appearance_BCFD.stride(2) == 0
-    projected: Tensor = layer(appearance_BCFD[:, :, :1] if repeated else appearance_BCFD)
+    projected = layer(appearance_BCFD[:, :, :1] if repeated else appearance_BCFD)
     return projected.expand(-1, -1, appearance_BCFD.shape[2], -1)
 
 
@@ -135,3 +135,16 @@ class Head(nn.Module):
         hidden_BKW = self.norm(functional.elu(self.hidden(self.dropout(joined_BKD))), valid_BK)
         scores_BK1: Tensor = self.out(self.dropout(hidden_BKW))
         return scores_BK1[..., 0]
+
+
+class Classifier(nn.Module):
+    """Scores the classes, or the open answers, from the video as the question sees it."""
+
+    def __init__(self, width_in: int, classes: int, settings: VideoQASettings) -> None:
+        super().__init__()
+        self.dropout = nn.Dropout(0.15 * settings.dropout_scale)
+        self.out = nn.Linear(width_in, classes)
+
+    def forward(self, fused_BD: Tensor) -> Tensor:
+        scores_BK: Tensor = self.out(self.dropout(normalise(fused_BD)))
+        return scores_BK

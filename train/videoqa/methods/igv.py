@@ -44,11 +44,13 @@ class IGV(Answerer):
         partner_B, found_B = draw_partners(batch["media"], torch.ones_like(has_gaps_B))
         foreign = ClipFeatures(clips.appearance[partner_B], clips.motion[partner_B])
         filling = _weigh(foreign, (1 - chosen_BC) * found_B[:, None])
-        refilled = ClipFeatures(kept.appearance + filling.appearance, kept.motion + filling.motion)
+        refilled = ClipFeatures(
+            kept.appearance + filling.appearance, kept.motion + filling.motion, kept.others
+        )
 
         kept_BK = self.score_clips(kept, texts, valid_BK)
         with untracked_statistics(self.backbone):
-            dropped = _weigh(clips, 1 - chosen_BC)
+            dropped = _weigh(ClipFeatures(clips.appearance, clips.motion), 1 - chosen_BC)
             dropped_BK = self.score_clips(dropped, texts, valid_BK & has_gaps_B[:, None])
             refilled_BK = self.score_clips(refilled, texts, valid_BK)
         from_uniform_B = divergence(dropped_BK, valid_BK, torch.zeros_like(dropped_BK))
@@ -65,6 +67,5 @@ class IGV(Answerer):
 
 def _weigh(clips: ClipFeatures, weights_BC: Tensor) -> ClipFeatures:
     """Dropped clips become zeros in place, since some backbones need a fixed number."""
-    return ClipFeatures(
-        clips.appearance * weights_BC[..., None, None], clips.motion * weights_BC[..., None]
-    )
+    appearance_BCFD = clips.appearance * weights_BC[..., None, None]
+    return ClipFeatures(appearance_BCFD, clips.motion * weights_BC[..., None], clips.others)

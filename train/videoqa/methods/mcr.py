@@ -24,6 +24,7 @@ from reelcache.train.videoqa.methods.mcr_textual import (
     plan_insertion,
 )
 from reelcache.train.videoqa.methods.mcr_visual import (
+    ObjectSet,
     VisualModule,
     describe_objects,
     divide,
@@ -32,15 +33,20 @@ from reelcache.train.videoqa.methods.mcr_visual import (
 from reelcache.train.videoqa.methods.selection import Indicator, Selection, draw_partners
 from reelcache.train.videoqa.settings import VideoQASettings
 
-Phase: TypeAlias = Literal["visual", "textual"]
+Module: TypeAlias = Literal["visual", "textual"]
+Phase: TypeAlias = Module | Literal["both"]
+Sets: TypeAlias = tuple[ObjectSet, ObjectSet] | None  # the causal objects and the others, if any
 
 
-def schedule(backbone: type[Backbone[Any, Any]], settings: VideoQASettings) -> list[Phase]:
-    """One round of epochs. A backbone that reads no video has no visual ones."""
-    visual: list[Phase] = ["visual"] * settings.k1 if backbone.reads_video else []
-    textual: list[Phase] = ["textual"] * settings.k2
+def schedule(
+    backbone: type[Backbone[Any, Any]], settings: VideoQASettings, has_candidates: bool
+) -> list[Module]:
+    """One round of epochs. The visual module needs a video, and the textual one candidates."""
+    visual: list[Module] = ["visual"] * settings.k1 if backbone.reads_video else []
+    textual: list[Module] = ["textual"] * settings.k2 if has_candidates else []
     if not (visual or textual):
-        raise UsageError("These settings leave MCR no module to train. Raise k1 or k2.")
+        way_out = "Raise k1 or k2." if has_candidates else "This task has only the visual one."
+        raise UsageError(f"These settings leave MCR no module to train. {way_out}")
     return visual + textual
 
 
@@ -54,7 +60,7 @@ class MCR(Answerer):
     ) -> None:
         super().__init__(backbone, shapes, settings)
         self.labels = labels
-        self.schedule = schedule(backbone, settings)
+        self.schedule = schedule(backbone, settings, "classes" not in shapes)
         widths, shared = self.widths, (settings.width, settings.temperature)
         self.visual: VisualModule | None = None
         self.textual: Indicator | None = None
@@ -77,31 +83,41 @@ class MCR(Answerer):
             )
 
     def phase(self, epoch: int) -> Phase:
+        if self.visual and self.textual and not self.settings.alternate:
+            return "both"
         return self.schedule[epoch % len(self.schedule)]
 
     def losses(self, batch: Batch, phase: Phase) -> dict[str, Tensor]:
-        """Eq. 13, with the module that is active in this epoch."""
-        texts = self.texts(batch, with_question=True)
+        """Eq. 13, with the modules that are active in this epoch."""
+        texts, settings = self.texts(batch, with_question=True), self.settings
         video = self.backbone.encode_video(self.clips(batch))
         scores_BK = self.score(video, texts, batch["valid"])
+        losses = {"answer": self.answer_loss(scores_BK, batch)}
+        with torch.set_grad_enabled(torch.is_grad_enabled() and phase != "textual"):
+            sets = self._divide(batch, texts)
         with untracked_statistics(self.backbone):
-            if phase == "visual":
-                weight, terms = self.settings.lambda1, self._visual_losses(batch, texts, scores_BK)
-            else:
-                weight = self.settings.lambda2
-                terms = self._textual_losses(batch, video, texts, scores_BK)
-        weighted = {name: weight * term for name, term in terms.items()}
-        return {"answer": self.answer_loss(scores_BK, batch), **weighted}
+            if sets and phase != "textual":
+                terms = self._visual_losses(batch, texts, scores_BK, *sets)
+                losses |= {name: settings.lambda1 * term for name, term in terms.items()}
+            if phase != "visual":
+                terms = self._textual_losses(batch, video, texts, scores_BK, sets)
+                losses |= {name: settings.lambda2 * term for name, term in terms.items()}
+        return losses
 
-    def _visual_losses(self, batch: Batch, texts: Texts, original_BK: Tensor) -> dict[str, Tensor]:
-        """Eq. 11. A term leaves out the questions whose set of objects is empty."""
-        assert self.visual is not None
-        valid_BK, answer_B = batch["valid"], batch["answer"]
+    def _divide(self, batch: Batch, texts: Texts) -> Sets:
+        if self.visual is None or "objects" not in batch:
+            return None
         objects = objects_of(batch)
-        causal, others = divide(objects, self.visual(objects, texts.question.final[:, 0]).chosen)
+        return divide(objects, self.visual(objects, texts.question.final[:, 0]).chosen)
+
+    def _visual_losses(
+        self, batch: Batch, texts: Texts, original_BK: Tensor, causal: ObjectSet, others: ObjectSet
+    ) -> dict[str, Tensor]:
+        """Eq. 11. A term leaves out the questions whose set of objects is empty."""
+        valid_BK, answer_B = batch["valid"], batch["answer"]
         mixed = causal.union(others, *draw_partners(batch["media"], others.nonempty))
         causal_BK, others_BK, mixed_BK = (
-            self.score_clips(part.mean(self.sizes), texts, valid_BK & counted_B[:, None])
+            self.score_clips(self._as_clips(part), texts, valid_BK & counted_B[:, None])
             for part, counted_B in (
                 (causal, causal.nonempty),
                 (others, others.nonempty),
@@ -120,12 +136,12 @@ class MCR(Answerer):
         }
 
     def _textual_losses(
-        self, batch: Batch, video: Any, texts: Texts, original_BK: Tensor
+        self, batch: Batch, video: Any, texts: Texts, original_BK: Tensor, sets: Sets
     ) -> dict[str, Tensor]:
         """Eq. 12."""
         valid_BK, answer_B, spans_BK2 = batch["valid"], batch["answer"], batch["spans"][:, :, 1]
         answers_BKL = answer_mask(texts.words, spans_BK2, valid_BK)
-        keywords = self._keywords(batch, texts, answers_BKL)
+        keywords = self._keywords(batch, texts, answers_BKL, sets)
         insertion = plan_insertion(keywords, original_BK, spans_BK2, valid_BK, answer_B)
 
         def rescore(words: Words) -> Tensor:
@@ -143,23 +159,24 @@ class MCR(Answerer):
             ),
         }
 
-    def _keywords(self, batch: Batch, texts: Texts, answers_BKL: Tensor) -> Selection:
+    def _keywords(self, batch: Batch, texts: Texts, answers_BKL: Tensor, sets: Sets) -> Selection:
         """Eq. 9. Its query, the question fused with the causal objects, is held fixed."""
         assert self.textual is not None
         with torch.no_grad():
-            video = self.backbone.encode_video(self._causal_clips(batch, texts))
+            video = self.backbone.encode_video(self._causal_clips(batch, sets))
             query_BD = self.backbone.fuse(video, texts.question)[:, 0]
         keywords: Selection = self.textual(query_BD, texts.candidates.states, answers_BKL)
         return keywords
 
-    def _causal_clips(self, batch: Batch, texts: Texts) -> ClipFeatures:
+    def _as_clips(self, objects: ObjectSet) -> ClipFeatures:
+        return self.standardised(objects.mean(self.sizes))
+
+    def _causal_clips(self, batch: Batch, sets: Sets) -> ClipFeatures:
         """The causal objects' mean, or the video's own features where no object is at hand."""
         whole = self.clips(batch)
-        if self.visual is None or "objects" not in batch:
+        if sets is None:
             return whole
-        objects = objects_of(batch)
-        causal, _ = divide(objects, self.visual(objects, texts.question.final[:, 0]).chosen)
-        mean, found_B11 = causal.mean(self.sizes), causal.nonempty[:, None, None]
+        mean, found_B11 = self._as_clips(sets[0]), sets[0].nonempty[:, None, None]
         return ClipFeatures(
             mean.appearance.where(found_B11[..., None], whole.appearance),
             mean.motion.where(found_B11, whole.motion),
@@ -174,6 +191,8 @@ class MCR(Answerer):
             explanation["objects"] = describe_objects(selection, stored, self.labels)
         if self.textual is not None:
             answers_BKL = answer_mask(texts.words, batch["spans"][:, :, 1], batch["valid"])
-            keywords = self._keywords(batch, texts, answers_BKL)
-            explanation |= describe_keywords(keywords, question, rows["text"])
+            keywords = self._keywords(batch, texts, answers_BKL, self._divide(batch, texts))
+            explanation |= describe_keywords(
+                keywords, question, self.backbone.offsets(question, rows)
+            )
         return explanation

@@ -1,6 +1,6 @@
 """MCR's textual interventions (section 3.3 of the paper): masking and moving keywords."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from reelcache.features.annotations import Question
-from reelcache.features.common.rows import Row
+from reelcache.features.common.rows import Array
 from reelcache.train.videoqa.backbone import Words
 from reelcache.train.videoqa.methods.selection import Selection, draw
 
@@ -78,20 +78,19 @@ def insert(words: Words, insertion: Insertion) -> Words:
         links = links.take_along_dim(old_BKL[..., None], 2).take_along_dim(old_BKL[:, :, None], 3)
         touches_new = is_new_BKL[..., None] | is_new_BKL[:, :, None]
         links = torch.where(touches_new, time_L[:, None] == time_L, links)
-    return Words(vectors_BKLW, words.lengths + count_BK1[..., 0], links)
+    return Words(vectors_BKLW, words.lengths + count_BK1[..., 0], links, words.shared)
 
 
 def describe_keywords(
-    selection: Selection, question: Question, rows: Mapping[str, Row]
+    selection: Selection, question: Question, offsets: Sequence[Array] | None
 ) -> dict[str, list[list[list[int]]]]:
     """For each choice, the character ranges of its keywords in that choice's own text."""
-    keywords = []
-    for text, chosen_L in zip(question.texts, selection.chosen[0].tolist(), strict=False):
-        if "offsets" not in rows[text.id]:
-            return {}
-        shift = len(text.question) + 1
+    if offsets is None:
+        return {}
+    keywords, shift = [], len(question.text) + 1
+    for offsets_L2, chosen_L in zip(offsets, selection.chosen[0].tolist(), strict=False):
         ranges: list[list[int]] = []
-        for (start, end), chosen in zip(rows[text.id]["offsets"].tolist(), chosen_L, strict=False):
+        for (start, end), chosen in zip(offsets_L2.tolist(), chosen_L, strict=False):
             if chosen and ranges and ranges[-1][1] >= start - shift:  # pieces of one word
                 ranges[-1][1] = end - shift
             elif chosen:

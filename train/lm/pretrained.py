@@ -1,0 +1,92 @@
+"""The text model that the settings name: its files, its network, and the schedule that suits it."""
+
+import math
+import re
+from typing import Any
+
+from torch import nn
+
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.hashing import digest_json
+from reelcache.features.weights.library import Library, Weights
+from reelcache.features.weights.text_models import load_text_model, locate_text_model
+from reelcache.features.weights.transformers_files import load_companion
+from reelcache.train.lm.settings import LanguageSettings
+
+_BERT_LR, _BERT_WIDTH = 5e-5, 768
+_LORA_SPEED_UP = 5
+_FEWEST_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 300, 2, 40
+
+
+def locate(settings: LanguageSettings) -> Weights:
+    """Downloads what is missing. Refuses files that are not those which the run began with."""
+    pinned = {settings.lm: settings.lm_commit} if settings.lm_commit else {}
+    try:
+        weights = locate_text_model(Library("lm", pinned, may_download=True), settings.lm)
+    except UsageError as error:
+        # The library words its advice for the stages of a recipe.
+        reason = re.sub(r"^lm: |^lm\.model=| Get it from .*", "", str(error))
+        raise UsageError(
+            f"Cannot load the text model: {reason} Name a Hugging Face model, such as "
+            "google-bert/bert-base-uncased, or a folder that holds one."
+        ) from None
+    if settings.lm_digest not in (None, digest(weights)):
+        raise UsageError(
+            f"The files of {settings.lm} are not those that this run was trained on. "
+            "Put those back, or train anew."
+        )
+    return weights
+
+
+def derived_settings(settings: LanguageSettings, questions: int) -> dict[str, Any]:
+    """The rate falls with the model's width, and a small dataset gets more epochs."""
+    weights = locate(settings)
+    width = config_of(weights).hidden_size
+    epochs = math.ceil(_FEWEST_STEPS / math.ceil(questions / 16))
+    return {
+        "lr": _BERT_LR * _BERT_WIDTH / width * (_LORA_SPEED_UP if settings.lora else 1),
+        "epochs": min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS),
+        "lm_commit": next(iter(weights.revisions.values()), None),
+        "lm_digest": digest(weights),
+    }
+
+
+def load(settings: LanguageSettings) -> Any:
+    """The network, ready to tune. Its `state_dict` leaves out the weights that stay frozen."""
+    model = load_text_model(locate(settings))[0]
+    model.config.use_cache = False
+    if settings.lora:
+        from peft import LoraConfig, get_peft_model
+
+        rank = settings.lora
+        config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        config.fan_in_fan_out = any(type(layer).__name__ == "Conv1D" for layer in model.modules())
+        model = get_peft_model(model, config)
+        model.register_state_dict_post_hook(_drop_frozen)
+        model.register_load_state_dict_pre_hook(_add_frozen)
+    return model.train()
+
+
+def config_of(weights: Weights) -> Any:
+    from transformers import AutoConfig
+
+    config = load_companion(AutoConfig, weights)
+    return getattr(config, "text_config", config)
+
+
+def digest(weights: Weights) -> str:
+    return digest_json(weights.identity(seed=0))
+
+
+def _frozen(model: nn.Module, prefix: str) -> dict[str, nn.Parameter]:
+    named = model.named_parameters(remove_duplicate=False)
+    return {prefix + name: weight for name, weight in named if "lora_" not in name}
+
+
+def _drop_frozen(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for name in _frozen(model, prefix):
+        del state[name]
+
+
+def _add_frozen(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    state.update(_frozen(model, prefix))

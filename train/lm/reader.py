@@ -1,0 +1,201 @@
+"""The text model reads a sequence of evidence, question and candidates.
+
+A context is a question with its evidence. Where the model allows, all candidates follow one copy
+of it, each at the same positions and unseen by the others.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from reelcache.features.annotations import Text
+from reelcache.features.common.errors import UsageError
+from reelcache.train.interface import Batch, Shapes
+from reelcache.train.lm import pretrained
+from reelcache.train.lm.inputs import tokens_for
+from reelcache.train.lm.settings import LanguageSettings
+from reelcache.train.pacs.scorers import Standardise
+from reelcache.train.videoqa.backbone import Words
+from reelcache.train.videoqa.layers.basic import in_float32, normalise
+
+# The models that take any attention mask and any positions, and whether they are causal.
+SHARING = {
+    **dict.fromkeys(("bert", "distilbert", "electra", "roberta", "xlm-roberta"), False),
+    **dict.fromkeys(("gpt2", "llama", "qwen2", "qwen3"), True),
+}
+_PROMPT = Text("", "What is this?")  # where the task has no question
+_PADDING, _FEATURE, _CAPTION, _QUESTION, _FIRST_CANDIDATE = range(5)  # a token's part
+_SHARPNESS = 10  # of a cosine, as a logit
+_GAIN = 4  # so that the head, which starts at zero, learns faster than the pretrained weights
+
+
+class Evidence(NamedTuple):
+    tokens: Tensor  # (B, E, width of a word's vector)
+    parts: Tensor  # (B, E)
+    means: Tensor  # (B, S, W): each feature stage as one vector, or zeros
+
+
+class Reading(NamedTuple):
+    views: Tensor  # (B, 1 or K, 2 + S, W): the question's mean state, the captions', the features
+    candidates: Tensor  # (B, K, W), the mean states
+
+
+class Reader(nn.Module):
+    """`shapes` holds the evidence: feature inputs by their width, and "captions/" inputs."""
+
+    prompt: Tensor
+
+    def __init__(self, settings: LanguageSettings, shapes: Shapes) -> None:
+        super().__init__()
+        self.settings, self.model = settings, pretrained.load(settings)
+        tokens, config = tokens_for(settings), self.model.config
+        self._before, self._candidate_type = len(tokens.before), tokens.candidate_type
+        self.register_buffer("prompt", torch.tensor(tokens.ids(_PROMPT)), persistent=False)
+        self._shares = settings.share_context and config.model_type in SHARING
+        self._causal = SHARING.get(config.model_type)
+        self._first_position = config.pad_token_id + 1 if "roberta" in config.model_type else 0
+
+        table = self.model.get_input_embeddings()
+        self.word_width, self.width = table.embedding_dim, config.hidden_size
+        self._word_size = float(table(torch.arange(table.num_embeddings)[::16]).detach().std())
+        self._captions = sorted(name for name in shapes if name.startswith("captions/"))
+        self.features = sorted(
+            name for name in shapes if name not in self._captions and shapes[name]
+        )
+        if len(self.features) * settings.feature_tokens > tokens.spare:
+            raise UsageError(
+                f"{settings.lm} has room for {tokens.spare} tokens of features, in all stages "
+                "together. Lower feature_tokens, caption_tokens or max_tokens."
+            )
+        self.standardise = nn.ModuleList(Standardise([name], shapes) for name in self.features)
+        self.project = nn.ModuleList(_projection(shapes[n][-1], self.width) for n in self.features)
+        same = self.width == self.word_width or not self.features
+        self.as_word = nn.Identity() if same else _projection(self.width, self.word_width)
+        self.views = 2 + len(self.features)
+
+    def words(self, batch: Batch, rows: int) -> Words:
+        """From "words" (B, K, L), or the prompt for each of `rows` questions."""
+        table = self.model.get_input_embeddings()
+        if "words" not in batch:
+            lengths_B1 = self.prompt.new_full((rows, 1), len(self.prompt))
+            return Words(table(self.prompt).expand(rows, 1, -1, -1), lengths_B1)
+        lengths_BK = batch["words.lengths"].clamp(min=1)
+        shared_B = batch["spans"][:, 0, 1, 0].minimum(lengths_BK[:, 0])
+        return Words(table(batch["words"]), lengths_BK, shared=shared_B)
+
+    def evidence(self, batch: Batch, rows: int) -> Evidence:
+        """Inputs that `batch` lacks give no tokens."""
+        empty = self.prompt.new_zeros(rows, 0)
+        tokens, parts = [self.model.get_input_embeddings()(empty)], [empty]
+        means_BSW = tokens[0].new_zeros(rows, len(self.features), self.width)
+        for number, name in enumerate(self.features):
+            if name in batch:
+                values_BED = self.standardise[number](batch).flatten(1, -2)
+                if values_BED.shape[1] > (most := self.settings.feature_tokens):
+                    values_BED = functional.adaptive_avg_pool1d(values_BED.mT, most).mT
+                real_BE = _real(values_BED, batch.get(f"{name}.lengths"))
+                projected_BEW = self.project[number](values_BED).float()
+                means_BSW[:, number] = _means(projected_BEW, real_BE[:, None])[:, 0]
+                tokens.append(self.as_word(projected_BEW) * self._word_size)
+                parts.append(real_BE * _FEATURE)
+        for name in filter(batch.__contains__, self._captions):
+            tokens.append(self.model.get_input_embeddings()(batch[name].long()))
+            parts.append(_real(batch[name], batch[f"{name}.lengths"]) * _CAPTION)
+        return Evidence(torch.cat(tokens, 1), torch.cat(parts, 1), means_BSW)
+
+    def forward(self, evidence: Evidence, words: Words) -> Reading:
+        shape = words.lengths.shape
+        shared_B = words.lengths[:, 0] if words.shared is None else words.shared
+        vectors, lengths = words.vectors, words.lengths
+        if not self._shares:
+            evidence = Evidence(*(part.repeat_interleave(shape[1], 0) for part in evidence))
+            shared_B = shared_B.repeat_interleave(shape[1])
+            vectors, lengths = vectors.flatten(0, 1)[:, None], lengths.reshape(-1, 1)
+        tokens_BTW, parts_BT = self._sequence(evidence, vectors, lengths, shared_B)
+        pooled_P = torch.arange(_CAPTION, _FIRST_CANDIDATE + lengths.shape[1]).to(parts_BT.device)
+        means_BPW = _means(
+            self._states(tokens_BTW, parts_BT), parts_BT[:, None] == pooled_P[:, None]
+        )
+        views_BVW = torch.cat([means_BPW[:, :2].flip(1), evidence.means], 1)
+        return Reading(
+            views_BVW.view(shape[0], -1, self.views, self.width),
+            means_BPW[:, 2:].reshape(*shape, -1),
+        )
+
+    def _sequence(
+        self, evidence: Evidence, vectors_BKLW: Tensor, lengths_BK: Tensor, shared_B: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The tokens in reading order, with all padding at the end, and each one's part."""
+        time_L = torch.arange(vectors_BKLW.shape[2], device=lengths_BK.device)
+        asked_BL = time_L < shared_B[:, None]
+        own_BKL = ~asked_BL[:, None] & (time_L < lengths_BK[..., None])
+        numbers_K1 = torch.arange(own_BKL.shape[1], device=lengths_BK.device)[:, None]
+
+        def in_order(question: Tensor, seen: Tensor, candidates: Tensor) -> Tensor:
+            opening, rest = question[:, : self._before], question[:, self._before :]
+            return torch.cat([opening, seen, rest, candidates.flatten(1, 2)], 1)
+
+        tokens_BTW = in_order(vectors_BKLW[:, 0], evidence.tokens, vectors_BKLW)
+        parts_BT = in_order(
+            asked_BL * _QUESTION, evidence.parts, own_BKL * (_FIRST_CANDIDATE + numbers_K1)
+        )
+        longest = int((parts_BT != _PADDING).sum(1).max())
+        order_BT = (parts_BT == _PADDING).byte().argsort(dim=1, stable=True)[:, :longest]
+        return tokens_BTW.take_along_dim(order_BT[..., None], 1), parts_BT.gather(1, order_BT)
+
+    def _states(self, tokens_BTW: Tensor, parts_BT: Tensor) -> Tensor:
+        real_BT, own_BT = parts_BT != _PADDING, parts_BT >= _FIRST_CANDIDATE
+        options = {"attention_mask": real_BT.long()}
+        if self._shares:
+            sees_BTT = (parts_BT[..., None] == parts_BT[:, None]) | (real_BT & ~own_BT)[:, None]
+            earlier_BTT = sees_BTT.tril()
+            positions_BT = (earlier_BTT.sum(-1) - 1) * real_BT + self._first_position
+            hidden_BTT = ~(earlier_BTT if self._causal else sees_BTT)
+            mask_B1TT = (hidden_BTT * torch.finfo(torch.bfloat16).min)[:, None]
+            options = {"attention_mask": mask_B1TT, "position_ids": positions_BT}
+        if self._candidate_type:
+            options["token_type_ids"] = own_BT * self._candidate_type
+        states_BTW: Tensor = self.model(inputs_embeds=tokens_BTW, **options).last_hidden_state
+        return states_BTW
+
+
+class Match(nn.Module):
+    """Scores a text by its state, and by how like each view it is.
+
+    The cosines put what a sentence encoder already knows to use from the first step.
+    """
+
+    def __init__(self, reader: Reader) -> None:
+        super().__init__()
+        self.head = nn.Parameter(torch.zeros(reader.width))
+        self.weights = nn.Parameter(torch.tensor([1.0, 1.0] + [0.5] * len(reader.features)))
+
+    def forward(self, texts_BKW: Tensor, views_BKVW: Tensor) -> Tensor:
+        with in_float32(texts_BKW):
+            cosines_BKV = functional.cosine_similarity(texts_BKW[:, :, None], views_BKVW, -1, 1e-4)
+            return (
+                _GAIN * normalise(texts_BKW) @ self.head + _SHARPNESS * cosines_BKV @ self.weights
+            )
+
+
+def _projection(width_in: int, width: int) -> nn.Linear:
+    """Features of the model's own width may lie in its space, and so start unchanged."""
+    layer = nn.Linear(width_in, width, bias=False)
+    if width_in == width:
+        nn.init.eye_(layer.weight)
+    else:
+        nn.init.normal_(layer.weight, std=width_in**-0.5)
+    return layer
+
+
+def _real(rows_BE: Tensor, lengths_B: Tensor | None) -> Tensor:
+    places_BE = torch.arange(rows_BE.shape[1], device=rows_BE.device).expand(len(rows_BE), -1)
+    return places_BE < (rows_BE.shape[1] if lengths_B is None else lengths_B[:, None])
+
+
+def _means(rows_BTW: Tensor, members_BPT: Tensor) -> Tensor:
+    """(B, P, W) in float32, with zeros for a part that has no member."""
+    with in_float32(rows_BTW):
+        return members_BPT / members_BPT.sum(-1, keepdim=True).clamp(min=1) @ rows_BTW.float()

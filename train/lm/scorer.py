@@ -1,0 +1,64 @@
+"""`lm` on two objects: it reads the question once with each one's evidence."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from reelcache.features.common.errors import UsageError
+from reelcache.train.interface import Batch, Input, Shapes
+from reelcache.train.lm import inputs, pretrained
+from reelcache.train.lm.reader import Match, Reader
+from reelcache.train.lm.settings import DEFAULTS, LanguageSettings
+from reelcache.train.pacs.scorers import Scorer, Setup
+from reelcache.train.videoqa.layers.basic import normalise
+
+# What `inputs`, and CF-PACR's visual branch, withhold. Any other stage counts as video.
+_MODALITIES = {"image": "image", "audio": "audio"}
+
+
+class PairLM(Scorer):
+    settings_mixin: ClassVar = LanguageSettings
+    defaults: ClassVar = DEFAULTS
+
+    @classmethod
+    def derived_settings(cls, settings: Any, questions: int) -> dict[str, Any]:
+        return pretrained.derived_settings(settings, questions)
+
+    @classmethod
+    def inputs(cls, setup: Setup) -> Mapping[str, Input]:
+        settings: Any = setup.settings
+        stages = inputs.evidence_stages(settings, setup.stages)
+        names = [name for name in stages if _MODALITIES.get(name, "video") in setup.modalities]
+        if not names:
+            raise UsageError(
+                f"lm would get nothing to tell the objects apart: its evidence is "
+                f"{','.join(stages) or 'none'}, and it may read {','.join(setup.modalities)}."
+            )
+        words = inputs.word_inputs(settings) if "question" in setup.modalities else {}
+        return words | inputs.evidence_inputs(settings, setup.stages, names)
+
+    def __init__(self, setup: Setup, shapes: Shapes) -> None:
+        super().__init__(setup, shapes)
+        settings: Any = setup.settings
+        self.reader = Reader(settings, {n: shape for n, shape in shapes.items() if "/" in n})
+        for layer in self.reader.modules():
+            if isinstance(layer, nn.Dropout):
+                layer.p = 0
+        self.match = None if setup.classes else Match(self.reader)
+        width = self.reader.views * self.reader.width
+        self.classifier = nn.Linear(width, setup.classes) if setup.classes else None
+
+    def forward(self, batch: Batch) -> Tensor:
+        objects = 1 if self.classifier else 2  # a class is the first object's
+        rows = len(batch["media"]) * objects
+        seen = {name: t[:, :objects].flatten(0, 1) for name, t in batch.items() if "/" in name}
+        texts = ("words", "words.lengths", "spans") if "words" in batch else ()
+        asked = {name: batch[name].repeat_interleave(objects, 0)[:, None] for name in texts}
+        reading = self.reader(self.reader.evidence(seen, rows), self.reader.words(asked, rows))
+        views_R1VW = reading.views
+        if self.match is not None:
+            scores: Tensor = self.match(views_R1VW[:, :, 0], views_R1VW)
+        elif self.classifier is not None:
+            scores = self.classifier(normalise(views_R1VW).flatten(1))
+        return scores.view(len(batch["media"]), -1)
