@@ -2,11 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.features.annotations import Question
+from reelcache.features.captions import Caption, captions_from_row, holds_captions
 from reelcache.features.common.errors import StoreError, UsageError, unknown
 from reelcache.features.common.rows import Absent
 from reelcache.features.store import Dataset, StageRecord, Store
@@ -20,7 +22,7 @@ from reelcache.pipelines.pages.stills import (
     plain_stills,
     stored_rows,
 )
-from reelcache.pipelines.pages.strips import Strip
+from reelcache.pipelines.pages.strips import Strip, span_of
 
 _MOST_VIDEOS, _STILLS, _NEIGHBOURS = 100, 8, 3
 
@@ -46,11 +48,16 @@ def show(
     page, data = page_path(out), Store.open(store).dataset(dataset)
     shown, folder = _choose(data, ids, count), VideoFolder(data, videos)
     with well_formed(f"dataset {dataset!r}"), DecoderPool() as pool:
-        strips = [Strip(pool, id, folder.find(id), _stills(data, id), sound=True) for id in shown]
+
+        def strip(id: str, stills: list[Still], **options: Any) -> Strip:
+            span = span_of(data.annotations.media[id])
+            return Strip(pool, id, folder.find(id), stills, span=span, **options)
+
+        strips = [strip(id, _stills(data, id), sound=True) for id in shown]
         neighbours, notices = _neighbours(data, shown)
         lists = (nearest for found in neighbours.values() for nearest in found.nearest.values())
         thumbnails = {
-            id: Strip(pool, id, folder.find(id), plain_stills(1), longest=128)
+            id: strip(id, plain_stills(1), longest=128)
             for id in {id for nearest in lists for id, _ in nearest}
         }
         write_page(
@@ -62,6 +69,7 @@ def show(
             coverage=[_coverage(data, stage) for stage in data.stages],
             failures=_failures(data),
             strips=strips,
+            captions={id: _captions(data, id) for id in shown},
             questions=_questions(data, shown),
             neighbours=neighbours,
             thumbnails=thumbnails,
@@ -88,6 +96,18 @@ def _stills(data: Dataset, id: str) -> list[Still]:
     if "appearance" in rows and box is None:
         return clip_stills(rows["appearance"], _STILLS)
     return plain_stills(_STILLS // 2, box)
+
+
+def _captions(data: Dataset, id: str) -> dict[str, list[Caption]]:
+    """By stage. Damage leaves one out."""
+    captions = {}
+    for stage in data.stages:
+        if holds_captions(data.arrays(stage)) and id in data[stage]:
+            with suppress(StoreError):
+                row = data.rows(stage).read(data.keys(stage)[id])
+                if not isinstance(row, Absent):
+                    captions[stage] = captions_from_row(row)
+    return captions
 
 
 def _neighbours(data: Dataset, ids: Sequence[str]) -> tuple[dict[str, Neighbours], list[str]]:

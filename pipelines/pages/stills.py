@@ -40,7 +40,9 @@ def stored_rows(data: Dataset, id: str) -> dict[str, Row]:
             with suppress(StoreError):
                 row = data.rows(stage).read(data.keys(stage)[id])
                 if not isinstance(row, Absent) and {"frames", "times"} <= row.keys():
-                    rows[stage] = row
+                    # At a fixed rate, the times are the entries' and not the frames'.
+                    is_timed = not data.stages[stage].recipe.get("fps")
+                    rows[stage] = row if is_timed else {**row, "times": row["times"] * np.nan}
     return rows
 
 
@@ -93,7 +95,7 @@ def _by_clip(row: Row, count: int, kept: Sequence[bool] = ()) -> dict[int, Still
     return {
         clip: Still(
             int(frames_CF[clip, centre]),
-            float(times_CF[clip, centre]),
+            None if np.isnan(times_CF[clip, centre]) else float(times_CF[clip, centre]),
             dropped=clip < len(kept) and not kept[clip],
         )
         for clip in Spread(min(count, clips))(clips)[:, 0].tolist()

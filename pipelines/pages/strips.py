@@ -5,13 +5,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reelcache.extract.media.pool import DecoderPool
-from reelcache.extract.media.requests import FrameRequest, Frames, ShortSide, Sound, SoundRequest
+from reelcache.extract.media.requests import (
+    FrameRequest,
+    Frames,
+    ShortSide,
+    Sound,
+    SoundRequest,
+    Span,
+)
+from reelcache.extract.media.sampling import Listed
+from reelcache.features.annotations import Media
 from reelcache.features.common.rows import Absent, Failure
 from reelcache.pipelines.pages.charts import spectrogram
 from reelcache.pipelines.pages.rendering import embedded_jpeg
 from reelcache.pipelines.pages.stills import Still, sampling_of
 
-_SOUND = SoundRequest(16000, window=60, most=1)
 _SAME_TIME = 0.02  # seconds
 
 
@@ -28,6 +36,10 @@ class Spectrum(NamedTuple):
     note: str = ""  # why there is no image
 
 
+def span_of(media: Media) -> Span | None:
+    return None if media.start is None and media.end is None else (media.start or 0, media.end)
+
+
 class Strip:
     def __init__(
         self,
@@ -38,10 +50,14 @@ class Strip:
         *,
         longest: int = 400,
         sound: bool = False,
+        span: Span | None = None,
     ) -> None:
         self.id, self._stills = id, stills
-        self._frames = FrameRequest(sampling_of(stills), ShortSide(longest, longest))
-        requests = (self._frames, _SOUND) if sound else (self._frames,)
+        sampling = sampling_of(stills)
+        within = None if isinstance(sampling, Listed) else span  # stored indices count the file's
+        self._frames = FrameRequest(sampling, ShortSide(longest, longest), span=within)
+        self._sound = SoundRequest(16000, window=60, most=1, span=span)
+        requests = (self._frames, self._sound) if sound else (self._frames,)
         self._source = file if isinstance(file, Absent) else pool.submit(file, requests)
 
     @cached_property
@@ -60,10 +76,12 @@ class Strip:
 
     @cached_property
     def spectrum(self) -> Spectrum:
-        sound = self._result(_SOUND)
+        sound = self._result(self._sound)
         if not isinstance(sound, Sound):
             assert not isinstance(sound, Frames)
             return Spectrum(note=sound.reason)
+        if not sound.windows[0].any():
+            return Spectrum(note="digital silence from {:.2f} to {:.2f} s".format(*sound.times[0]))
         return Spectrum(spectrogram(sound.windows[0]), sound.times[0, 0], sound.times[0, 1])
 
     def _result(self, request: FrameRequest | SoundRequest) -> Frames | Sound | Absent | Failure:

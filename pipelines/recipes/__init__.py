@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from reelcache.extract.registry import build_extractor, find_extractor
 from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.common.folders import user_path
+from reelcache.features.common.progress import notify
 from reelcache.features.common.settings import Settings, read_yaml
 from reelcache.features.tasks import TASKS, Task
 from reelcache.features.weights.library import RANDOM
@@ -61,16 +62,28 @@ def load_recipe(
     def is_runnable(name: str) -> bool:
         return TASKS[task].has_text or find_extractor(name, specs[name]).extractor.reads != "text"
 
+    def setting(name: str, key: str) -> Any:
+        is_bare = f"{name}.{key}" not in settings and key in _setting_names(name, specs[name])
+        return settings[key] if is_bare and key in settings else specs[name].get(key)
+
+    def follows_the_rate(name: str) -> bool:
+        """`objects` has one entry for each category, and none for each moment."""
+        if specs[name]["extractor"] != "objects":
+            return True
+        inputs = build_extractor(name, specs[name])[1].inputs
+        if is_left_out := any(setting(source, "fps") for source in inputs if source in specs):
+            notify(f"{name} cannot follow fps, and is left out.")
+        return not is_left_out
+
     scheduled = (name for name in specs if schedules[name].includes(TASKS[task]))
-    chosen = list(stages or filter(is_runnable, scheduled))
+    chosen = list(stages or filter(follows_the_rate, filter(is_runnable, scheduled)))
     for name in chosen:  # grows by the inputs of each stage
         if name not in specs:
             raise unknown("stage", name, specs)
         if not is_runnable(name):
             raise UsageError(f"The stage {name} reads questions, and this source has none.")
-        for key in filter(_setting_names(name, specs[name]).__contains__, settings):
-            if f"{name}.{key}" not in settings:
-                specs[name][key] = settings[key]
+        own_keys = _setting_names(name, specs[name])
+        specs[name] |= {key: setting(name, key) for key in settings if key in own_keys}
         inputs = build_extractor(name, specs[name])[1].inputs
         if lacking := set(inputs) - specs.keys():
             raise UsageError(f"{name} reads {some(lacking)}, which {name_or_file} does not have.")

@@ -14,7 +14,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from reelcache.extract.extractors.motion.resnext3d_network import resnext3d_101
 from reelcache.extract.extractors.motion.tdn_network import TdnTrunk
-from tests.extract.seeded import made_up, seeded, uniform
+from tests.extract.seeded import calmed, made_up, seeded, uniform
 
 WORDS = "why did the dog boy run to get ball which is heavy no do n't [ sep ]".split()  # noqa: SIM905
 SMALL = {
@@ -95,16 +95,6 @@ def torchvision_video(name="mc3_18"):
 def mask_rcnn():
     model = torchvision.models.detection.maskrcnn_resnet50_fpn(weights_backbone=None)
     return _checkpoint("maskrcnn.pth", calmed(seeded(model).state_dict()))
-
-
-def calmed(state):
-    """As published, without counters, and with boxes and scores that are not all extreme."""
-    scales = {"bbox_pred": 0.01, "anchor_deltas": 0.01, "cls_score": 0.3}
-    return {
-        key: tensor * next((scale for part, scale in scales.items() if part in key), 1)
-        for key, tensor in state.items()
-        if "num_batches_tracked" not in key
-    }
 
 
 @cache

@@ -1,6 +1,5 @@
 """Generated media, made-up weights that no library's version changes, and a way to run stages."""
 
-import zlib
 from fractions import Fraction
 
 import av
@@ -8,43 +7,13 @@ import numpy as np
 import torch
 from PIL import Image
 
+from benchmarks.support.seeded import calmed, made_up, seeded, uniform  # noqa: F401
 from reelcache.extract.engine.pipeline import Engine
 from reelcache.extract.stages import Job, MediaItem, resolve_stages
 from reelcache.features.annotations import MediaFiles, Text
 from reelcache.features.common.hashing import digest_file
 
 FPS, RATE = 10, 16_000
-
-
-def uniform(name, shape):
-    return np.random.default_rng(zlib.crc32(name.encode())).uniform(-1, 1, shape)
-
-
-def made_up(shapes):
-    """A state dict that depends on its keys and shapes alone."""
-    tensors = {}
-    for key, shape in shapes.items():
-        values = uniform(key, tuple(shape))
-        if key.endswith("num_batches_tracked"):
-            tensors[key] = torch.tensor(0)
-            continue
-        if len(shape) >= 2:
-            values = values * np.sqrt(6 / np.prod(shape[1:]))
-        elif key.endswith("running_var"):
-            values = 1 + 0.1 * values
-        elif key.endswith("weight"):
-            values = 0.7 + 0.1 * values
-        else:
-            values = 0.1 * values
-        tensors[key] = torch.tensor(values, dtype=torch.float32)
-    return tensors
-
-
-def seeded(network):
-    state = network.state_dict()
-    shapes = {key: tensor.shape for key, tensor in state.items() if tensor.is_floating_point()}
-    network.load_state_dict(state | made_up(shapes))
-    return network.eval().requires_grad_(False)
 
 
 def pictures(seed, count=24, height=72, width=96):

@@ -70,6 +70,19 @@ def test_a_long_sound_costs_a_bounded_number_of_windows(sound):
     np.testing.assert_allclose(row["times"], [[0, 2], [8, 10], [16, 18]])
 
 
+@pytest.mark.parametrize("name", ["ast", "whisper", "wav2vec2", "clap"])
+def test_at_a_fixed_rate_entries_follow_the_sounds_length(sound, name):
+    row = row_of("audio", sound(3.1)[0], model=getattr(models, name)(), fps=2, most_windows=1)
+    assert list(row) == ["features", "times"] and len(np.unique(row["features"], axis=0)) == 6
+    np.testing.assert_allclose(row["times"], np.arange(6)[:, None] / 2 + [0, 0.5], atol=1e-4)
+
+
+def test_at_one_entry_a_second_they_are_the_windows(sound):
+    item, model = sound(3.0)[0], models.whisper()
+    plain = row_of("audio", item, model=model)
+    assert_close(row_of("audio", item, model=model, fps=1)["features"], plain["windows"])
+
+
 def test_wav2vec2(sound):
     item, samples = sound(0.7)
     model, inputs = plain(models.wav2vec2(), samples)
@@ -96,6 +109,7 @@ def test_log_mel_statistics(sound):
     row = row_of("audio", item, model="log-mel")
     assert_close(row["features"], np.concatenate([decibels.mean(1), decibels.std(1)]))
     assert row["windows"].shape == (2, 128)
+    assert row_of("audio", item, model="log-mel", fps=3)["features"].shape == (6, 128)
 
 
 @pytest.mark.parametrize("name", ["ast", "whisper", "wav2vec2", "clap", "log-mel"])

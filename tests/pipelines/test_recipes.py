@@ -33,6 +33,14 @@ def test_a_bare_key_reaches_every_stage_that_has_it_unless_one_is_named():
     assert frames == {"appearance": 4, "motion": 8}
 
 
+def test_at_a_fixed_rate_objects_is_left_out():
+    specs = load_recipe("light", "media", None, {"fps": "2"})
+    assert {name: spec.get("fps") for name, spec in specs.items()} == {
+        **dict.fromkeys(["appearance", "motion", "detections", "audio"], "2"),
+        "image": None,
+    }
+
+
 def test_a_stage_that_does_not_run_cannot_refuse_a_setting():
     settings = {"frames": 1, "audio.most_windows": 0, "image.extractor": "none.py:Own"}
     assert load_recipe("light", "media", ["appearance"], settings)["appearance"]["frames"] == 1

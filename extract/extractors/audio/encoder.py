@@ -25,7 +25,7 @@ class _Model(NamedTuple):
 
 class AudioEncoder(ReadsSound):
     stored_as: ClassVar = "audio"
-    added_later: ClassVar = {"pad": True}
+    added_later: ClassVar = {"pad": True, "fps": None}
 
     pad: bool = True  # whether Whisper gets a short sound filled up to 30 s, as in its training
 
@@ -39,7 +39,10 @@ class AudioEncoder(ReadsSound):
         return _Model(runtime.place(network, (2, 64), network.fixed_shape), network)
 
     def request(self, model: _Model) -> SoundRequest:
-        return SoundRequest(model.network.rate, model.network.window_seconds, self.most_windows)
+        seconds = model.network.window_seconds
+        if self.fps and model.network.has_one_step:
+            seconds = min(seconds, 1 / self.fps)
+        return self.windows_of(model.network.rate, seconds)
 
     def extract(self, model: _Model, samples: Sequence[Sample]) -> Iterator[Row]:
         network, sounds = model.network, [sample.sound for sample in samples]
@@ -55,4 +58,8 @@ class AudioEncoder(ReadsSound):
                 heard = len(steps_TD) * seconds / network.covered_seconds(seconds)
                 steps.append(steps_TD := steps_TD[: math.ceil(heard - 1e-9)])
                 vectors.append(outputs["vector"][0] if "vector" in outputs else steps_TD.mean(0))
-            yield {"features": mean_over_time(sound, vectors), **self.coarse_tokens(sound, steps)}
+            if self.fps:
+                yield self.entries(sound, steps)
+            else:
+                pooled = {"features": mean_over_time(sound, vectors)}
+                yield pooled | self.coarse_tokens(sound, steps)

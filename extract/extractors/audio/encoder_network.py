@@ -22,6 +22,7 @@ class AudioNetwork(nn.Module):
     """An encoder that takes sound of any length, as wav2vec 2.0 does."""
 
     fixed_shape = False  # whether its processor fills every window up
+    has_one_step = False  # for a whole window
 
     def __init__(self, model: Any, processor: Any) -> None:
         super().__init__()
@@ -77,7 +78,7 @@ class _Ast(AudioNetwork):
 class _Clap(AudioNetwork):
     """Only a whole window is projected into CLAP's space, so each window is one step."""
 
-    fixed_shape = True
+    fixed_shape = has_one_step = True
 
     def __init__(self, model: Any, processor: Any) -> None:
         super().__init__(model, processor)

@@ -23,13 +23,17 @@ class LogMel(ReadsSound):
     bands: Annotated[int, Field(ge=1, le=128)] = 64
 
     def request(self, model: Any) -> SoundRequest:
-        return SoundRequest(_RATE, _WINDOW_SECONDS, self.most_windows)
+        return self.windows_of(_RATE, _WINDOW_SECONDS)
 
     def extract(self, model: Any, samples: Sequence[Sample]) -> Iterator[Row]:
         for sample in samples:
             spectra = [self._decibels(window) for window in sample.sound.windows]
             # The mean of squares over a stretch gives its deviation.
             moments = [np.hstack([spectrum_TB, spectrum_TB**2]) for spectrum_TB in spectra]
+            if self.fps:
+                entries = self.entries(sample.sound, moments)
+                yield entries | {"features": _mean_and_deviation(entries["features"])}
+                continue
             tokens = self.coarse_tokens(sample.sound, moments)
             yield {
                 "features": _mean_and_deviation(np.concatenate(moments).mean(0)),

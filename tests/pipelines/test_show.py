@@ -1,0 +1,45 @@
+"""`show` on captions, silence, segments and rows at a fixed rate."""
+
+import numpy as np
+import pytest
+
+import reelcache
+from reelcache.features.captions import captions_from_row
+from tests.extract import models
+from tests.extract.seeded import RATE, chirp, write_media
+from tests.pipelines.test_pages import Page
+
+GREYS = np.arange(0, 240, 8, np.uint8)  # three seconds
+
+
+def shown(tmp_path, source, **options):
+    options |= {"recipe": "modern", "name": "x"}
+    options["settings"] |= {"appearance.model": models.vit(), "captions.model": models.llava()}
+    assert not reelcache.extract_features(source, tmp_path / "store", **options)["failures"]
+    reelcache.show(tmp_path / "store", "x", tmp_path / "x.html", count=1)
+    return Page(tmp_path / "x.html")
+
+
+@pytest.fixture
+def clips(tmp_path):
+    """The first video is silent for two seconds, and the second is shorter."""
+    (folder := tmp_path / "clips").mkdir()
+    frames = np.broadcast_to(GREYS[:, None, None, None], (len(GREYS), 48, 64, 3))
+    write_media(folder / "a.mkv", frames, np.pad(chirp(0, 1), (2 * RATE, 0)))
+    write_media(folder / "b.mkv", frames[:10])
+    return folder
+
+
+def test_captions_and_rows_of_varying_length(clips, tmp_path):
+    settings = {"fps": 2, "captions.count": 2, "captions.most_tokens": 4}
+    page = shown(tmp_path, clips, stages=["appearance", "captions"], settings=settings)
+    page.assert_inert()
+    assert [frame.mean() for frame in page.images("Frame")] == pytest.approx(
+        GREYS[[2, 7, 12, 17, 22, 27]], abs=3
+    )
+    data = reelcache.open(tmp_path / "store").dataset("x")
+    row = {name: data[f"captions.{name}"]["a.mkv"] for name in data.arrays("captions")}
+    for caption in captions_from_row(row):
+        assert f"{caption.start:.1f} s to {caption.end:.1f} s {caption.text}" in page.text
+    assert "*×1×32" in page.text and "Nearest by appearance b.mkv" in page.text
+    assert len(page.images("Spectrogram")) == 1
