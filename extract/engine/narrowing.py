@@ -60,11 +60,13 @@ def narrowed(
 
 
 def _flat(column: list[Any], name: str) -> Tensor:
-    if isinstance(column[0], Tensor):
-        flat = torch.cat([tensor.reshape(-1) for tensor in column]).detach()
-    else:  # torch converts several times as fast as numpy
-        flat = torch.from_numpy(np.concatenate(column, axis=None))
-    return flat.to(_EXACT.get(name, torch.float16)) if flat.is_floating_point() else flat
+    if not isinstance(column[0], Tensor):  # torch converts several times as fast as numpy
+        values = torch.from_numpy(np.concatenate(column, axis=None))
+    else:
+        values = torch.cat([tensor.reshape(-1) for tensor in column]) if column[1:] else column[0]
+    dtype = _EXACT.get(name, torch.float16) if values.is_floating_point() else values.dtype
+    converted: Tensor = values.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return converted.view(-1)
 
 
 def _is_finite(array: Array) -> bool:

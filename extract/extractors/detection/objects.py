@@ -87,14 +87,15 @@ def roi_weights(boxes_K4: Array, height: int, width: int) -> Array:
 
     That mean is one of bilinear samples on an even grid, so it is a product of one for each axis.
     """
-    rows_KH, columns_KW = _shares(boxes_K4[:, 1::2], height), _shares(boxes_K4[:, ::2], width)
-    weights_KHW: Array = rows_KH[:, :, None] * columns_KW[:, None]
-    return weights_KHW.reshape(-1, height * width).astype(np.float32)
+    left_K, top_K, right_K, bottom_K = boxes_K4.T
+    weights_HWK: Array = _shares(top_K, bottom_K, height)[:, None] * _shares(left_K, right_K, width)
+    return weights_HWK.reshape(height * width, -1).T
 
 
-def _shares(ends_K2: Array, cells: int) -> Array:
-    steps_S = (np.arange(_BINS * _SAMPLES) + 0.5) / (_BINS * _SAMPLES)
-    samples_KS = (ends_K2[:, :1] + steps_S * np.diff(ends_K2)) * cells - 0.5
-    distances_KSC = np.abs(samples_KS.clip(0, cells - 1)[..., None] - np.arange(cells))
-    shares_KC: Array = (1 - distances_KSC).clip(0).mean(1)
-    return shares_KC
+def _shares(starts_K: Array, ends_K: Array, cells: int) -> Array:
+    """(cells, K)"""
+    steps_S1 = (np.arange(_BINS * _SAMPLES, dtype=np.float32)[:, None] + 0.5) / (_BINS * _SAMPLES)
+    samples_SK = ((starts_K + steps_S1 * (ends_K - starts_K)) * cells - 0.5).clip(0, cells - 1)
+    distances_CSK = np.abs(samples_SK - np.arange(cells, dtype=np.float32)[:, None, None])
+    shares_CK: Array = 1 - np.minimum(distances_CSK, 1).mean(1)
+    return shares_CK
