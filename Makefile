@@ -34,7 +34,8 @@ bench: setup
 
 # Needs no network. GPU_PYTHON names an interpreter that has the dependencies already.
 GPU_PYTHON ?= $(BIN)/python
+gpu-check: export HF_HUB_OFFLINE = 1
 gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),setup)
 	$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no CUDA GPU")'
-	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -m cuda
-	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m benchmarks --device cuda
+	$(GPU_PYTHON) -m pytest -m cuda --durations=5; tests=$$?; \
+	$(GPU_PYTHON) -m benchmarks --device cuda extraction epoch && exit $$tests

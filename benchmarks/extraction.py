@@ -28,7 +28,7 @@ _stores = count()
 def run(device: str, quick: bool = False) -> Iterator[Comparison]:
     rows = (frame_network, mcr_recipe, bert)
     sizes = (
-        [(1, 3), (1, 2), (100, 500)] if device == "cpu" else [(48, 300), (48, 240), (2000, 47692)]
+        [(1, 3), (1, 2), (100, 500)] if device == "cpu" else [(32, 200), (32, 182), (2000, 47692)]
     )
     for row, counts in zip(rows, [(1,), (1,), (4,)] if quick else sizes, strict=True):
         with tempfile.TemporaryDirectory() as folder:
