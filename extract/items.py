@@ -9,6 +9,7 @@ from reelcache.extract.media.requests import Span
 from reelcache.features.annotations import Box, MediaFiles, Text
 from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.rows import Absent, Failure, Row
+from reelcache.features.keys import media_key, text_keys
 
 Reads: TypeAlias = Literal["video", "image", "audio", "text"]
 Result: TypeAlias = Row | Absent | Failure
@@ -26,20 +27,14 @@ class MediaItem(NamedTuple):
         """A picture or sound that was published apart is preferred to the video's own."""
         return getattr(self.files, reads) or self.files.video
 
-    def digest(self, reads: str) -> str | None:
-        """Where store format 1 holds a misreading of the picture, that has a digest of its own."""
-        role = reads if reads in self.digests else "video"
-        return (reads != "audio" and self.digests.get(f"{role}.picture")) or self.digests.get(role)
-
 
 def item_key(item: MediaItem | Text, sources: Sequence[Reads]) -> str:
     """The hash of exactly what a stage with these `sources` reads of the item."""
     if isinstance(item, Text):
-        return digest_json([item.question, item.candidate])
+        return text_keys(item.question, [item.candidate])[0]
+    key = media_key(sources, item.digests, item.box, *(item.span or ()))
     # An item without the file fails, and must not share that fate through a common key.
-    digests = [item.digest(source) or ["no file", item.id] for source in sources]
-    span = [None if at is None else float(at) for at in item.span] if item.span else []
-    return digest_json([digests, item.box if "image" in sources else None, *span])
+    return key or digest_json(["no file", item.id])
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from reelcache.extract.engine.device import Transfers
-from reelcache.extract.engine.speedups import COMPILING, FastNetwork, Tensors, is_finite
+from reelcache.extract.engine.speedups import COMPILING, HALVES, FastNetwork, Tensors, is_finite
 from reelcache.extract.engine.streams import map_batches
 from reelcache.features.common.progress import notify
 from reelcache.features.common.rows import Array
@@ -122,7 +122,8 @@ class Runner:
     def _probe(self, groups: list[_Group]) -> _Group:
         """A few rows from all over the largest group, since a video may well begin in black."""
         group, probe = max(groups, key=lambda group: group.starts[-1]), _Group()
-        count = min(_PROBE_ROWS, self.batch_size, group.starts[-1])
+        rounds = not HALVES.keys().isdisjoint(self._untried)  # any other fault shows in every row
+        count = min(_PROBE_ROWS if rounds else 1, self.batch_size, group.starts[-1])
         for step in range(count):
             row = (2 * step + 1) * group.starts[-1] // (2 * count)
             probe.add(step, group.pieces(range(row, row + 1))[0], {})
