@@ -2,14 +2,17 @@
 
 import math
 import sys
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from reelcache.features.annotations import Question
-from reelcache.features.common.errors import UsageError, some, unknown
+from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.rows import Array
+from reelcache.features.datasets import task_of
+from reelcache.features.gaps import describe_gaps, find_gaps, ids_read
 from reelcache.features.store import Dataset, Feature
 
 if TYPE_CHECKING:
@@ -22,8 +25,16 @@ _LENGTHS = ".lengths"
 class Samples:
     """What `torch_dataset` returns. A DataLoader needs only its length and indexing."""
 
-    def __init__(self, data: Dataset, features: Sequence[str], items: Sequence[Question | str]):
+    def __init__(
+        self,
+        data: Dataset,
+        features: Sequence[str],
+        items: Sequence[Question],
+        classes: Sequence[str],
+    ) -> None:
         self._data, self.features, self.items = data, list(features), list(items)
+        self.classes = list(classes)  # what "label" indexes
+        self._has_target = bool(task_of(data.annotations.kind).target)
         self._ragged = {name for name in features if data[name].shape[0] is None}
 
     def __len__(self) -> int:
@@ -31,14 +42,18 @@ class Samples:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         item = self.items[index]
-        sample: dict[str, Any] = {"id": item}
-        if isinstance(item, Question):
-            sample = {"id": item.id, "answer": -1 if item.answer is None else item.answer}
-            if item.choices:
-                sample["choices"] = len(item.choices)
+        sample: dict[str, Any] = {"id": item.id}
+        if self._has_target:
+            sample["answer"] = -1 if item.answer is None else item.answer
+        if self.classes:
+            sample["label"] = sample["answer"]
+        if item.choices:
+            sample["choices"] = len(item.choices)
         for name in self.features:
             feature = self._data[name]
-            ids, is_several = _ids_of(self._data, name, item)
+            per = self._data.stages[feature.stage].per
+            ids = ids_read(item, per)
+            is_several = len(ids) > 1  # choices, or a pair, get an axis
             sample[name] = feature.batch(ids) if is_several else feature[ids[0]]
             if name in self._ragged:
                 lengths = feature.lengths(ids)
@@ -70,15 +85,6 @@ def _as_tensor(array: Array) -> Any:
     return torch.from_numpy(array) if torch else array
 
 
-def _ids_of(data: Dataset, name: str, item: Question | str) -> tuple[Sequence[str], bool]:
-    """The rows that an item reads, and whether they get an axis: its choices, or its pair."""
-    if isinstance(item, str):
-        return [item], False
-    if data.stages[data[name].stage].per == "text":
-        return [text.id for text in item.texts], bool(item.choices)
-    return item.media, len(item.media) > 1
-
-
 def torch_dataset(
     data: Dataset,
     features: str | Iterable[str] | None = None,
@@ -92,47 +98,52 @@ def torch_dataset(
     workers under fork and spawn. For rows of differing lengths, pass its `collate` as `collate_fn`.
     """
     names = [features] if isinstance(features, str) else list(features or data.stages)
-    questions = data.annotations.questions.values()
-    splits = {question.split for question in questions}
-    if split is not None and split not in splits:
-        raise unknown("split", split, splits)
-    items: list[Question | str] = [q for q in questions if split in (None, q.split)]
-    items = items or list(data.annotations.media)
-
-    def gaps(item: Question | str) -> list[str]:
-        return [
-            f"{id} has no {name} ({gap.reason.rstrip('.')})"
-            for name in names
-            for id, gap in data[name].gaps(_ids_of(data, name, item)[0]).items()
-        ]
-
-    whole = [item for item in items if not gaps(item)]
-    if len(whole) < len(items) and not skip_missing:
+    annotations, task = data.annotations, task_of(data.annotations.kind)
+    classes = task.classes(annotations.split("train") or annotations.questions.values())
+    items = task.numbered(annotations.questions.values(), classes)
+    if split is not None:
+        splits = {question.split for question in items}
+        if split not in splits:
+            raise unknown("split", split, splits)
+        items = [question for question in items if question.split == split]
+    elif not (task.has_text and items):
+        listed = {question.media[0] for question in items}
+        items += [Question(id, "", "", (id,)) for id in annotations.media if id not in listed]
+    needs = {data[name].stage: False for name in names}
+    whole, gaps = find_gaps(items, needs, data, data.stages)
+    if gaps and not skip_missing:
         raise UsageError(
-            f"{len(items) - len(whole):,} of {len(items):,} samples lack features: "
-            f"{some(next(filter(None, map(gaps, items))), 2)}, for one. Name fewer features, or "
-            "pass skip_missing=True to leave those samples out."
+            f"{len(items) - len(whole):,} of {len(items):,} samples lack features:\n"
+            f"{describe_gaps(gaps)}\n"
+            "Name fewer features, or pass skip_missing=True to leave those samples out."
         )
-    return Samples(data, names, whole)
+    return Samples(data, names, whole, classes)
 
 
 def dask_array(
-    feature: Feature | Dataset, name: str | None = None, *, ids: Iterable[str] | None = None
+    feature: Feature | Dataset,
+    name: str | None = None,
+    *,
+    ids: Iterable[str] | None = None,
+    end_to_end: bool = False,
 ) -> "dask.array.Array":
     """A feature as a lazy array with a row for each of `ids`, by default `feature.ids`.
 
     Give the feature, as in `dask_array(data["motion"])`, or the dataset and the feature's name.
+    With `end_to_end`, rows of any lengths are joined on their first axis; see `feature.lengths`.
     """
     import dask.array
 
     if isinstance(feature, Dataset):
         feature = feature[name or ""]
     ids = feature.ids if ids is None else list(ids)
+    if end_to_end:
+        return _end_to_end(feature, ids)
     lengths = np.unique(feature.lengths(ids))
     if len(lengths) > 1:
         raise UsageError(
             f"Rows of {feature.stage} differ in length, so they do not stack. "
-            "Use torch_dataset, or `reelcache export --layout zarr`."
+            "Pass end_to_end=True, or use torch_dataset."
         )
     shape = (int(lengths[0]) if ids else 0, *(size or 0 for size in feature.shape[1:]))
     step = max(1, _CHUNK_BYTES // max(math.prod(shape) * feature.dtype.itemsize, 1))
@@ -142,6 +153,21 @@ def dask_array(
         name=False,
         fancy=False,
         meta=np.empty((0,) * (1 + len(shape)), feature.dtype),
+    )
+    return array
+
+
+def _end_to_end(feature: Feature, ids: Sequence[str]) -> "dask.array.Array":
+    import dask.array
+
+    step = max(1, _CHUNK_BYTES * len(feature) // max(feature.nbytes, 1))
+    groups = [ids[start : start + step] for start in range(0, len(ids), step)] or [[]]
+    inner = tuple(size or 0 for size in feature.shape[1:])
+    array: dask.array.Array = dask.array.map_blocks(
+        lambda block_id: feature.concatenated(groups[block_id[0]]),
+        chunks=(tuple(int(feature.lengths(group).sum()) for group in groups), *zip(inner)),
+        meta=np.empty((0, *inner), feature.dtype),
+        name=f"{feature.stage}-{uuid.uuid4().hex}",
     )
     return array
 

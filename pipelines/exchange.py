@@ -1,7 +1,7 @@
 """`reelcache import` and `reelcache export`: the field's feature files into and out of a store."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace as with_fields
 from pathlib import Path
@@ -9,14 +9,18 @@ from typing import Any
 
 from reelcache.features.annotations import Annotations
 from reelcache.features.common.errors import UsageError, some
-from reelcache.features.common.folders import new_folder
+from reelcache.features.common.folders import new_folder, user_path
 from reelcache.features.common.progress import notify, progress
 from reelcache.features.common.rows import Absent, Failure
-from reelcache.features.datasets import read_questions
+from reelcache.features.datasets import read_annotations
+from reelcache.features.exchange import captions
 from reelcache.features.exchange.incoming import Incoming, StagePlan
 from reelcache.features.exchange.layouts import open_files, write_layout
 from reelcache.features.exchange.outgoing import Export
 from reelcache.features.store import DatasetWriter, Store
+from reelcache.features.tasks.headings import mapped_columns
+from reelcache.features.tasks.table import read_table
+from reelcache.features.tasks.table_files import TABLE_SUFFIXES
 
 
 def import_features(
@@ -27,16 +31,24 @@ def import_features(
     *,
     tokenizer: str | Path = "google-bert/bert-base-uncased",
     labels: str | Path | None = None,
+    columns: Mapping[str, str] | None = None,
     replace: bool = False,
 ) -> dict[str, Any]:
-    """Store the features of `files`, with the annotations of `source`, as dataset `name`."""
-    paths = [Path(files)] if isinstance(files, str | Path) else [Path(file) for file in files]
-    found = read_questions(source, labels)
+    """Store the features or captions of `files`, with the annotations of `source`, as `name`."""
+    paths = list(map(user_path, [files] if isinstance(files, str | Path) else files))
+    if not paths:
+        raise UsageError("No features were named. Give their files, or a table of captions.")
+    tables = {p: read_table(p, columns) for p in paths if p.suffix.lower() in TABLE_SUFFIXES}
+    mapped = {ours for t in tables.values() for ours in mapped_columns(t.header, columns or {})}
+    found = read_annotations(source, labels, columns, spare_columns=mapped)
     with ExitStack() as stack:
-        incoming = open_files(paths, found.annotations, str(tokenizer), stack)
+        incoming = open_files([p for p in paths if p not in tables], found, str(tokenizer), stack)
+        if tables:
+            incoming.append(captions.read(list(tables.values()), found.annotations))
         plans = _merged_plans(incoming)
-        annotations = _covered(found.annotations, plans)
         target = Store.create(store)
+        listed = target.dataset(name).annotations.questions if name in target.datasets else {}
+        annotations = _covered(found.annotations, plans, listed)
         if name in target.datasets:  # an extraction has found the videos, and we have not looked
             media = {id: item._replace(path="") for id, item in annotations.media.items()}
             annotations = with_fields(annotations, media=media)
@@ -71,8 +83,13 @@ def _merged_plans(incoming: Sequence[Incoming]) -> dict[str, StagePlan]:
     return plans
 
 
-def _covered(annotations: Annotations, plans: dict[str, StagePlan]) -> Annotations:
-    """Without the annotation files that no feature is for: a split not imported is absent."""
+def _covered(
+    annotations: Annotations, plans: dict[str, StagePlan], listed: Collection[str]
+) -> Annotations:
+    """Without the annotation files that no feature is for: a split not imported is absent.
+
+    The questions that the dataset has `listed` already stay.
+    """
     ids = {
         per: {id for plan in plans.values() if plan.per == per for id in plan.ids}
         for per in ("media", "text")
@@ -80,7 +97,9 @@ def _covered(annotations: Annotations, plans: dict[str, StagePlan]) -> Annotatio
     origins = {
         question.origin
         for question in annotations.questions.values()
-        if question.media[0] in ids["media"] or question.texts[0].id in ids["text"]
+        if question.id in listed
+        or question.media[0] in ids["media"]
+        or question.texts[0].id in ids["text"]
     }
     questions = {id: q for id, q in annotations.questions.items() if q.origin in origins}
     if len(questions) == len(annotations.questions):
@@ -137,7 +156,8 @@ def export_features(
 ) -> dict[str, Any]:
     """Write a dataset in a published layout. An item without a row is left out, not zeroed."""
     data = Store.open(store).dataset(dataset)
-    with new_folder(Path(out)) as folder:
+    out = user_path(out)
+    with new_folder(out) as folder:
         export = Export(data, folder)
         write_layout(layout, export)
     notes = export.notes + [
@@ -148,7 +168,7 @@ def export_features(
         notes.append(f"From random weights, and good only for benchmarks: {some(random)}.")
     for note in notes:
         notify(note)
-    files = [Path(out)] if layout == "zarr" else sorted(Path(out).rglob("*.*"))
+    files = {"zarr": [out], "npy": sorted(out.iterdir())}.get(layout) or sorted(out.rglob("*.*"))
     return {
         "layout": layout,
         "files": [str(file) for file in files],

@@ -5,15 +5,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from reelcache.features.annotations import Question, Source
 from reelcache.features.common.documents import read_json
+from reelcache.features.common.rows import Array
 from reelcache.features.datasets import files
 from reelcache.features.tasks.interface import Predictions, Task
 from reelcache.features.tasks.table import Table, read_table
 
 UNLABELLED = -1  # in the published files
 
-Scores = Sequence[tuple[Question, list[float]]]
+Scores = Sequence[tuple[Question, Array]]
 
 
 @dataclass
@@ -92,8 +95,8 @@ class DatasetKind:
         return flattened(read_json(path))
 
 
-def best(scores: Sequence[float]) -> int:
-    return max(range(len(scores)), key=scores.__getitem__)
+def best(scores: Sequence[float] | Array) -> int:
+    return int(np.argmax(scores))
 
 
 def flattened(document: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -52,7 +52,7 @@ class _Pacs(DatasetKind):
         document: dict[str, Any] = {}
         for question, values in scores:
             pair, _, question_id = question.id.partition("/")
-            document.setdefault(pair, {})[question_id] = values
+            document.setdefault(pair, {})[question_id] = values.astype(float).tolist()
         return document
 
 

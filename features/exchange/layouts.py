@@ -6,13 +6,14 @@ from pathlib import Path
 
 import h5py
 
-from reelcache.features.annotations import Annotations
+from reelcache.features.annotations import Source
 from reelcache.features.common.errors import UsageError, some, unknown
-from reelcache.features.exchange import causal_vidqa, causal_vidqa_export, hcrn, hdf5, nextqa
+from reelcache.features.datasets import split_by_content
+from reelcache.features.exchange import causal_vidqa, causal_vidqa_export, hcrn, hdf5, nextqa, npy
 from reelcache.features.exchange.incoming import Incoming
 from reelcache.features.exchange.outgoing import Export
 
-_LAYOUTS = ("nextqa", "hcrn", "causal-vidqa", "zarr")
+_WRITERS = {"nextqa": nextqa, "hcrn": hcrn, "causal-vidqa": causal_vidqa_export, "npy": npy}
 # Published beside the features, so `import SOURCE folder/*` names them too.
 _WORD_TABLES = (
     "vocab.pkl",
@@ -25,17 +26,17 @@ _WORD_TABLES = (
 
 def write_layout(layout: str, export: Export) -> None:
     if layout == "zarr":
-        from reelcache.features.exchange import zarr_arrays  # zarr is slow to import
+        from reelcache.features.exchange import zarr_export  # zarr is slow to import
 
-        zarr_arrays.write(export)
-    elif layout in _LAYOUTS:
-        {"nextqa": nextqa, "hcrn": hcrn, "causal-vidqa": causal_vidqa_export}[layout].write(export)
+        zarr_export.write(export)
+    elif layout in _WRITERS:
+        _WRITERS[layout].write(export)
     else:
-        raise unknown("layout", layout, _LAYOUTS)
+        raise unknown("layout", layout, [*_WRITERS, "zarr"])
 
 
 def open_files(
-    paths: Sequence[Path], annotations: Annotations, tokenizer: str, stack: ExitStack
+    paths: Sequence[Path], source: Source, tokenizer: str, stack: ExitStack
 ) -> list[Incoming]:
     """Check and join each file, and those below each folder. They stay open in `stack`."""
     companions = {path.name: path for path in paths if path.name in causal_vidqa.COMPANIONS}
@@ -44,13 +45,13 @@ def open_files(
         if path.is_dir():
             from reelcache.features.exchange import zarr_arrays
 
-            opened.append(zarr_arrays.read(path, annotations))
+            opened.append(zarr_arrays.read(path, source.annotations))
             continue
         file = stack.enter_context(hdf5.open_file(path))
         beside = {name: path.with_name(name) for name in causal_vidqa.COMPANIONS} | companions
         if len(file) or path.name != "ROI_text.h5":  # an export without tags has an empty one
-            opened.append(_read_hdf5(file, annotations, tokenizer, beside))
-    if not opened:
+            opened.append(_read_hdf5(file, source, tokenizer, beside))
+    if paths and not opened:
         raise UsageError(
             "No features were named. Give the .h5 files, or the folder that holds them."
         )
@@ -69,14 +70,15 @@ def _feature_files(path: Path) -> list[Path]:
 
 
 def _read_hdf5(
-    file: h5py.File, annotations: Annotations, tokenizer: str, companions: dict[str, Path]
+    file: h5py.File, source: Source, tokenizer: str, companions: dict[str, Path]
 ) -> Incoming:
+    annotations = source.annotations
     if "feat" in file:
         if "ids" in file:
             return nextqa.read_video(file, annotations)
         if getattr(file["feat"], "ndim", 0) == 3:
             raise UsageError(f"{file.filename} has no ids, so its videos cannot be told apart.")
-        return nextqa.read_text(file, annotations, tokenizer)
+        return nextqa.read_text(file, split_by_content(source, None).annotations, tokenizer)
     if "resnet_features" in file or "resnext_features" in file:
         if "ids" in file:
             return hcrn.read(file, annotations)

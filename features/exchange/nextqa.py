@@ -29,6 +29,7 @@ from reelcache.features.exchange.videos import Cut, read_videos
 
 _CHOICES, _TOKENS = 5, 37
 _SAMPLED_QUESTIONS = 200
+_OTHER_TEXT = Failure("its row in the imported file has the lengths of another text")
 _CSV_HEADER = ["video", "question", "answer", "qid", "type"]
 
 
@@ -56,39 +57,26 @@ def read_text(file: h5py.File, annotations: Annotations, tokenizer_name: str) ->
     path, array = Path(file.filename), hdf5.numbers(file, "feat", 4)
     questions = _questions_of(path, array, annotations)
     texts = [text for question in questions for text in question.texts]
-    notes, tokenizer = [], None
+    notes, tokenizer = [f"{path.name}: without a tokenizer, its order cannot be checked."], None
     if tokenizer_name != "none":
-        tokenizer = tokens.load_tokenizer(tokenizer_name, array.shape[2])
-        if not _lengths_agree(path, array, questions, tokenizer):
-            tokenizer = None
-            notes.append(
-                f"{path.name}: its lengths are not those of {tokenizer_name}, so its order could "
-                "not be checked and its spans are unknown. Name its tokenizer with --tokenizer."
-            )
+        notes, tokenizer = [], tokens.load_tokenizer(tokenizer_name, array.shape[2])
+        _check_lengths(path, array, questions, tokenizer, tokenizer_name)
 
     def arrivals() -> Iterator[Arrival]:
         encodings = tokens.encodings(tokenizer, texts)
-        unsure = []
         for question, row_KLD in zip(
             questions, hdf5.read_rows(array, range(len(array))), strict=True
         ):
             lengths = tokens.lengths_before_zeros(row_KLD).tolist()
-            for text, values_LD, length in zip(question.texts, row_KLD, lengths, strict=True):
-                others: dict[str, Array] | None = {}
-                if tokenizer:
-                    encoding = next(encodings)
-                    others = tokens.retokenised(text, encoding, length) if length else {}
-                    if others and length != len(encoding):
-                        unsure.append(text.id)
-                if others is None:
-                    yield Arrival("text", text.id, Failure("its row is shorter than its question"))
-                    continue
-                yield Arrival("text", text.id, feature_row(values_LD[:length], **others))
-        if unsure:
-            notes.append(
-                f"{path.name}: {len(unsure):,} of {len(texts):,} sequences differ in length from "
-                f"their text ({some(unsure, 3)}). All after the question counts as the choice."
-            )
+            tokenised = [
+                tokens.retokenised(text, next(encodings)) if tokenizer else {}
+                for text in question.texts
+            ]
+            rows = list(zip(question.texts, row_KLD, lengths, tokenised, strict=True))
+            fits = not tokenizer or all(n in (0, len(own.get("tokens", ()))) for *_, n, own in rows)
+            for text, values_LD, length, others in rows:
+                row = feature_row(values_LD[:length], **others) if fits else _OTHER_TEXT
+                yield Arrival("text", text.id, row)
 
     identity = imported("nextqa", features=(None, array.shape[3])) | {"spans": bool(tokenizer)}
     info = {"pooling": "first"} | hdf5.read_facts(file, "text")
@@ -112,10 +100,10 @@ def _questions_of(path: Path, array: h5py.Dataset, annotations: Annotations) -> 
     return questions
 
 
-def _lengths_agree(
-    path: Path, array: h5py.Dataset, questions: list[Question], tokenizer: Any
-) -> bool:
-    """Whether most sampled lengths are as tokenised. Refuses the right rows in a wrong order."""
+def _check_lengths(
+    path: Path, array: h5py.Dataset, questions: list[Question], tokenizer: Any, name: str
+) -> None:
+    """Refuses a file in which most sampled lengths are not as tokenised."""
 
     def expected(some_questions: Sequence[Question]) -> Array:
         texts = [text for question in some_questions for text in question.texts]
@@ -126,14 +114,18 @@ def _lengths_agree(
     stored_SK = np.array([tokens.lengths_before_zeros(hdf5.read(array, row)) for row in sample])
     equal_SK = stored_SK == expected([questions[row] for row in sample])
     if equal_SK.mean() >= 0.5:
-        return True
+        return
     anywhere = Counter(map(tuple, stored_SK)) & Counter(map(tuple, expected(questions)))
     if anywhere.total() / len(sample) - equal_SK.all(1).mean() > 0.5:
         raise UsageError(
             f"The rows of {path} fit the source's questions, but in another order. The file has no "
             "ids, so it needs the CSV with its rows as published, not sorted or shuffled."
         )
-    return False
+    raise UsageError(
+        f"The lengths in {path} are not those of the source's texts under {name}. Give the very "
+        "CSV that it was made from, and name its tokenizer with --tokenizer. `--tokenizer none` "
+        "takes the rows unchecked."
+    )
 
 
 def write(export: Export) -> None:
@@ -141,8 +133,9 @@ def write(export: Export) -> None:
     if task_of(annotations.kind).videos == 2:
         raise UsageError("NExT-QA's layout has no place for pairs. Use --layout hcrn or zarr.")
     numbers = integer_ids(export)
-    if not annotations.questions:
+    if not task_of(annotations.kind).has_text:
         _write_video(export, "all", list(annotations.media), numbers)
+        return
     for split in dict.fromkeys(question.split for question in annotations.questions.values()):
         questions = annotations.split(split)
         _write_video(export, split, list(dict.fromkeys(q.media[0] for q in questions)), numbers)
@@ -180,7 +173,7 @@ def _write_questions(
         [
             numbers[question.media[0]],
             question.text,
-            -1 if question.answer is None else question.answer,
+            question.label or (-1 if question.answer is None else question.answer),
             question.id.removeprefix(f"{question.media[0]}_") if has_qids else row,
             question.type,
             *question.choices,

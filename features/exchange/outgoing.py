@@ -38,6 +38,11 @@ class Export:
                 lacking.update(gaps)
         return [id for id in ids if id not in lacking]
 
+    def array_names(self, stage: str) -> dict[str, str]:
+        """A stage's arrays, with the names by which a dataset serves them."""
+        arrays = self.data.arrays(stage)
+        return {array: f"{stage}.{array}" for array in arrays} | dict.fromkeys(arrays[:1], stage)
+
     def video_feature(self, stage: str, rank: int) -> tuple[Feature, tuple[int, ...]]:
         """A stage that the layout needs, with the shape that all its rows share."""
         if stage not in self.data or not self.data[stage].ids:
@@ -50,7 +55,7 @@ class Export:
         if len(shape) != rank or len(feature.shape) != rank:
             raise UsageError(
                 f"{stage} has rows of shape {feature.shape}, and this layout needs {rank} fixed "
-                "axes. Use --layout zarr."
+                "axes. Use --layout zarr or npy."
             )
         return feature, shape
 

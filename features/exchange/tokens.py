@@ -52,28 +52,15 @@ def encodings(tokenizer: Any, texts: Sequence[Text]) -> Iterator[Any]:
         yield from tokenizer.encode_batch(batch)
 
 
-def retokenised(text: Text, encoding: Any, length: int) -> dict[str, Array] | None:
-    """The tokens, offsets and spans of a stored sequence of `length` tokens.
-
-    Where the lengths disagree, the question is taken to be as tokenised and the candidate to be
-    the rest; its tokens are then unknown (-1). None if even the question does not fit.
-    """
+def retokenised(text: Text, encoding: Any) -> dict[str, Array]:
+    """The tokens, offsets and spans of a text. None of them if its question or choice has none."""
     tokens_L = np.array(encoding.ids, np.int32)
     offsets_L2 = np.array(encoding.offsets, np.int32).reshape(-1, 2)
     parts = encoding.sequence_ids
     if 0 not in parts or 1 not in parts:
-        return None
+        return {}
     question, candidate = ((parts.index(p), parts.index(p) + parts.count(p)) for p in (0, 1))
     offsets_L2[candidate[0] : candidate[1]] += len(text.question) + 1
-    if length != len(parts):
-        count = length - len(parts) + parts.count(1)
-        if count < 1:
-            return None
-        before, after = slice(candidate[0]), slice(candidate[1], None)
-        tokens_L = np.concatenate([tokens_L[before], np.full(count, -1, np.int32), tokens_L[after]])
-        unknown = np.zeros((count, 2), np.int32)
-        offsets_L2 = np.concatenate([offsets_L2[before], unknown, offsets_L2[after]])
-        candidate = (candidate[0], candidate[0] + count)
     spans = np.array([question, candidate], np.int32)
     return {"tokens": tokens_L, "offsets": offsets_L2, "spans": spans}
 

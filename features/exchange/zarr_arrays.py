@@ -1,29 +1,27 @@
-"""One plain zarr array for each feature, for dask and xarray."""
+"""Reads the zarr layout back: one plain array for each feature."""
 
-import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import zarr
 from pydantic import BaseModel
-from zarr.codecs import Crc32cCodec
 
-from reelcache.features.annotations import Annotations
+from reelcache.features.annotations import Annotations, Text
 from reelcache.features.common.errors import UsageError
-from reelcache.features.common.progress import progress
+from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.rows import Absent, Array, Failure, Row
+from reelcache.features.datasets import dataset_kind
 from reelcache.features.exchange.incoming import Arrival, Incoming, StagePlan, feature_row
-from reelcache.features.exchange.outgoing import Export
-from reelcache.features.store import Feature
 
-_CHUNK_BYTES = 2**23
-_ATTRIBUTE = "reelcache_export"
+ATTRIBUTE = "reelcache_export"
+_CONTENT_ID = re.compile(r".*_[0-9a-f]{10}(-\d+)?(/\d)?", re.DOTALL)
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError)
 
 
-class _Stage(BaseModel):
+class ExportedStage(BaseModel):
     """What the root's attributes say of a stage."""
 
     reads: Literal["media", "text"]
@@ -32,122 +30,86 @@ class _Stage(BaseModel):
     ids: str  # the name of the array of ids
     features: dict[str, str]  # the stage's arrays, with their names here
     absent: dict[str, str]  # id -> reason
+    texts: str = ""  # the name of the array of the texts' digests
 
 
-def write(export: Export) -> None:
-    data, stages = export.data, {}
-    root = zarr.open_group(export.folder, mode="w-")
-    for stage, record in data.stages.items():
-        wanted = data.annotations.media if record.per == "media" else _text_ids(data.annotations)
-        ids = export.stored(wanted, stage)
-        if not ids:
-            continue
-        # No stage or array has a plus in its name.
-        coordinate = "ids" if ids == data.ids else f"{stage}+ids"
-        if coordinate not in root:
-            _create(root, coordinate, (len(ids),), str, [coordinate])[:] = np.array(ids, object)
-        arrays = data.arrays(stage)
-        names = {array: f"{stage}.{array}" for array in arrays} | dict.fromkeys(arrays[:1], stage)
-        for name in names.values() or [stage]:
-            _write_feature(root, name, data[name], ids, coordinate)
-        gaps = data[stage].gaps(export.skipped.get(stage, ()))
-        stages[stage] = _Stage(
-            reads=record.per,
-            fingerprint=record.fingerprint,
-            info=record.info,
-            ids=coordinate,
-            features=names,
-            absent={id: gap.reason for id, gap in gaps.items() if isinstance(gap, Absent)},
-        ).model_dump()
-    root.attrs[_ATTRIBUTE] = stages
-
-
-def _text_ids(annotations: Annotations) -> list[str]:
-    return [text.id for text in annotations.texts()]
-
-
-def _create(
-    root: zarr.Group, name: str, shape: tuple[int, ...], dtype: Any, dimensions: list[str]
-) -> zarr.Array[Any]:
-    step_bytes = math.prod(shape[1:]) * (np.dtype(dtype).itemsize or 32)
-    return root.create_array(
-        name,
-        shape=shape,
-        dtype=dtype,
-        chunks=(
-            max(1, min(shape[0], _CHUNK_BYTES // max(step_bytes, 1))),
-            *(n or 1 for n in shape[1:]),
-        ),
-        compressors=[Crc32cCodec()],
-        dimension_names=dimensions,
-        config={"write_empty_chunks": True},
-    )
-
-
-def _write_feature(
-    root: zarr.Group, name: str, feature: Feature, ids: list[str], coordinate: str
-) -> None:
-    """Rows of one shape are stacked. Others lie end to end, with their lengths beside them."""
-    lengths_N = feature.lengths(ids)
-    inner = tuple(size or 0 for size in feature.shape[1:])
-    is_ragged = not feature.shape[0]  # also if every row is empty
-    shape = (int(lengths_N.sum()), *inner) if is_ragged else (len(ids), int(lengths_N[0]), *inner)
-    axes = [f"{name}.axis{axis}" for axis in range(len(shape))]
-    array = _create(
-        root, name, shape, feature.dtype, axes if is_ragged else [coordinate, *axes[1:]]
-    )
-    array.attrs["ids"] = coordinate
-    if is_ragged:
-        array.attrs["lengths"] = lengths_name = f"{name}+lengths"
-        _create(root, lengths_name, (len(ids),), np.int64, [coordinate])[:] = lengths_N
-    ends_N = lengths_N.cumsum() if is_ragged else np.arange(1, len(ids) + 1)
-    with progress(name, shape[0], "rows") as advance:
-        for start in range(0, shape[0], array.chunks[0]):  # whole chunks, so that none is rewritten
-            stop = min(start + array.chunks[0], shape[0])
-            first, last = np.searchsorted(ends_N, [start, stop - 1], side="right")
-            values = feature.concatenated(ids[first : last + 1]).reshape(-1, *shape[1:])
-            skip = start - (ends_N[first - 1] if first else 0)
-            array[start:stop] = values[skip : skip + stop - start]
-            advance(stop - start)
+def text_digest(text: Text) -> str:
+    return digest_json([text.question, text.candidate])
 
 
 def read(path: Path, annotations: Annotations) -> Incoming:
     try:
         root = zarr.open_group(path, mode="r")
-        described: Any = root.attrs[_ATTRIBUTE]
-        stages = {name: _Stage.model_validate(stage) for name, stage in dict(described).items()}
+        described: Any = root.attrs[ATTRIBUTE]
+        stages = {
+            name: ExportedStage.model_validate(stage) for name, stage in dict(described).items()
+        }
         ids = {name: _read(path, _array(path, root, s.ids)).tolist() for name, s in stages.items()}
     except _UNREADABLE:
         raise UsageError(
             f"{path} is not a whole `reelcache export --layout zarr`. "
             "To bring in another store, use `reelcache copy`."
         ) from None
-    known = {"media": set(annotations.media), "text": set(_text_ids(annotations))}
+    takers: dict[str, list[list[str]]] = {}  # for each row of a stage, the ids that it is for
+    notes = []
+    for name, stage in stages.items():
+        if stage.reads == "media":
+            takers[name] = [[id] * (id in annotations.media) for id in ids[name]]
+        elif stage.texts:
+            digests = _read(path, _array(path, root, stage.texts)).tolist()
+            takers[name] = _by_text(ids[name], digests, annotations)
+        elif dataset_kind(annotations.kind).is_published or all(
+            map(_CONTENT_ID.fullmatch, ids[name])
+        ):
+            known = {text.id for text in annotations.texts()}
+            takers[name] = [[id] * (id in known) for id in ids[name]]
+        else:
+            notes.append(
+                f"{path.name} does not say which texts its {name} rows are of, so they are left "
+                f"out. Export it again, or run `reelcache extract --stages {name}`."
+            )
     plans = {
         name: StagePlan(
-            stage.reads,
-            {"imported": "zarr", "fingerprint": stage.fingerprint},
-            stage.info,
-            [id for id in ids[name] if id in known[stage.reads]],
+            stages[name].reads,
+            {"imported": "zarr", "fingerprint": stages[name].fingerprint},
+            stages[name].info,
+            [id for row in rows for id in row],
         )
-        for name, stage in stages.items()
+        for name, rows in takers.items()
+        if any(rows)
     }
-    if not any(plan.ids for plan in plans.values()):
+    if not plans:
         raise UsageError(f"None of the ids in {path} is in the source. Give its own annotations.")
 
     def arrivals() -> Iterator[Arrival]:
-        for name, stage in stages.items():
+        for name, plan in plans.items():
+            stage = stages[name]
             readers = [_rows(path, root, feature) for feature in stage.features.values()]
-            for id, *values in zip(ids[name], *readers, strict=True):
-                if id in known[stage.reads]:
-                    yield Arrival(
-                        name, id, _checked(dict(zip(stage.features, values, strict=True)))
-                    )
-            for id in known[stage.reads].intersection(stage.absent):
+            for row_ids, *values in zip(takers[name], *readers, strict=True):
+                row = dict(zip(stage.features, values, strict=True))
+                yield from (Arrival(name, id, _checked(row)) for id in row_ids)
+            for id in stage.absent.keys() - plan.ids:
                 yield Arrival(name, id, Absent(stage.absent[id]))
 
-    ignored = {id for name, s in stages.items() for id in ids[name] if id not in known[s.reads]}
-    return Incoming(path, {n: p for n, p in plans.items() if p.ids}, arrivals(), sorted(ignored))
+    ignored = {
+        id
+        for name, rows in takers.items()
+        for id, row in zip(ids[name], rows, strict=True)
+        if not row
+    }
+    return Incoming(path, plans, arrivals(), sorted(ignored), notes)
+
+
+def _by_text(ids: list[str], digests: list[str], annotations: Annotations) -> list[list[str]]:
+    """A text takes a row that was made from its very words: its own, or else the first such."""
+    own = {pair: row for row, pair in enumerate(zip(ids, digests, strict=True))}
+    first = {digest: row for (_, digest), row in reversed(own.items())}
+    takers: list[list[str]] = [[] for _ in ids]
+    for text in annotations.texts():
+        digest = text_digest(text)
+        if digest in first:
+            takers[own.get((text.id, digest), first[digest])].append(text.id)
+    return takers
 
 
 def _checked(row: Row) -> Row | Failure:
@@ -182,9 +144,18 @@ def _rows(path: Path, root: zarr.Group, name: str) -> Iterator[Array]:
         for chunk in chunks:
             yield from chunk
         return
-    waiting = np.empty((0, *array.shape[1:]), array.dtype)
-    for length in _read(path, _array(path, root, str(array.attrs["lengths"]))).tolist():
-        while len(waiting) < length:
-            waiting = np.concatenate([waiting, next(chunks)])
+    lengths = _read(path, _array(path, root, str(array.attrs["lengths"]))).tolist()
+    yield from regrouped(chunks, lengths, np.empty((0, *array.shape[1:]), array.dtype))
+
+
+def regrouped(pieces: Iterator[Array], lengths: Iterable[int], empty: Array) -> Iterator[Array]:
+    """The pieces laid end to end, and cut anew into these lengths."""
+    waiting = empty
+    for length in lengths:
+        gathered, count = [waiting], len(waiting)
+        while count < length:
+            gathered.append(next(pieces))
+            count += len(gathered[-1])
+        waiting = np.concatenate(gathered) if len(gathered) > 1 else waiting
         yield waiting[:length]
         waiting = waiting[length:]

@@ -6,9 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from reelcache.features.annotations import Kind, Question
 from reelcache.features.common.documents import plain_text, read_json, whole_number
 from reelcache.features.common.errors import Error, UsageError
+from reelcache.features.common.rows import Array
 from reelcache.features.datasets import dataset_kind
 from reelcache.features.datasets.interface import best, flattened
 
@@ -16,19 +19,17 @@ from reelcache.features.datasets.interface import best, flattened
 def write_predictions(
     kind: Kind,
     questions: Iterable[Question],
-    scores: Mapping[str, Sequence[float]],
+    scores: Mapping[str, Sequence[float] | Array],
     folder: Path,
     split: str,
     classes: Sequence[str] = (),
 ) -> list[Path]:
     """Write the scored questions in the order given, on which official scorers rely."""
     scored = [  # a batch may have padded the scores
-        (q, [float(score) for score in scores[q.id][: len(q.choices) or None]])
-        for q in questions
-        if q.id in scores
+        (q, np.asarray(scores[q.id][: len(q.choices) or None])) for q in questions if q.id in scores
     ]
     for question, values in scored:
-        if not all(map(math.isfinite, values)):
+        if not np.isfinite(values).all():
             raise Error(f"The scores of question {question.id} are not finite: {values}.")
     document = dataset_kind(kind).prediction_document(scored, classes)
     folder.mkdir(parents=True, exist_ok=True)

@@ -82,23 +82,33 @@ def _print_score(result: dict[str, Any], split: str) -> None:
 @app.command("import")
 def import_(
     source: Source,
-    files: Annotated[list[Path], typer.Argument(help="Feature files, or folders of them.")],
+    files: Annotated[
+        list[Path], typer.Argument(help="Feature files or their folders, or a table of captions.")
+    ],
     store: StoreOption,
     name: Annotated[str, typer.Option(help="The dataset's name in the store.")],
     tokenizer: Annotated[
         str, typer.Option(help="The tokenizer behind NExT-QA's text features, or none.")
     ] = "google-bert/bert-base-uncased",
     labels: Labels = None,
+    column: Columns = None,
     replace: Annotated[
         bool, typer.Option("--replace", help="Point the name's stages at these features.")
     ] = False,
     json: Json = False,
 ) -> None:
-    """Bring published feature files into a store, to train without the videos."""
+    """Bring published feature files or captions into a store."""
     from reelcache.pipelines.exchange import import_features
 
     result = import_features(
-        source, files, store, name, tokenizer=tokenizer, labels=labels, replace=replace
+        source,
+        files,
+        store,
+        name,
+        tokenizer=tokenizer,
+        labels=labels,
+        columns=_columns(column),
+        replace=replace,
     )
     if json:
         print_json(result)
@@ -117,11 +127,11 @@ def import_(
 def export(
     store: StoreArgument,
     dataset: DatasetOption,
-    layout: Annotated[str, typer.Option(help="nextqa, hcrn, causal-vidqa or zarr.")],
+    layout: Annotated[str, typer.Option(help="nextqa, hcrn, causal-vidqa, zarr or npy.")],
     out: Out,
     json: Json = False,
 ) -> None:
-    """Write a dataset as the papers' own code reads it, or as plain zarr arrays."""
+    """Write a dataset as the papers' own code reads it, or as plain zarr or .npy arrays."""
     from reelcache.pipelines.exchange import export_features
 
     result = export_features(store, dataset, layout, out)
@@ -140,6 +150,8 @@ def tune_text(
         str, typer.Option(help="A Hugging Face name or a local folder.")
     ] = "google-bert/bert-base-uncased",
     split: Annotated[str, typer.Option(help="The questions to learn from.")] = "train",
+    videos: Videos = None,
+    column: Columns = None,
     assignments: Assignments = None,
     json: Json = False,
 ) -> None:
@@ -148,7 +160,15 @@ def tune_text(
     from reelcache.pipelines.tuning import tune_text
 
     settings = parse_assignments(assignments or [])
-    result = tune_text(source, out, model=model, split=split, settings=settings)
+    result = tune_text(
+        source,
+        out,
+        model=model,
+        split=split,
+        videos=videos,
+        columns=_columns(column),
+        settings=settings,
+    )
     if json:
         print_json(result)
         return

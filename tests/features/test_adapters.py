@@ -36,7 +36,7 @@ def data(tmp_path_factory):
     return stored(tmp_path_factory.mktemp("store"), "choices", CHOICES)
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
 def test_a_data_loader_pads_ragged_rows_in_its_workers(data, start):
     from torch.utils.data import DataLoader
 
@@ -55,7 +55,7 @@ def test_a_data_loader_pads_ragged_rows_in_its_workers(data, start):
 
 def test_gaps_are_named_or_skipped_but_never_zeros(data):
     with pytest.raises(
-        UsageError, match=r"1 of 3 samples lack features: c has no audio \(silent\)"
+        UsageError, match=r"1 of 3 samples lack features:\n  1 without audio \(silent\): c"
     ):
         torch_dataset(data)
     assert [sample["id"] for sample in torch_dataset(data, skip_missing=True)] == ["q0", "q1"]
@@ -87,3 +87,19 @@ def test_a_dask_array_reads_only_what_is_asked_for(data, monkeypatch):
     assert dask_array(data, "audio").sum().compute() == 6
     with pytest.raises(UsageError, match="differ in length"):
         dask_array(data["text"])
+
+
+def test_rows_of_any_length_lie_end_to_end_in_a_dask_array(data, monkeypatch):
+    monkeypatch.setattr("reelcache.features.adapters._CHUNK_BYTES", 64)
+    text, array = data["text"], dask_array(data["text"], end_to_end=True)
+    assert array.shape == (28, 4) and array.numblocks[0] > 1
+    assert np.array_equal(array.compute(), text.concatenated(text.ids))
+
+
+def test_labels_index_the_training_classes(tmp_path):
+    rows = [("a", "train", "dog"), ("b", "train", "cat"), ("c", "val", "dog")]
+    labelled = [Question(id, split, "", (id,), label=label) for id, split, label in rows]
+    data = stored(tmp_path, "classification", labelled)
+    samples = torch_dataset(data, "motion", split="val")
+    assert (samples.classes, samples[0]["label"]) == (["cat", "dog"], 1)
+    assert [sample["label"] for sample in torch_dataset(data, "motion")] == [1, 0, 1]

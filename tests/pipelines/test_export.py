@@ -7,17 +7,19 @@ import pickle
 import h5py
 import numpy as np
 import pytest
+import xarray
 import zarr
 
 import reelcache
 from reelcache.features.annotations import Annotations, Media
 from reelcache.features.common.errors import Error, UsageError
+from reelcache.features.common.folders import new_folder
 from reelcache.features.common.rows import Absent
 from reelcache.features.datasets import read_questions, read_source
-from reelcache.features.exchange import zarr_arrays
+from reelcache.features.exchange import zarr_export
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.exchange import export_features, import_features
-from tests.features.published import touch, write_nextqa
+from tests.features.published import touch, write_nextqa, write_rows
 from tests.pipelines.feature_files import VIDEOS, causal_vidqa_files, noise, write_h5
 
 
@@ -136,7 +138,7 @@ def test_causal_vidqa_files_come_back_as_they_went_in(tmp_path):
 
 
 def test_zarr_layout_has_one_array_for_each_feature(data, source, tmp_path, monkeypatch):
-    monkeypatch.setattr(zarr_arrays, "_CHUNK_BYTES", 400)  # so that rows straddle chunks
+    monkeypatch.setattr(zarr_export, "_CHUNK_BYTES", 400)  # so that rows straddle chunks
     export(tmp_path, "zarr")
     root = zarr.open(tmp_path / "out", mode="r")
     assert root["ids"][:].tolist() == data.ids
@@ -200,3 +202,71 @@ def test_a_missing_stage_names_the_command_that_adds_it(tmp_path):
         pass
     with pytest.raises(UsageError, match="extract --stages appearance"):
         export(tmp_path, "nextqa")
+
+
+def test_zarr_text_rows_follow_their_words_into_an_edited_table(tmp_path):
+    header = ["qid", "video", "question", "a0", "a1", "answer", "split"]
+    rows = [["q", "a", "Why?", "yes", "no", 0, "val"], ["r", "b", "Who?", "he", "she", 0, "val"]]
+    table = write_rows(tmp_path / "q.csv", [header, *rows])
+    annotations = read_questions(table).annotations
+    with DatasetWriter(Store.create(tmp_path / "store"), "d", annotations) as writer:
+        writer.add_stage("text", {}, "text")
+        for n, text in enumerate(annotations.texts()):
+            writer.add("text", text.id, {"features": np.full((1, 1), n + 1, np.float16)})
+    export(tmp_path, "zarr")
+    opened = xarray.open_zarr(tmp_path / "out").sel(questions="r")
+    assert (opened["question"], opened["video"], opened["split"]) == ("Who?", "b", "val")
+    assert opened["choices"].values.tolist() == ["he", "she"]
+    rows[0][3:5], rows[1][4] = ["no", "yes"], "they"
+    import_features(write_rows(table, [header, *rows]), tmp_path / "out", tmp_path / "again", "d")
+    text = reelcache.open(tmp_path / "again").dataset("d")["text"]
+    assert {id: text[id].item() for id in text.ids} == {"q/0": 2, "q/1": 1, "r/0": 3}
+
+
+@pytest.fixture
+def labelled(tmp_path):
+    """Row n has n + 1 steps, as at a fixed rate."""
+    rows = [["../x/a.mp4", "dog", "train"], ["b.mp4", "cat", "train"], ["B.mov", "dog", "val"]]
+    table = write_rows(tmp_path / "labels.csv", [["video", "label", "split"], *rows])
+    annotations = read_questions(table).annotations
+    with DatasetWriter(Store.create(tmp_path / "store"), "d", annotations) as writer:
+        writer.add_stage("appearance", {})
+        writer.add_stage("audio", {"audio": 1})
+        for n, id in enumerate(annotations.media):
+            writer.add("appearance", id, {"features": np.full((n + 1, 2), n + 1, np.float16)})
+            writer.add("audio", id, {"features": np.full((2, 2), n + 1, np.float16)})
+
+
+def test_xarray_finds_labels_and_splits_beside_the_features(labelled, tmp_path):
+    export(tmp_path, "zarr")
+    opened = xarray.open_zarr(tmp_path / "out").load()
+    train = opened.isel(ids=opened["split"] == "train")
+    assert (train["label"].values.tolist(), train["answer"].values.tolist()) == (
+        ["dog", "cat"],
+        [1, 0],
+    )
+    assert train["audio"].values[:, 0, 0].tolist() == [1, 2]
+    assert opened["appearance"].values[:, 0].tolist() == [1, 2, 2, 3, 3, 3]
+
+
+def test_each_video_gets_an_npy_file_of_its_own_inside_the_folder(labelled, tmp_path):
+    export(tmp_path, "npy")
+    index = json.loads((tmp_path / "out" / "index.json").read_text())
+    rows = [np.load(tmp_path / "out" / "appearance" / name) for name in index["files"].values()]
+    assert [(row.dtype, len(row), row[0, 0]) for row in rows] == [
+        (np.float32, n, n) for n in (1, 2, 3)
+    ]
+    assert index["files"]["../x/a.mp4"] == "x/a.npy"
+    assert [row["label"] for row in index["questions"]] == ["dog", "cat", "dog"]
+
+
+def test_a_killed_export_is_cleared_and_a_running_one_is_not(labelled, tmp_path):
+    touch(tmp_path, "out/.unfinished/half.npy", "out/.unfinished.lock")
+    export(tmp_path, "npy")
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        "appearance",
+        "audio",
+        "index.json",
+    }
+    with new_folder(tmp_path / "busy"), pytest.raises(UsageError, match="Another command"):
+        export_features(tmp_path / "store", "d", "npy", tmp_path / "busy")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import reelcache
+from reelcache.features.captions import captions_from_row
 from reelcache.features.common.errors import NotFoundError, UsageError
 from reelcache.features.datasets import read_questions
 from reelcache.features.exchange.halves import to_half, to_single
@@ -104,14 +105,14 @@ def test_bert_features_get_their_tokens_and_spans_back(run, source, tmp_path):
     assert result["notes"] == []
 
 
-def test_a_sequence_of_another_length_keeps_its_features(run, source, tmp_path):
+def test_a_question_whose_lengths_differ_is_not_served_another_texts_rows(run, source, tmp_path):
     feat = bert_features(read_questions(source).annotations.split("val"))
     feat[0, 2, 7:9] = 1
     result, data = run(write_h5(tmp_path / "bert_ft_val.h5", feat=feat))
-    id = f"{VIDEOS[0]}_0/2"
-    assert len(data["text"][id]) == len(data["text.tokens"][id]) == 9
-    assert data["text.spans"][id].tolist() == [[1, 4], [5, 8]]
-    assert "1 of 30 sequences differ in length" in result["notes"][0]
+    assert [failure["id"] for failure in result["failures"]] == [
+        f"{VIDEOS[0]}_0/{n}" for n in range(5)
+    ]
+    assert len(data["text"]) == 25
 
 
 def test_bert_features_refuse_a_reordered_csv(run, source, tmp_path):
@@ -121,10 +122,13 @@ def test_bert_features_refuse_a_reordered_csv(run, source, tmp_path):
         run(write_h5(tmp_path / "bert_ft_val.h5", feat=feat))
 
 
-def test_another_tokenizers_features_have_no_spans(run, tmp_path):
-    result, data = run(write_h5(tmp_path / "bert_ft_val.h5", feat=noise(6, 5, 37, 4)))
+def test_lengths_that_fit_no_text_are_taken_only_without_a_tokenizer(run, tmp_path):
+    file = write_h5(tmp_path / "bert_ft_val.h5", feat=noise(6, 5, 37, 4))
+    with pytest.raises(UsageError, match="--tokenizer none"):
+        run(file)
+    result, data = run(file, tokenizer="none")
     assert data.arrays("text") == ["features"]
-    assert "--tokenizer" in result["notes"][0]
+    assert "cannot be checked" in result["notes"][0]
 
 
 @pytest.mark.hub
@@ -239,3 +243,35 @@ def test_the_fast_casts_are_numpys_bit_for_bit():
     with np.errstate(over="ignore"):
         assert to_half(values).tobytes() == values.astype(np.float16).tobytes()
     assert values.dtype == np.float32
+
+
+def captions_of(data, id):
+    return captions_from_row(data.rows("captions").read(data.keys("captions")[id]))
+
+
+def test_captions_join_by_video_and_a_corrected_table_replaces_them(run, tmp_path):
+    rows = [["video", "text", "start", "end", "notes"], [VIDEOS[0], "Zoë sits", "0:04", "", ""]]
+    rows += [[f"0001/{VIDEOS[0]}.mp4", "a boy runs", "0", "4", ""], ["5", "other", "", "", ""]]
+    table = write_rows(tmp_path / "captions.csv", rows)
+    result, data = run(table, columns={"caption": "text"})
+    assert captions_of(data, VIDEOS[0]) == [("a boy runs", 0, 4), ("Zoë sits", 4, None)]
+    assert result["stages"]["captions"].items() >= {"imported": 1, "absent": 2}.items()
+    assert "not used: notes" in result["notes"][0] and "1 ids are not" in result["notes"][1]
+    _, data = run(write_rows(table, [["video", "caption"], [VIDEOS[1], "a dog"]]))
+    assert (data["captions"].ids, captions_of(data, VIDEOS[1])[0].text) == ([VIDEOS[1]], "a dog")
+
+
+def test_a_segment_takes_the_captions_that_overlap_it_and_no_other_folders(run, tmp_path):
+    segments = [
+        ["video", "start", "end"],
+        ["a/1.mp4", 0, 5],
+        ["a/1.mp4", 5, 9],
+        ["b/2.mp4", "", ""],
+    ]
+    rows = [["video", "caption", "start", "end"], ["1", "early", 1, 5], ["a/1.mp4", "all", "", ""]]
+    table = write_rows(tmp_path / "c.csv", [*rows, ["c/2.mp4", "another's", "", ""]])
+    _, data = run(table, source=write_rows(tmp_path / "segments.csv", segments))
+    assert {id: [c.text for c in captions_of(data, id)] for id in data["captions"].ids} == {
+        "a/1.mp4#t=0,5": ["all", "early"],
+        "a/1.mp4#t=5,9": ["all"],
+    }

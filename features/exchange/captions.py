@@ -1,0 +1,84 @@
+"""Reads tables of captions: `video`, `caption`, and optionally `start` and `end`."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from reelcache.features.annotations import Annotations, Media
+from reelcache.features.captions import STAGE, Caption, captions_to_row
+from reelcache.features.common.documents import loose
+from reelcache.features.common.errors import UsageError, some
+from reelcache.features.common.rows import Absent
+from reelcache.features.datasets.files import without_extension
+from reelcache.features.exchange.incoming import Arrival, Incoming, StagePlan, stem
+from reelcache.features.tasks.table import Table
+
+
+def read(tables: Sequence[Table], annotations: Annotations) -> Incoming:
+    """Together the tables are the whole stage: a video that they leave out has no captions."""
+    files = _Files(annotations)
+    by_file: dict[str, list[Caption]] = defaultdict(list)
+    ignored, notes = {}, []
+    for table in tables:
+        if "caption" not in table.columns:
+            raise UsageError(
+                f"{table.path} has no caption column (it has {some(table.header, 12)}). "
+                "Name it with --column caption=HEADING."
+            )
+        for record in table.records:
+            name, span = table.video(record), table.span(record)
+            matches = files.named(name)
+            if len(matches) > 1:
+                raise table.error(record, f"{name} could be any of {some(sorted(matches))}.")
+            if not matches:
+                ignored[name] = None
+            elif record.cells["caption"]:
+                by_file[min(matches)].append(Caption(record.cells["caption"], *span))
+        if unused := table.unused(*table.columns.keys() - {"video", "caption", "start", "end"}):
+            notes.append(f"{table.path.name}: these columns are not used: {some(unused, 20)}.")
+    if not by_file:
+        raise UsageError(
+            f"{tables[0].path} has no caption for any video of the source "
+            f"({some(annotations.media, 3)}). It names {some(ignored, 3) or 'only empty ones'}."
+        )
+
+    def arrivals() -> Iterator[Arrival]:
+        for id, item in annotations.media.items():
+            captions = [c for c in by_file.get(_file(item), ()) if _overlap(c, item)]
+            yield Arrival(
+                STAGE, id, captions_to_row(captions) if captions else Absent("it has none")
+            )
+
+    ids = [id for id, item in annotations.media.items() if _file(item) in by_file]
+    plan = StagePlan("media", {"imported": "captions"}, {}, ids)
+    return Incoming(tables[0].path, {STAGE: plan}, arrivals(), list(ignored), notes)
+
+
+def _file(item: Media) -> str:
+    """The boxes and segments of one file share its captions."""
+    return item.path or item.id
+
+
+def _overlap(caption: Caption, item: Media) -> bool:
+    starts, ends = (caption.start or 0, item.start or 0), (caption.end, item.end)
+    return max(starts) < min(math.inf if end is None else end for end in ends)
+
+
+class _Files:
+    """Finds a file by its path or an item's id, or by less where one side has left that out."""
+
+    def __init__(self, annotations: Annotations) -> None:
+        self._exact: dict[str, set[str]] = defaultdict(set)
+        self._loose: dict[str, set[str]] = defaultdict(set)
+        for id, item in annotations.media.items():
+            file = _file(item)
+            for name in (id, file):
+                self._exact[name].add(file)
+            for name in (file, without_extension(file), file.rpartition("/")[2], stem(file)):
+                self._loose[loose(name)].add(file)
+
+    def named(self, name: str) -> set[str]:
+        """`b/1.mp4` is never taken for `a/1.mp4`, only for a source that says `b/1` or `1`."""
+        shorter = (self._exact.get(short) for short in (without_extension(name), stem(name)))
+        found = self._exact.get(name) or self._loose.get(loose(name))
+        return found or next(filter(None, shorter), set())
