@@ -10,14 +10,15 @@ from reelcache.features.annotations import Box, Media, MediaFiles, Question
 from reelcache.features.common.errors import MediaError, UsageError, some, unknown
 from reelcache.features.common.progress import notify
 from reelcache.features.common.rows import Absent, Failure, Row
+from reelcache.features.corrections import check_rows
 from reelcache.features.datasets import task_of
 from reelcache.features.datasets.boxes import fit_boxes, parse_box
 from reelcache.features.store import StageRecord
 from reelcache.features.store.commits import changed_settings
-from reelcache.pipelines.cluster.devices import local_devices
 from reelcache.pipelines.extraction.plan import recorded_revisions, stage_records
 from reelcache.pipelines.pages import write_answer
 from reelcache.pipelines.pages.rendering import page_path
+from reelcache.train.loop.machine import find_device
 from reelcache.train.registry import trusted_files
 from reelcache.train.runs.folder import Run
 from reelcache.train.runs.inference import predict
@@ -38,7 +39,7 @@ def ask(
 ) -> dict[str, Any]:
     """Answer with a trained run. `out` is an HTML page that shows how.
 
-    `settings` says where the extractors' weights lie now. They must be those of the training data.
+    `settings` may name the `device`, and where the extractors' weights lie if they have moved.
     """
     opened, page = Run.open(run), page_path(out) if out else None
     paths = [Path(path) for path in (video, video2) if path is not None]
@@ -51,16 +52,20 @@ def ask(
     _check(opened, asked, videos, box2)
     items = _media_items(videos, [box, box2])
     names = opened.stages if page else opened.scoring_stages
-    stages = _rebuild_stages(opened, list(names), settings or {}, code)
-    rows = _extract(stages, items, asked)
+    settings = dict(settings or {})
+    device = str(find_device(settings.pop("device", "auto")))
+    rows = _extract(rebuild_stages(opened, list(names), settings, code), items, asked, device)
     prediction = predict(opened, asked, rows, code)
     if page:
         boxes = {item.id: item.box for item in items}
         write_answer(page, opened, asked, prediction, videos, rows, boxes)
     best = max(range(len(prediction["scores"])), key=prediction["scores"].__getitem__)
-    warnings = opened.result["warnings"] if opened.is_finished else ["The run is unfinished."]
     answer = prediction["choices"][best]
-    return {"answer": answer, "prediction": best, **prediction, "warnings": warnings}
+    return {"answer": answer, "prediction": best, **prediction, "warnings": run_warnings(opened)}
+
+
+def run_warnings(run: Run) -> list[str]:
+    return list(run.result["warnings"]) if run.is_finished else ["The run is unfinished."]
 
 
 def _check(run: Run, asked: Question, videos: Mapping[str, Path], box2: object) -> None:
@@ -70,6 +75,15 @@ def _check(run: Run, asked: Question, videos: Mapping[str, Path], box2: object) 
     if task_of(run.kind).videos == 2:
         if asked.choices:
             raise UsageError(f"{run.model} chooses between two videos, so it takes no --choice.")
+    elif run.record.classes:
+        if asked.choices or len(videos) > 1:
+            raise UsageError(f"{run.model} takes one video and no --choice: it knows its answers.")
+        if bool(asked.text) != task_of(run.kind).has_text:
+            raise UsageError(
+                "This run labels a video, and takes no --question."
+                if asked.text
+                else "Give the question with --question."
+            )
     elif len(videos) > 1 or len(asked.choices) < 2 or not all(asked.choices):
         raise UsageError(f"{run.model} takes one video and at least two --choice options.")
     if box2 and len(videos) < 2:
@@ -95,11 +109,12 @@ def _media_items(videos: Mapping[str, Path], boxes: Sequence[str | Box | None]) 
     return [MediaItem(id, MediaFiles(path), {}, fitted[id].box) for id, path in videos.items()]
 
 
-def _rebuild_stages(
+def rebuild_stages(
     run: Run, names: Sequence[str], settings: Mapping[str, Any], code: Sequence[str | Path]
 ) -> dict[str, Stage]:
     """The stages that made the run's features. Equal fingerprints prove that they are the same."""
     known = run.stages | run.record.upstream
+    check_rows(run.dataset, known, names)
     records: dict[str, StageRecord] = {}
     pending = list(names)
     while pending:
@@ -140,14 +155,14 @@ def _trusted_spec(record: StageRecord, code: Sequence[str | Path]) -> dict[str, 
 
 
 def _extract(
-    stages: Mapping[str, Stage], items: Sequence[MediaItem], asked: Question
+    stages: Mapping[str, Stage], items: Sequence[MediaItem], asked: Question, device: str
 ) -> dict[str, dict[str, Row | Absent | Failure]]:
     jobs = []
     for per, group in (("media", items), ("text", asked.texts)):
         if wanted := frozenset(name for name, stage in stages.items() if stage.per == per):
             jobs += [Job(item, wanted) for item in group]
     rows: dict[str, dict[str, Row | Absent | Failure]] = {name: {} for name in stages}
-    with Engine(stages, local_devices(None)[0], decoders=len(items)) as engine:
+    with Engine(stages, device, decoders=len(items)) as engine:
         for item, stage, result in engine.run(jobs):
             if isinstance(result, Failure):
                 raise MediaError(f"Cannot compute {stage} of {item.id}: {result.reason}")

@@ -11,6 +11,7 @@ import torch
 from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.progress import notify
+from reelcache.features.corrections import check_rows
 from reelcache.features.datasets import task_of
 from reelcache.features.gaps import Gaps
 from reelcache.features.store import Store
@@ -76,7 +77,8 @@ class Experiment:
         self._reading = read = self._settled_reading()
         read.check(model, data, store.location)
         cautions.refuse_tuned_split(read.stages, data.annotations, report_split)
-        self.warnings = self._model.warnings(read.shown)
+        self.warnings = check_rows(data.name, data.stages, read.stages)
+        self.warnings += self._model.warnings(read.shown)
         self._dropped: dict[str, int] = {}
         self._missing: Gaps = {}
         self._questions = self._complete(questions, report_split)
@@ -92,7 +94,8 @@ class Experiment:
         self._train = Batches(
             self._splits.train, read.inputs, data, read.index, self._device, classes=classes
         )
-        self._build(self.settings.seed)  # a backbone may refuse these shapes
+        with on_device(torch.device("cpu")):
+            self._build(self.settings.seed)  # a backbone may refuse these shapes
 
     @property
     def settings(self) -> TrainSettings:
@@ -130,7 +133,7 @@ class Experiment:
             return self._build(settings.seed).to(self._device)
 
         self._data.protect(run.folder)
-        with on_device(self._device):
+        with on_device(self._device, self._train.describe_longest()):
             if len(run.history) == settings.epochs:
                 network = build()
             elif isinstance(self._model, Probe):

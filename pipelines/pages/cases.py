@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from reelcache.extract.media.pool import DecoderPool
+from reelcache.extract.media.requests import Span
 from reelcache.features.annotations import Box, Question
 from reelcache.features.common.rows import Absent, Failure, Row
 from reelcache.pipelines.pages.rendering import page_path, write_page
@@ -27,6 +28,7 @@ class Clip(NamedTuple):
     file: Path | Absent
     rows: Mapping[str, Row]
     box: Box | None = None
+    span: Span | None = None
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,13 @@ def make_case(
         effects or {"score": list(scores)},
         explanation.get("objects", ()),
         [
-            Strip(pool, id, clips[id].file, _stills(clips[id], explanation, count))
+            Strip(
+                pool,
+                id,
+                clips[id].file,
+                _stills(clips[id], explanation, count),
+                span=clips[id].span,
+            )
             for id in question.media
         ],
     )

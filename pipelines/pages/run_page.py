@@ -14,6 +14,7 @@ from reelcache.pipelines.pages.charts import line_chart
 from reelcache.pipelines.pages.locating import VideoFolder
 from reelcache.pipelines.pages.rendering import page_path, well_formed, write_page
 from reelcache.pipelines.pages.stills import stored_rows
+from reelcache.pipelines.pages.strips import span_of
 from reelcache.train.runs.folder import Epoch, Run
 from reelcache.train.runs.scored import Scored, paired_gain
 
@@ -71,8 +72,8 @@ class _Clips:
     def __getitem__(self, id: str) -> Clip:
         if self._folder is None:
             return Clip(Absent("the run's store is not at hand; name it with --store"), {})
-        media = self._data.annotations.media.get(id)
-        return Clip(self._folder.find(id), stored_rows(self._data, id), media and media.box)
+        media = self._data.annotations.media[id]
+        return Clip(self._folder.find(id), stored_rows(self._data, id), media.box, span_of(media))
 
 
 def _write_report(

@@ -7,6 +7,7 @@ from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Absent
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.train.data.batches import Batches
+from reelcache.train.data.reading import resampled
 from reelcache.train.interface import Input
 from reelcache.train.loop import machine
 
@@ -98,3 +99,17 @@ def test_the_budget_respects_a_container_cap(monkeypatch):
     assert machine.feature_budget(cpu, None) > 0
     monkeypatch.setattr(machine, "_cgroup_caps", lambda: [1])
     assert machine.feature_budget(cpu, None) == 0
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [([0.0, 3, 6], [1, 5]), ([4.0], [4, 4]), ([1.0, 3, 5, 9], [2, 7]), ([7, 8, 9, 10], [8, 10])],
+)
+def test_resampling_takes_the_mean_of_equal_spans(row, expected):
+    assert resampled(np.array(row)[:, None], 2)[:, 0] == pytest.approx(expected)
+
+
+def test_an_input_may_be_made_from_the_annotations_alone():
+    inputs = {"letters": Input((), "text", lambda text: np.ones(len(text.candidate), int), True)}
+    [batch] = Batches(QUESTIONS, inputs, {}, {}, torch.device("cpu")).in_order(3)
+    assert batch["letters"].sum(-1).tolist() == [[1, 2, 1], [3, 1, 4], [2, 1, 2]]

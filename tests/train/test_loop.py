@@ -16,7 +16,7 @@ from reelcache.features.common.errors import UsageError
 from reelcache.pipelines.training import evaluate
 from reelcache.train.data.splits import check_roles, make_splits
 from reelcache.train.loop.fitting import NonFiniteError
-from reelcache.train.loop.schedule import epoch_batches, learning_rate
+from reelcache.train.loop.schedule import epoch_batches, learning_rate, rate_shares
 from reelcache.train.pacs.networks import Cfpacr
 from reelcache.train.runs.folder import Run
 from reelcache.train.settings import TrainSettings
@@ -186,3 +186,18 @@ def test_the_reported_split_has_no_other_role(sizes, settings, reported):
 def test_roles_that_cannot_be_filled(sizes, settings, message):
     with pytest.raises(UsageError, match=message):
         check_roles(rows(**sizes), TrainSettings(**settings))
+
+
+def test_the_rate_rises_and_then_falls_across_epochs():
+    settings = TrainSettings(epochs=2, warmup=0.25, anneal=True)
+    shares = np.concatenate([rate_shares(settings, epoch, 4) for epoch in range(2)])
+    assert shares == pytest.approx([1 / 2, 1, 6 / 7, 5 / 7, 4 / 7, 3 / 7, 2 / 7, 1 / 7])
+    assert rate_shares(TrainSettings(), 3, 2).tolist() == [1, 1]
+
+
+def test_batches_of_like_lengths_still_hold_every_row():
+    lengths = np.arange(400) % 4
+    batches = epoch_batches(400, 10, np.random.default_rng(0), None, lengths)
+    assert sorted(np.concatenate(batches)) == list(range(400))
+    firsts = [lengths[batch[0]] for batch in batches]
+    assert all(len(set(lengths[batch])) == 1 for batch in batches) and firsts != sorted(firsts)

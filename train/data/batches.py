@@ -76,6 +76,15 @@ class Batches:
     def streamed(self) -> list[str]:
         return [name for name in self._columns if name not in self._tables]
 
+    def describe_longest(self) -> str:
+        """A batch is padded to its longest row, so one row can be what exhausts the memory."""
+        return "".join(
+            f"The {name} of {self.questions[longest_N.argmax()].id} is {longest_N.max():,} long, "
+            f"where {np.median(longest_N):,.0f} is usual: shorten it. "
+            for name, longest_N in self._longest_N.items()
+            if longest_N.max() > 10 * max(1, np.median(longest_N))
+        )
+
     def keep_on_device(self, budget: float) -> float:
         """Load the inputs that fit in `budget` bytes, smallest first. Returns what is left."""
         for name, column in sorted(self._columns.items(), key=lambda entry: entry[1].nbytes):

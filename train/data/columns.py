@@ -11,6 +11,7 @@ from reelcache.features.common.rows import Absent, Array, Failure, Row
 from reelcache.train.interface import Input, Stages
 
 _BLOCK_BYTES = 16 * 2**20  # of stored rows read at once
+_MADE_AT_ONCE = 64  # stored rows, which may be far larger than what is made of them
 
 
 class Stored(Protocol):
@@ -84,7 +85,9 @@ class Column:
             self._absent = self._lengths(0, self._first_ids) == 0
         self._made: list[Array] | None = None
         if spec.resized or not spec.arrays:
-            self._made = self._rows(np.arange(len(own_ids)))
+            starts = range(_MADE_AT_ONCE, len(own_ids), _MADE_AT_ONCE)
+            blocks = np.split(np.arange(len(own_ids)), starts)
+            self._made = [row for block in blocks for row in self._rows(block)]
         # How many entries of `shape` each row takes.
         self.lengths = np.ones(len(own_ids), np.int64)
         if spec.ragged:

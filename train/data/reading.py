@@ -148,7 +148,10 @@ def _fixed_length(spec: Input, stages: Stages, clips: int) -> Input:
         return spec
 
     def convert(item: object, *rows: Array) -> Array:
-        fixed = [resampled(row, clips) if v else row for row, v in zip(rows, varies, strict=True)]
+        fixed = [
+            resampled(row, clips) if v and row.ndim > 1 else row
+            for row, v in zip(rows, varies, strict=True)
+        ]
         return spec.convert(item, *fixed) if spec.convert else fixed[0]
 
     return replace(spec, convert=convert)

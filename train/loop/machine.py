@@ -23,8 +23,8 @@ def find_device(name: str) -> torch.device:
 
 
 @contextmanager
-def on_device(device: torch.device) -> Iterator[None]:
-    """Makes `device` the one that streams and graphs belong to."""
+def on_device(device: torch.device, hint: str = "") -> Iterator[None]:
+    """Makes `device` the one that streams and graphs belong to, and words a lack of memory."""
     try:
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             yield
@@ -32,8 +32,8 @@ def on_device(device: torch.device) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise Error(
-            f"{device} ran out of memory. Use another device, or train with --set memory_gb=0, "
-            "which resumes, or into a new --out with a smaller batch_size."
+            f"{device} ran out of memory. {hint}Use another device, or train with --set "
+            "memory_gb=0, which resumes, or into a new --out with a smaller batch_size."
         ) from None
 
 

@@ -84,6 +84,3 @@ class Stepper:
         if phase not in self._sums:
             self._sums[phase] = names, torch.zeros_like(losses)
         self._sums[phase][1].add_(losses.detach())
-
-
-make_stepper = Stepper

@@ -6,7 +6,10 @@ from typing import Any
 from reelcache.features.annotations import Annotations, Kind, Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
+from reelcache.features.datasets import dataset_kind
 from reelcache.train.interface import Family, Input, Model, Network, Shapes, Stages
+from reelcache.train.lm.scorer import PairLM
+from reelcache.train.loop.schedule import sized_schedule
 from reelcache.train.pacs import analysis, tasks
 from reelcache.train.pacs.clip import AudioClip, Clip
 from reelcache.train.pacs.late_fusion import LateFusion
@@ -68,7 +71,8 @@ class PacsModel(_OnPairs):
 
     settings: PacsSettings
 
-    def __init__(self, scorers: Sequence[type[Scorer]], settings: PacsSettings) -> None:
+    def __init__(self, scorers: Sequence[type[Scorer]], settings: PacsSettings, kind: Kind) -> None:
+        self._is_published = dataset_kind(kind).is_published
         self.settings = settings
         self._scorers = scorers
 
@@ -85,6 +89,15 @@ class PacsModel(_OnPairs):
         if isinstance(self.settings, CfpacrSettings):
             return Cfpacr(branches[0], branches[1], self._classes, self.settings)
         return Alone(branches[0])
+
+    def derived_settings(self, training: Sequence[Question], stages: Stages) -> dict[str, Any]:
+        derived, backbone = {}, self._scorers[-1]
+        if not self._is_published:
+            own = {} if backbone in FAMILY.backbones.values() else backbone.defaults
+            derived = {**sized_schedule(len(training)), "lr": 1e-3, **own}
+        for scorer in self._scorers:
+            derived |= scorer.derived_settings(self.settings, len(training))
+        return derived
 
     def sampling_weights(self, questions: Sequence[Question], data: Annotations) -> Array | None:
         power = self.settings.rebalance
@@ -134,15 +147,22 @@ class PacsModel(_OnPairs):
         return inputs, wiring
 
 
+def _with_own(base: type[PacsSettings], scorers: Sequence[type[Scorer]]) -> type[PacsSettings]:
+    mixins = dict.fromkeys(scorer.settings_mixin for scorer in scorers if scorer.settings_mixin)
+    return type(base.__name__, (base, *mixins), {}) if mixins else base
+
+
 def _create(
     method: str | None, scorers: Sequence[type[Scorer]], values: Mapping[str, Any], kind: Kind
 ) -> PacsModel:
     if len(scorers) > (2 if method else 1):
         raise UsageError("MODEL is BACKBONE, cfpacr+BACKBONE or cfpacr+VISUAL+AUDIOVISUAL.")
     if method is None:
-        settings = PacsSettings.parse({**scorers[0].defaults, **values}, "training")
+        settings = _with_own(PacsSettings, scorers).parse(
+            {**scorers[0].defaults, **values}, "training"
+        )
     else:
-        settings = CfpacrSettings.parse(values, "cfpacr")
+        settings = _with_own(CfpacrSettings, scorers).parse(values, "cfpacr")
         scorers = [scorers[0], scorers[-1]]
         if not scorers[1].hears or "audio" not in settings.inputs:
             raise UsageError(
@@ -153,7 +173,7 @@ def _create(
         raise UsageError("head=paper is a setting of late-fusion.")
     if issubclass(scorers[0], AudioClip) and not {"question", "image"} <= set(settings.inputs):
         raise UsageError("clip and audioclip compare a question with an image; inputs needs both.")
-    return PacsModel(scorers, settings)
+    return PacsModel(scorers, settings, kind)
 
 
 FAMILY = Family(
@@ -163,6 +183,7 @@ FAMILY = Family(
         "clip": Clip,
         "audioclip": AudioClip,
         "token-transformer": TokenTransformer,
+        "lm": PairLM,
     },
     backbone_type=Scorer,
     create=_create,

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
+from reelcache.features.common.settings import Settings
 from reelcache.train.interface import Batch, Input, Shapes, Stages
 from reelcache.train.pacs.settings import Modality, PacsSettings
 
@@ -36,6 +37,12 @@ class Scorer(nn.Module, ABC):
     hears: ClassVar[bool] = True  # whether it can use audio at all
     capturable: ClassVar[bool] = False  # as `Network.capturable`
     defaults: ClassVar[Mapping[str, object]] = {}  # settings, when it trains alone
+    settings_mixin: ClassVar[type[Settings] | None] = None  # further settings of its own
+
+    @classmethod
+    def derived_settings(cls, settings: Any, questions: int) -> dict[str, Any]:
+        """Defaults that follow the number of training questions, also behind CF-PACR."""
+        return {}
 
     @classmethod
     @abstractmethod
@@ -123,6 +130,8 @@ class Standardise(nn.Module):
         if (lengths := batch.get(f"{self.names[0]}.lengths")) is not None:
             values = values[~padding_mask(values, lengths)]
         values_ND = values.flatten(0, -2)
+        if not len(values_ND):  # a batch of silent videos
+            return
         mean_D = values_ND.mean(0)
         self._moments.append((len(values_ND), mean_D, (values_ND - mean_D).square().mean(0)))
 

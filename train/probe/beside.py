@@ -7,6 +7,7 @@ import torch
 from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.progress import notify
+from reelcache.features.corrections import check_rows
 from reelcache.features.store import Dataset
 from reelcache.train.data.batches import Batches
 from reelcache.train.data.reading import Reading
@@ -35,6 +36,7 @@ def probe_predictions(
     assert isinstance(probe, Probe)
     try:
         reading = Reading.of(probe, data)
+        check_rows(data.name, data.stages, reading.stages)
         inputs = {
             name: spec
             for name, spec in reading.inputs.items()

@@ -9,6 +9,7 @@ import torch
 from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.rows import Absent, Failure, Row
+from reelcache.features.corrections import check_rows
 from reelcache.features.datasets import task_of
 from reelcache.features.gaps import describe_gaps, ids_read
 from reelcache.features.store import Dataset
@@ -67,6 +68,10 @@ def evaluate_run(
     cautions.refuse_tuned_split(run.stages, annotations, split)
     warnings = cautions.feature_warnings(run.stages, annotations, settings, split)
     warnings += model.warnings(read.shown)
+    try:
+        warnings += check_rows(run.dataset, run.stages | run.record.upstream, run.stages)
+    except UsageError as error:
+        warnings.append(f"{error} Then train anew.")
     if split in (settings.train_split, settings.select_split):
         role = "TRAINED" if split == settings.train_split else "CHOSE ITS EPOCH"
         warnings.append(f"The run {role} on {split}, so this accuracy is not a final one.")

@@ -14,7 +14,7 @@ from reelcache.features.common.rows import Array
 from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
 from reelcache.features.tasks.predictions import write_predictions
 
-_MOST_KEPT, _BEST_KEPT = 100, 10  # of over a hundred scores, a file keeps the ten best
+MOST_KEPT, BEST_KEPT = 100, 10  # of over a hundred scores, a file keeps the ten best
 
 
 def candidate_count(question: Question) -> int:
@@ -120,12 +120,12 @@ class Scored:
 
 def _packed(values_NK: Array) -> Any:
     """The others get one value, which leaves the best their probabilities."""
-    if values_NK.shape[1] <= _MOST_KEPT:
+    if values_NK.shape[1] <= MOST_KEPT:
         return values_NK.tolist()
     rows = []
     for values_K in values_NK:
         order_K = np.argsort(-values_K, kind="stable")
-        best, others = order_K[:_BEST_KEPT], values_K[order_K[_BEST_KEPT:]]
+        best, others = order_K[:BEST_KEPT], values_K[order_K[BEST_KEPT:]]
         rest = others[0] + np.log(np.exp(others - others[0]).mean())
         rows.append({"at": best.tolist(), "values": values_K[best].tolist(), "rest": float(rest)})
     return rows

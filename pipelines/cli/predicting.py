@@ -1,0 +1,72 @@
+"""The commands ask and predict."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reelcache.pipelines.cli.output import (
+    Assignments,
+    Json,
+    Names,
+    print_json,
+    print_table,
+    say,
+)
+
+app = typer.Typer()
+
+_MOST_CHOICES = 20  # that are printed
+
+RunArgument = Annotated[Path, typer.Argument(help="A folder that `train` made.")]
+Code = Annotated[
+    list[Path] | None, typer.Option(help="A Python file that the run names, and that you trust.")
+]
+
+
+@app.command()
+def ask(
+    run: RunArgument,
+    video: Path,
+    video2: Annotated[Path | None, typer.Argument(help="The second object of a pair.")] = None,
+    question: Annotated[str, typer.Option(help="What to ask.")] = "",
+    choice: Annotated[Names, typer.Option(help="A candidate answer. Give two or more.")] = None,
+    box: Annotated[
+        str | None,
+        typer.Option(metavar="X0,Y0,X1,Y1", help="The object, as fractions of the frame."),
+    ] = None,
+    box2: Annotated[str | None, typer.Option(help="The same for the second video.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Also draw the answer, as HTML.")] = None,
+    assignments: Assignments = None,
+    code: Code = None,
+    json: Json = False,
+) -> None:
+    """Answer a question on new videos, through the preprocessing that the run was trained on."""
+    from reelcache.features.common.settings import parse_assignments
+    from reelcache.pipelines.asking import ask
+
+    result = ask(
+        run,
+        video,
+        video2,
+        question=question,
+        choices=choice or (),
+        box=box,
+        box2=box2,
+        out=out,
+        settings=parse_assignments(assignments or ()),
+        code=code or (),
+    )
+    if json:
+        print_json(result)
+        return
+    rows = list(zip(result["choices"], result["probabilities"], result["scores"], strict=True))
+    if len(rows) > _MOST_CHOICES:
+        rows = sorted(rows, key=lambda row: -row[2])[:_MOST_CHOICES]
+    cells = [(name, f"{share:.3f}", f"{score:.3f}") for name, share, score in rows]
+    print_table(["choice", "probability", "score"], cells)
+    say(f"Answer: {result['answer']}")
+    for warning in result["warnings"]:
+        say(f"WARNING: {warning}")
+    if out:
+        say(f"Wrote {out}.")
