@@ -11,6 +11,7 @@ import numpy as np
 import soxr
 
 from reelcache.extract.media.container import ffmpeg_errors, naming
+from reelcache.extract.media.readers.opening import may_have_sound
 from reelcache.extract.media.requests import Sound, SoundRequest, Span
 from reelcache.extract.media.samples import MonoStream
 from reelcache.extract.media.spans import bounds, check_inside, describe
@@ -45,9 +46,8 @@ class Soundtrack:
         rates = {request.rate for request in requests}
         self._spools = {rate: SpooledTemporaryFile(_IN_MEMORY) for rate in rates}  # noqa: SIM115
         self._start = 0.0  # of the first sample, in seconds
-        self._file_end = 0.0
+        self._file_end: float | None = None  # if the container vouches for what was decoded
         self._error: MediaError | None = None  # what ended decoding early
-        self._whole = False  # whether the container vouches for what was decoded until then
         if requests:
             try:
                 with ffmpeg_errors():
@@ -73,6 +73,8 @@ class Soundtrack:
             yield Sound(windows, self._start + piece_W2 / request.rate, request.rate)
 
     def _read(self, path: Path, until: float) -> None:
+        if not may_have_sound(path):
+            raise NoStreamError("has no audio stream")
         survey = Survey(path, "audio")
         with survey.container, closing(survey.read()) as packets:
             try:
@@ -80,8 +82,7 @@ class Soundtrack:
             except MediaError as error:
                 self._error = error
             deque(packets, maxlen=0)
-        if survey.whole:
-            self._whole, self._file_end = True, survey.packets.file_end
+        self._file_end = survey.file_end
 
     def _decode(self, stream: MonoStream, until: float) -> None:
         for native, blocks in groupby(stream.blocks(), key=lambda block: block[0]):
@@ -105,11 +106,11 @@ class Soundtrack:
     def _extent(self, span: Span | None, rate: int) -> tuple[int, int]:
         """The span's first sample, and the one past its last."""
         (start, end), count = bounds(span), self._count(rate)
-        if self._error and not (self._whole and end < self._reached(rate)):
+        if self._error and (self._file_end is None or end >= self._reached(rate)):
             raise self._error.with_traceback(None)
         if count == 0:
             raise NoStreamError("has an audio stream without samples")
-        check_inside(span, max(self._file_end, self._reached(rate)))
+        check_inside(span, max(self._file_end or 0, self._reached(rate)))
         first, stop = (round(min(max((t - self._start) * rate, 0), count)) for t in (start, end))
         if first == stop:
             raise NoStreamError(f"has no sound in {describe(span)}")

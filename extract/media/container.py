@@ -1,38 +1,55 @@
 """Opens a media file safely, chooses its streams and states the limits on what is read."""
 
 import os
+import re
 import stat
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import IO, Any, Literal, cast
 
 import av
 from av.container import InputContainer
 from av.stream import Disposition, Stream
 
+from reelcache.extract.media import jpeg
 from reelcache.features.common.errors import MediaError
 
 MAX_HOURS = 24
 MAX_PACKETS = 10_000_000  # of one stream
 MAX_PIXELS = 16384 * 8192
+KEPT_PIXELS = 64 * 10**6  # a short video that had to be decoded to be counted is decoded once
 
 # FFmpeg's names. Playlists and scripts (hls, concat, sdp) are left out: they open other files.
 _FORMATS = (
     "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,asf,ogg,mxf,nut,dv,rm,ivf,wtv,yuv4mpegpipe,"
-    "h264,hevc,m4v,obu,mjpeg,gif,apng,"
-    "wav,w64,aiff,caf,au,flac,mp3,aac,ac3,eac3,amr,wv,"
-    "jpeg_pipe,png_pipe,webp_pipe,bmp_pipe,tiff_pipe,gif_pipe"
+    "h264,hevc,m4v,obu,mjpeg,"
+    "wav,w64,aiff,caf,au,flac,mp3,aac,ac3,eac3,amr,wv"
 )
+
+# Recordings in these state no length, and may start, stop or be joined anywhere.
+BROADCAST_FORMATS = ("mpegts", "mpeg")
+
+# WebM keeps transparency beside the frames, where FFmpeg's own decoders do not look.
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
 # PyAV 18, the last for Python 3.11, has to be told to accept tags that are not UTF-8.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
 
+_LOG_LOCK = threading.RLock()
+
 packets_read = 0  # by this process: a decoder that hangs stops counting
 
 
-def open_media(path: Path) -> InputContainer:
-    """FFmpeg gets a descriptor and no name, so it cannot take the name for a URL or a pattern."""
+def note_progress() -> None:
+    global packets_read
+    packets_read += 1
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[IO[bytes]]:
+    """Opening a pipe must not block."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except OSError as error:
@@ -43,15 +60,24 @@ def open_media(path: Path) -> InputContainer:
             raise MediaError("is not a regular file")
         if status.st_size == 0:
             raise MediaError("is empty (0 bytes)")
-        options = {"fd": str(descriptor), "protocol_whitelist": "fd", "format_whitelist": _FORMATS}
-        try:
-            limits = {"max_pixels": str(MAX_PIXELS)}
-            opened = av.open("fd:", "r", options=limits, container_options=options, **_ANY_TAGS)
-            return cast(InputContainer, opened)
-        except av.FFmpegError:
-            raise MediaError(_why_unreadable(os.pread(descriptor, 64, 0))) from None
+        with os.fdopen(descriptor, "rb", closefd=False) as file:
+            yield file
     finally:
         os.close(descriptor)
+
+
+def open_media(path: Path) -> InputContainer:
+    """FFmpeg gets a descriptor and no name, so it cannot take the name for a URL or a pattern."""
+    with open_file(path) as file:
+        head = os.pread(file.fileno(), 64, 0)
+        known = "mjpeg" if head.startswith(jpeg.START) else None  # FFmpeg would guess a photo
+        safe = {"fd": str(file.fileno()), "protocol_whitelist": "fd", "format_whitelist": _FORMATS}
+        try:
+            limits = {"max_pixels": str(MAX_PIXELS)}
+            opened = av.open("fd:", "r", known, limits, container_options=safe, **_ANY_TAGS)
+            return cast(InputContainer, opened)
+        except av.FFmpegError:
+            raise MediaError(_why_unreadable(head)) from None
 
 
 def _why_unreadable(head: bytes) -> str:
@@ -83,21 +109,58 @@ def main_stream(container: InputContainer, kind: Literal["video", "audio"]) -> A
 
 def demux(container: InputContainer, *streams: Stream) -> Iterator["av.Packet[Any]"]:
     """Packets from the current position, without the empty ones that would end a decoder."""
-    global packets_read
     for packet in container.demux(*streams):
-        packets_read += 1
+        note_progress()
         if packet.size:
             yield packet
 
 
-def decode_strictly(stream: Any) -> None:
-    """Make the decoder report damage where it would conceal it."""
+def strict_decoder(stream: Any) -> Any:
+    """The stream's decoder, made to report damage where it would conceal it."""
     codec = stream.codec_context
+    if has_separate_alpha(stream):
+        codec = av.CodecContext.create(_ALPHA_DECODERS[codec.name], "r")
+        for tag in ("colorspace", "color_range", "color_trc", "color_primaries"):
+            setattr(codec, tag, getattr(stream.codec_context, tag))
     codec.thread_count = 1  # with more, H.264 now and then fails to flag a concealed frame
     # H.264 flags the frames that it conceals. With `explode` it would also stop at harmless faults,
     # such as a clip cut from a longer one releasing a reference frame that it never had.
     checks = "crccheck" if codec.name == "h264" else "crccheck+explode"
     codec.options = {"err_detect": checks, "max_pixels": str(MAX_PIXELS)}
+    return codec
+
+
+def has_separate_alpha(stream: Any) -> bool:
+    tags = {name.lower(): value for name, value in stream.metadata.items()}
+    return tags.get("alpha_mode") == "1" and stream.codec_context.name in _ALPHA_DECODERS
+
+
+def cropping(container: InputContainer, stream: Stream) -> tuple[int, ...]:
+    """The pixels that a player leaves out at the left, right, top and bottom.
+
+    PyAV shows a clean aperture nowhere but in FFmpeg's description of the file.
+    """
+    with logged(av.logging.INFO):
+        description = container.dumps_format()  # type: ignore[attr-defined]
+    own = re.search(
+        rf"^ *Stream #0:{stream.index}\b.*?(?=^ *Stream #|\Z)", description, re.M | re.S
+    )
+    sides = own and re.search(r"^ *Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)$", own[0], re.M | re.I)
+    return tuple(map(int, sides.groups())) if sides else (0, 0, 0, 0)
+
+
+@contextmanager
+def logged(level: int) -> Iterator[list[tuple[int, str, str]]]:
+    """What FFmpeg logs in this thread, as (level, source, message)."""
+    with _LOG_LOCK, av.logging.Capture() as messages:
+        before, skip_repeated = av.logging.get_level(), av.logging.get_skip_repeated()
+        av.logging.set_level(level)
+        av.logging.set_skip_repeated(False)
+        try:
+            yield messages
+        finally:
+            av.logging.set_level(before)
+            av.logging.set_skip_repeated(skip_repeated)
 
 
 def format_name(container: InputContainer) -> str:
@@ -118,10 +181,13 @@ def check_duration(seconds: float) -> None:
 
 def check_pixels(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
-        raise MediaError(
-            f"has frames of {width}×{height}; the limit is {MAX_PIXELS // 10**6} million pixels, "
-            "so scale it down"
-        )
+        raise too_large(f"frames of {width}×{height}")
+
+
+def too_large(what: str) -> MediaError:
+    return MediaError(
+        f"has {what}; the limit is {MAX_PIXELS // 10**6} million pixels, so scale it down"
+    )
 
 
 def damaged(seconds: float, what: str = "is damaged") -> MediaError:

@@ -12,7 +12,7 @@ from reelcache.extract.media.pixels.resizing import Resizer
 from reelcache.extract.media.readers.decord_check import CheckedDecord
 from reelcache.extract.media.readers.interface import Reader
 from reelcache.extract.media.requests import Decoded, FrameRequest, Frames, Piece, Span
-from reelcache.extract.media.schedule import Share, SpanPlan, passes, plan_pieces
+from reelcache.extract.media.schedule import Share, SpanPlan, check_request, passes, plan_pieces
 from reelcache.features.common.errors import MediaError
 from reelcache.features.common.rows import Array, Failure
 
@@ -45,7 +45,7 @@ class Gatherer:
                     waiting.extendleft(reversed(self._set_apart(unfinished)))
                 else:
                     (plan,) = together
-                    lost = {share.request: failure(error) for share in plan.shares()}
+                    lost: Decoded = {share.request: failure(error) for share in plan.shares()}
                     yield Piece(plan.span, {**lost, **plan.failures}, True)
 
     def _set_apart(self, plans: list[SpanPlan]) -> list[list[SpanPlan]]:
@@ -61,6 +61,7 @@ class Gatherer:
         plan, resizers = SpanPlan(span), {}
         for request in requests:
             try:
+                check_request(self._reader, request)
                 geometry = (self._decord if request.decoder == "decord" else self._reader).geometry
                 settings = geometry, request.size, request.filter, request.kernel
                 resizers[request] = self._resizers(request.decoder, *settings)
@@ -88,7 +89,8 @@ class Gatherer:
             resized: dict[Resizer, Array] = {}
             for _ in range(uses):
                 owner = next(owners)
-                self._paint(*shares[owner], painted[owner], stored_HWC, resized)
+                plan, share = shares[owner]
+                self._paint(plan, share, painted[owner], stored_HWC, resized)
                 painted[owner] += 1
             while due and due[0][0] == index:
                 yield self._hand_over(due.popleft()[1])

@@ -49,24 +49,29 @@ class SpanPlan:
         return min(ends), max(ends)
 
 
+def check_request(reader: Reader, request: FrameRequest) -> None:
+    if (request.span or request.streamed) and not reader.has_clock:
+        raise MediaError(
+            "is a set of pictures without a frame rate, which segments and fps need; "
+            "make it a video with `ffmpeg -framerate`"
+        )
+    check_inside(request.span, reader.file_end)
+    if isinstance(rate := request.sampling, Rate):
+        start, end = bounds(request.span)
+        if (min(end, reader.end) - start) * rate.fps * rate.frames > MAX_PACKETS:
+            raise MediaError(f"would give over {MAX_PACKETS:,} frames, the limit, so lower fps")
+
+
 def plan_pieces(
     reader: Reader, span: Span | None, resizers: Mapping[FrameRequest, Resizer]
 ) -> deque[list[Share]]:
     """Fixed rates are cut at common times. Every other request is in the last piece."""
     rates = {r: r.sampling for r in resizers if isinstance(r.sampling, Rate)}
-    if (span or rates) and not reader.has_clock:
-        raise MediaError(
-            "is a set of pictures without a frame rate, which segments and fps need; "
-            "make it a video with `ffmpeg -framerate`"
-        )
-    check_inside(span, reader.file_end)
     within = frames_within(span, reader.times, reader.end)
     start, end = bounds(span)[0], min(bounds(span)[1], reader.end)
     bytes_a_second = sum(r.fps * r.frames * resizers[key].frame_bytes for key, r in rates.items())
     pieces = defaultdict(list)
     for request, rate in rates.items():
-        if (end - start) * rate.fps * rate.frames > MAX_PACKETS:
-            raise MediaError(f"would give over {MAX_PACKETS:,} frames, the limit, so lower fps")
         moments_C = rate.moments(start, end)
         shown_C = on_screen(reader.times, moments_C)
         indices_CF = (rate.around(shown_C - within.start, len(within)) + within.start).astype("i4")

@@ -138,7 +138,7 @@ def test_a_fixed_rate_comes_in_bounded_pieces_from_one_pass(awkward, monkeypatch
     rates = [FrameRequest(Rate(5), SIZE), FrameRequest(Rate(5, 8), SIZE)]
     requests = [*rates, FrameRequest(Clips(), SIZE)]
     at_once = decode(awkward(name), requests)
-    monkeypatch.setattr(timeline, "_KEPT_PIXELS", 0)  # as with a long video
+    monkeypatch.setattr(timeline, "KEPT_PIXELS", 0)  # as with a long video
     monkeypatch.setattr(schedule, "_PIECE_BYTES", 18 * FRAME_BYTES)
     decodes = counted(monkeypatch, Cursor, "decode")
     found = list(pieces(awkward(name), requests))

@@ -21,8 +21,9 @@ class Geometry:
     flip_columns: bool = False
 
     @classmethod
-    def of(cls, frame: VideoFrame, pixel_aspect: Fraction | None) -> Self:
-        height, width = frame.height, max(round(frame.width * (pixel_aspect or 1)), 1)
+    def of(cls, frame: VideoFrame, size: tuple[int, int], pixel_aspect: Fraction | None) -> Self:
+        """`size` is what is left of the frame after cropping."""
+        height, width = size[0], max(round(size[1] * (pixel_aspect or 1)), 1)
         check_pixels(height, width)
         matrix = frame.side_data.get("DISPLAYMATRIX")
         if matrix is None:
@@ -32,6 +33,12 @@ class Geometry:
         if abs(b) > abs(a):
             return cls((width, height), True, b < 0, c < 0)
         return cls((height, width), False, d < 0, a < 0)
+
+    @classmethod
+    def of_exif(cls, size: tuple[int, int], orientation: int) -> Self:
+        transposed = orientation in (5, 6, 7, 8)
+        flips = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
+        return cls(size[::-1] if transposed else size, transposed, *flips)
 
     def upright(self, pixels_HWC: Array) -> Array:
         if self.transposed:

@@ -13,10 +13,10 @@ from av import VideoFrame
 
 from reelcache.extract.media.container import (
     damaged,
-    decode_strictly,
     demux,
     main_stream,
     open_media,
+    strict_decoder,
 )
 from reelcache.extract.media.survey import Survey
 from reelcache.features.common.errors import MediaError
@@ -38,7 +38,7 @@ class Cursor:
         except BaseException:
             self.close()
             raise
-        self.packets = survey.packets
+        self.packets, self.file_end = survey.packets, survey.file_end or 0
         self._attach()
         self.position = len(self.packets)
 
@@ -62,7 +62,7 @@ class Cursor:
     def decode(self, first: int, stop: int, skipped: Container[int] = ()) -> Numbered:
         """The frames of packets `first` to `stop`, as shown, each with its packet's number."""
         self._move_to(first)
-        codec = self.stream.codec_context
+        codec = self._decoder
         codec.flush_buffers()
         number = first
         try:
@@ -86,7 +86,7 @@ class Cursor:
         self.stream = main_stream(self.container, "video")
         if self.stream is None:
             raise _changed()
-        decode_strictly(self.stream)
+        self._decoder = strict_decoder(self.stream)
         self._unread = demux(self.container, self.stream)
         self.position = 0
 

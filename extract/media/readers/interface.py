@@ -7,6 +7,8 @@ from typing import Self
 from reelcache.extract.media.pixels.geometry import Geometry
 from reelcache.features.common.rows import Array
 
+RATE_WITHOUT_CLOCK = 25  # frames a second
+
 
 class Reader(ABC):
     times: Array  # (T,) when each frame appears, in seconds from the file's start

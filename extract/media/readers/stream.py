@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import copy
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Self
@@ -11,7 +12,7 @@ from typing import Self
 import numpy as np
 from av import VideoFrame
 
-from reelcache.extract.media.container import damaged
+from reelcache.extract.media.container import check_duration, cropping, damaged, format_name
 from reelcache.extract.media.pixels.colours import Colours
 from reelcache.extract.media.pixels.geometry import Geometry
 from reelcache.extract.media.readers.cursor import Cursor, Numbered
@@ -28,15 +29,19 @@ class StreamReader(Reader):
         self.cursor = Cursor(path)
         try:
             self.timeline = read_timeline(self.cursor)
-            aspect = self.cursor.stream.sample_aspect_ratio
-            self.geometry = Geometry.of(self.timeline.sample, aspect)
+            check_duration(self.timeline.end)
+            sample, aspect = self.timeline.sample, self.cursor.stream.sample_aspect_ratio
+            self._aperture, size = _aperture(self.cursor, sample)
+            self.geometry = Geometry.of(sample, size, aspect)
         except BaseException:
             self.close()
             raise
         self.times = np.maximum(self.timeline.times, 0)
         self.end = self.timeline.end
-        self.file_end = max(self.end, self.cursor.packets.file_end)
-        self._colours = Colours()
+        self.file_end = max(self.end, self.cursor.file_end)
+        # Screen recorders write 32-bit pixels to AVI with the fourth byte left at zero.
+        self._new_colours = partial(Colours, format_name(self.cursor.container) == "avi")
+        self._colours = self._new_colours()
         self._keyframes = self.timeline.keyframes
         self._walk: Numbered | None = None
         self._upcoming = -1  # the frame after the last one read; `_walk` yields it next
@@ -46,7 +51,7 @@ class StreamReader(Reader):
 
     def twin(self) -> Self:
         twin = copy(self)
-        twin.cursor, twin._colours = self.cursor.twin(), Colours()
+        twin.cursor, twin._colours = self.cursor.twin(), self._new_colours()
         twin._walk, twin._upcoming = None, -1
         return twin
 
@@ -57,7 +62,7 @@ class StreamReader(Reader):
 
     def read(self, indices: Array) -> Iterator[tuple[int, Array]]:
         for index, frame in self._frames(indices.tolist()):
-            yield index, self._colours.rgb(frame)
+            yield index, self._colours.rgb(frame)[self._aperture]
 
     def _frames(self, indices: list[int]) -> Numbered:
         if self.timeline.kept:
@@ -138,3 +143,12 @@ class StreamReader(Reader):
             held.append((packet, int(index), frame))
             while held and held[0][0] <= to_come:
                 yield held.popleft()[1:]
+
+
+def _aperture(cursor: Cursor, sample: VideoFrame) -> tuple[tuple[slice, slice], tuple[int, int]]:
+    """The rows and columns that are shown, and how many. A crop that leaves nothing is ignored."""
+    left, right, top, bottom = cropping(cursor.container, cursor.stream)
+    size = sample.height - top - bottom, sample.width - left - right
+    if min(size) < 1:
+        return np.s_[:, :], (sample.height, sample.width)
+    return np.s_[top : -bottom or None, left : -right or None], size

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import av
 import numpy as np
 from av import VideoFrame
 
-from reelcache.extract.media.container import format_name
+from reelcache.extract.media.container import BROADCAST_FORMATS, KEPT_PIXELS, format_name
 from reelcache.extract.media.readers.cursor import Cursor
 from reelcache.features.common.errors import MediaError
 from reelcache.features.common.rows import Array
@@ -17,7 +18,6 @@ _REGULAR_CODECS = {"h264", "hevc", "vp9", "av1", "mjpeg", "prores", "dnxhd", "ff
 _PROGRESSIVE = (0, 1)  # FFmpeg's field orders: unknown, progressive
 _PLACEHOLDER = 20  # bytes: an MPEG-4 packet this short may hold no frame
 _ORDER_PROBE = 24  # packets
-_KEPT_PIXELS = 64 * 10**6  # a short video that had to be decoded to be counted is decoded once
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def _is_regular(cursor: Cursor) -> bool:
         and packets.key[0]
         and not packets.corrupt.any()
         and packets.pts.min() == packets.pts[0]  # else the first frames may lack what they need
-        and not (np.diff(packets.dts) < 0).any()
+        and not packets.restarts.any()
         and len(np.unique(packets.pts)) == len(packets)
     )
 
@@ -93,11 +93,11 @@ def _decodes(cursor: Cursor, first: int, stop: int) -> bool:
 def _by_decoding(cursor: Cursor) -> Timeline:
     packets, name = cursor.packets, format_name(cursor.container)
     start = int(packets.key.argmax())  # a recording may begin between keyframes
-    stop = 1 if name.endswith("_pipe") else len(packets)  # photos may carry further pictures
+    stop = len(packets)
     try:
         return _count(cursor, start, stop)
     except MediaError:
-        if name not in ("mpegts", "mpeg") or cursor.position < stop:
+        if name not in BROADCAST_FORMATS or cursor.position < stop:
             raise
         return _count(cursor, start, stop - 1)  # it stops inside its last frame
 
@@ -109,7 +109,7 @@ def _count(cursor: Cursor, start: int, stop: int) -> Timeline:
         numbers.append(number)
         kept.append(frame)
         pixels += frame.width * frame.height
-        if pixels > _KEPT_PIXELS:
+        if pixels > KEPT_PIXELS:
             del kept[1:]
     if not numbers:
         raise MediaError("has no frame that can be decoded")
@@ -123,7 +123,14 @@ def _count(cursor: Cursor, start: int, stop: int) -> Timeline:
 def _end(cursor: Cursor, times_T: Array) -> float:
     """Where the last frame states no duration, it lasts as long as the one before."""
     last_step = times_T[-1] - times_T[-2] if len(times_T) > 1 else 0
-    return float(times_T[-1] + (cursor.packets.last_duration or last_step))
+    end = float(times_T[-1] + (cursor.packets.last_duration or last_step))
+    container, stream = cursor.container, cursor.stream
+    match format_name(container):  # these hold their last frame without a packet to say so
+        case "avi" if stream.frames < 2**30:
+            return max(end, stream.frames * cursor.packets.tick)
+        case "asf" | "flv" if len(container.streams) == 1:
+            return max(end, (container.duration or 0) / av.time_base - cursor.packets.origin)
+    return end
 
 
 def _times(cursor: Cursor, packets_T: Array) -> Array:
@@ -131,7 +138,7 @@ def _times(cursor: Cursor, packets_T: Array) -> Array:
     # AVI stores no times of showing. FFmpeg's guesses at them are late where frames are reordered.
     ticks_P = packets.dts if format_name(cursor.container) == "avi" else packets.pts
     times_T: Array = np.sort(ticks_P[packets_T]) * packets.tick - packets.origin
-    if np.isnan(times_T).any() or (np.diff(packets.dts) < 0).any():  # no clock, or it restarts
+    if np.isnan(times_T).any() or packets.restarts.any():
         rate = float(cursor.stream.guessed_rate or 25)
         return np.arange(len(packets_T)) / rate
     return times_T
