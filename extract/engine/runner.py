@@ -64,7 +64,7 @@ class Runner:
         self,
         fast: FastNetwork,
         transfers: Transfers,
-        speedups: Sequence[str],
+        speedups: Mapping[str, int],  # each, and the number of rows from which it is worth trying
         compile_after: float | None,
         batch_size: int,
         streams: int,
@@ -72,7 +72,7 @@ class Runner:
     ) -> None:
         self.fast, self.network, self.transfers = fast, fast.network, transfers
         self.batch_size, self._streams, self._copies_input = batch_size, streams, copies_input
-        self._untried = speedups
+        self._untried, self._rows_seen = dict(speedups), 0
         self._until_compiling = math.inf if compile_after is None else compile_after
 
     def __call__(self, stacks: Sequence[Stack], keep: Collection[str] = ()) -> list[Outputs]:
@@ -96,10 +96,8 @@ class Runner:
     def _run(self, groups: list[_Group], keep: Collection[str]) -> list[Tensors]:
         if not groups:
             return []
-        if self._untried:
-            probe = partial(self._run_groups, [self._probe(groups)], ())
-            if all(map(is_finite, self.fast.admit(self._untried, probe))):
-                self._untried = []
+        self._rows_seen += sum(group.starts[-1] for group in groups)
+        self._try_speedups(groups)
         run, started = partial(self._run_groups, groups, keep), time.perf_counter()
         if self._until_compiling <= 0:
             outputs = self.fast.admit([*self.fast.speedups, COMPILING], run)
@@ -119,15 +117,20 @@ class Runner:
                 return outputs
         return self.fast.admit(self.fast.speedups, run)
 
-    def _probe(self, groups: list[_Group]) -> _Group:
-        """A few rows from all over the largest group, since a video may well begin in black."""
+    def _try_speedups(self, groups: list[_Group]) -> None:
+        """On rows from all over the largest group, since a video may well begin in black."""
+        due = [name for name, rows in self._untried.items() if rows <= self._rows_seen]
+        if not due:
+            return
         group, probe = max(groups, key=lambda group: group.starts[-1]), _Group()
-        rounds = not HALVES.keys().isdisjoint(self._untried)  # any other fault shows in every row
-        count = min(_PROBE_ROWS if rounds else 1, self.batch_size, group.starts[-1])
+        rounds = not HALVES.keys().isdisjoint(due)  # any other fault shows in every row
+        count = min(_PROBE_ROWS if rounds else 1, group.starts[-1])
         for step in range(count):
             row = (2 * step + 1) * group.starts[-1] // (2 * count)
             probe.add(step, group.pieces(range(row, row + 1))[0], {})
-        return probe
+        run = partial(self._run_groups, [probe], ())
+        if all(map(is_finite, self.fast.admit([*self.fast.speedups, *due], run))):
+            self._untried = {name: n for name, n in self._untried.items() if name not in due}
 
     def _run_groups(self, groups: list[_Group], keep: Collection[str]) -> list[Tensors]:
         lengths = [group.starts[-1] for group in groups]

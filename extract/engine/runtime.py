@@ -12,6 +12,10 @@ from reelcache.extract.engine.speedups import FUSING, HALVES, FastNetwork
 
 __all__ = ["Outputs", "Runner", "Runtime"]
 
+_LEAST_SIMILARITY = 0.999  # the cosine between a speed-up's output and plain float32's
+_SMALLEST_WORTH_BFLOAT16 = 5_000_000  # weights
+_ROWS_WORTH_BFLOAT16 = 64
+
 
 @dataclass
 class Runtime:
@@ -42,17 +46,23 @@ class Runtime:
         convolutions = [m for m in network.modules() if isinstance(m, nn.Conv2d | nn.Conv3d)]
         is_grouped_3d = any(isinstance(m, nn.Conv3d) and m.groups > 1 for m in convolutions)
         stays_plain = habits.plain_grouped_3d and is_grouped_3d
-        precision = settings.precision
+        precision, rows_first, similarity = settings.precision, 0, _LEAST_SIMILARITY
         if precision == "auto":
             precision = "float32" if stays_plain else habits.precision
+            if precision == "bfloat16":  # unasked, only where it pays, and with a margin
+                precision = precision if _size(network) >= _SMALLEST_WORTH_BFLOAT16 else "float32"
+                rows_first, similarity = _ROWS_WORTH_BFLOAT16, (1 + similarity) / 2
+        speedups = {precision: rows_first} if precision in HALVES else {}
         compile_after = settings.compile_after
         # Fused kernels beat the compiler on a network that is mostly convolutions.
         if compile_after is None and fixed_shape and 2 * _size(*convolutions) < _size(network):
             compile_after = habits.compile_after
         runner = Runner(
-            FastNetwork(self.stage, network, self.device, habits.kernels, not stays_plain),
+            FastNetwork(
+                self.stage, network, self.device, habits.kernels, not stays_plain, similarity
+            ),
             self.transfers,
-            speedups=[precision] * (precision in HALVES) + [FUSING] * bool(convolutions),
+            speedups=speedups | ({FUSING: 0} if convolutions else {}),
             compile_after=compile_after,
             batch_size=settings.batch_size or batch_sizes[habits.large_batches],
             streams=habits.streams,

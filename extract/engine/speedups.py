@@ -1,5 +1,6 @@
 """Ways to run a network faster. Each can be switched off, and stays on only while it is right."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -16,7 +17,6 @@ Tensors: TypeAlias = dict[str, Tensor]
 FUSING, COMPILING = "fusing convolutions", "compiling"
 HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
-_LEAST_SIMILARITY = 0.999
 _MULTIPLYING = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, FusedConvolution)
 
 
@@ -29,9 +29,11 @@ class FastNetwork:
         network: nn.Module,
         device: torch.device,
         kernels: Kernels,
-        channels_last: bool = True,
+        channels_last: bool,
+        least_similarity: float,
     ) -> None:
         self.stage, self.network, self.device = stage, network, device
+        self._least_similarity = least_similarity
         self.speedups: Sequence[str] = ()
         self._fusing = (kernels, channels_last)
         self._fused: dict[nn.Module, fx.GraphModule] | None = None
@@ -64,7 +66,7 @@ class FastNetwork:
             if FUSING in speedups:
                 part.forward = fused.forward
         if half := HALVES.get(self.precision):  # autocast alone would convert them at every call
-            for weight in _weights([self.network, *(self._fused or {}).values()]):
+            for weight in _weights_to_halve([self.network, *(self._fused or {}).values()], half):
                 self._float32[weight], weight.data = weight.data, weight.data.to(half)
         self._forward = torch.compile(self.network) if COMPILING in speedups else self.network
 
@@ -104,7 +106,7 @@ class FastNetwork:
         except Exception as error:  # of a compiler, a kernel or the network's own code
             cause = str(error).strip().partition("\n")[0][:120]
             return f"fails ({type(error).__name__}: {cause})"
-        if similarity < _LEAST_SIMILARITY:
+        if similarity < self._least_similarity:
             return f"has a cosine similarity of {similarity:.4f} to plain float32"
         return ""
 
@@ -115,19 +117,20 @@ def is_finite(outputs: Tensors) -> bool:
     return not sums or bool(torch.stack(sums).isfinite().all())
 
 
-def _weights(networks: Iterable[nn.Module]) -> set[Tensor]:
-    layers = (m for network in networks for m in network.modules() if isinstance(m, _MULTIPLYING))
+def _weights_to_halve(networks: Iterable[nn.Module], half: torch.dtype) -> set[Tensor]:
+    layers = [m for network in networks for m in network.modules() if isinstance(m, _MULTIPLYING)]
+    if half == torch.bfloat16:  # nearly all of a ResNet's error arises in its first fifth
+        fused = [layer for layer in layers if isinstance(layer, FusedConvolution)]
+        early = set(fused[: math.ceil(len(fused) / 5)])
+        layers = [layer for layer in layers if layer not in early]
     tensors = (tensor for layer in layers for tensor in (layer.weight, layer.bias))
     return {tensor for tensor in tensors if tensor is not None and tensor.dtype == torch.float32}
 
 
 def _least_similarity(fast: Tensors, plain: Tensors) -> float:
-    """Of the first output: for each token if it has three axes, and else for each row."""
-    name, first = next(iter(plain.items()))
-    count = first.shape[:2].numel() if first.ndim == 3 else len(first)
-    if not first.numel():
-        return 1.0
-    fast_ND, plain_ND = (outputs[name].reshape(count, -1).float() for outputs in (fast, plain))
-    similarity_N = torch.cosine_similarity(fast_ND, plain_ND, eps=1e-30)
+    """Among the inputs, by their first output."""
+    name = next(iter(plain))
+    fast_BD, plain_BD = (each[name].reshape(len(each[name]), -1).float() for each in (fast, plain))
+    similarity_B = torch.cosine_similarity(fast_BD, plain_BD, eps=1e-30)
     # Two rows of zeros agree, although their cosine is 0.
-    return float(similarity_N.masked_fill((fast_ND == plain_ND).all(1), 1).min())
+    return float(similarity_B.masked_fill((fast_BD == plain_BD).all(1), 1).min())

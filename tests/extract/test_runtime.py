@@ -2,6 +2,7 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from threading import Barrier
 
 import numpy as np
@@ -11,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from reelcache.extract.engine import device
 from reelcache.extract.engine.convolution import FusedConvolution
 from reelcache.extract.engine.fusion import fused_parts
 from reelcache.extract.engine.runtime import Runtime
@@ -32,9 +34,9 @@ class Function(nn.Module):
         return self.function(inputs)
 
 
-def placed(network, device=CPU, fixed_shape=False, **settings):
+def placed(network, on=CPU, fixed_shape=False, **settings):
     network = network if isinstance(network, nn.Module) else Function(network)
-    runtime = Runtime("stage", torch.device(device), EngineSettings(**settings))
+    runtime = Runtime("stage", torch.device(on), EngineSettings(**settings))
     return runtime.place(network, fixed_shape=fixed_shape)
 
 
@@ -126,6 +128,16 @@ def test_half_precision_that_disagrees_is_never_used(precision, capsys):
     runner = placed(lambda inputs: (inputs + 2000) @ torch.eye(8) - 2000, precision=precision)
     assert_close(features(runner), INPUTS, 1e-3)
     assert runner.fast.precision == "float32" and "cosine similarity" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("width", "precision"), [(8, "float32"), (2**17, "bfloat16")])
+def test_a_cpu_with_bfloat16_units_uses_them_for_much_work(monkeypatch, width, precision):
+    monkeypatch.setattr(device, "CPU_HABITS", replace(device.CPU_HABITS, precision="bfloat16"))
+    runner = placed(nn.Sequential(nn.Linear(8, width), nn.Linear(width, 64)))
+    exact = features(runner)
+    assert runner.fast.precision == "float32"
+    assert_close(features(runner, np.tile(INPUTS, (12, 1)))[:5], exact, 5e-2)
+    assert runner.fast.precision == precision
 
 
 @pytest.mark.parametrize("widths", [[8, 4], [4, 8]], ids=["at once", "later"])
@@ -250,12 +262,12 @@ class Shortcut(nn.Module):
 
 @pytest.mark.parametrize("network", [Residual, Stacked, Shortcut])
 def test_cudnns_fused_kernels_keep_the_outputs(gpu, network):
-    assert_fusing_keeps_the_outputs(network, 5e-3, ["float16", FUSING], device=gpu)
+    assert_fusing_keeps_the_outputs(network, 5e-3, ["float16", FUSING], on=gpu)
 
 
 def test_a_fused_kernel_that_fails_is_dropped(gpu, monkeypatch, capsys):
     monkeypatch.delattr(torch, "cudnn_convolution_add_relu")
-    assert_fusing_keeps_the_outputs(Shortcut, 5e-3, ["float16"], device=gpu)
+    assert_fusing_keeps_the_outputs(Shortcut, 5e-3, ["float16"], on=gpu)
     assert "fusing convolutions fails (AttributeError" in capsys.readouterr().err
 
 

@@ -23,11 +23,15 @@ class ScoreWatch:
             if name.endswith(("cls_score", "cls_logits", "objectness_logits")):
                 layer.register_forward_hook(lambda _layer, _inputs, logits: self.see(logits))
 
+    def start(self) -> None:
+        """Forget a pass that raised."""
+        self._sums[get_ident()] = []
+
     def see(self, logits: Tensor) -> None:
         self._sums[get_ident()].append(logits.sum(dtype=torch.float32))
 
     def mark(self, found: dict[str, Tensor]) -> dict[str, Tensor]:
-        """All scores become NaN if any logit since the last call was not finite."""
+        """All scores become NaN if any logit since `start` was not finite."""
         sums = self._sums.pop(get_ident(), [])
         return found | {"scores": found["scores"] + 0 * sum(sums)}
 

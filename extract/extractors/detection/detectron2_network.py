@@ -42,6 +42,7 @@ class _BoxesOnly(nn.Module):
         self.model, self.blue_first, self.watch = model, blue_first, ScoreWatch(model)
 
     def forward(self, frames_BHW3: Tensor) -> dict[str, Tensor]:
+        self.watch.start()
         images_B3HW = frames_BHW3.permute(0, 3, 1, 2).float()
         images_B3HW = images_B3HW.flip(1) if self.blue_first else images_B3HW
         outputs = self.model([{"image": image} for image in images_B3HW])

@@ -47,6 +47,7 @@ class TorchvisionRcnn(nn.Module):
                     module.eps = 0.0
 
     def forward(self, frames_BHW3: Tensor) -> dict[str, Tensor]:
+        self.watch.start()
         sides = sorted(frames_BHW3.shape[1:3])
         images_B3HW = functional.interpolate(
             self.normalize(frames_BHW3).permute(0, 3, 1, 2),

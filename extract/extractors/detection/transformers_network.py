@@ -17,6 +17,7 @@ class BoxPredictor(nn.Module):
         self.processor, self.watch = processor, ScoreWatch(self.model)
 
     def forward(self, images_B3HW: Tensor) -> dict[str, Tensor]:
+        self.watch.start()
         outputs = self.model(pixel_values=images_B3HW)
         outputs.logits, outputs.pred_boxes = outputs.logits.float(), outputs.pred_boxes.float()
         found = self.processor.post_process_object_detection(outputs, threshold=-1)
