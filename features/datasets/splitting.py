@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from reelcache.features.annotations import Annotations, Media, Question
-from reelcache.features.common.documents import loose
+from reelcache.features.common.documents import loose, whole_number
 from reelcache.features.common.errors import some
 from reelcache.features.common.hashing import DIGEST_LENGTH, digest_bytes
 from reelcache.features.datasets.files import names, without_extension
@@ -80,7 +80,10 @@ def links(question: Question, media: Mapping[str, Media], digests: Digests) -> t
 
     So do copies under two names, and the boxes and segments of one file.
     """
-    found = [f" group {question.group}"] if question.group else []  # sorts first, so it is drawn
+    found = []
+    if question.group:  # `Ann` is `ann`, and 12.0 is 12. The space sorts it first, so it is drawn
+        number = whole_number(question.group)
+        found.append(f" group {loose(question.group) if number is None else number}")
     for id in question.media:
         files = digests.get(id) or {}
         found.append(

@@ -100,7 +100,9 @@ def read_table(path: Path, mapping: Mapping[str, str] | None = None) -> Table:
         raise row_error(path, sheet.header_line, str(problem)) from None
     table = Table(path, sheet.header, columns, choices, first, [])
     positions = sorted(_positions(*columns.values(), *choices))
-    optional = {*headings.OPTIONAL_COLUMNS, "caption", *["label"] * ("question" in columns)}
+    optional = headings.OPTIONAL_COLUMNS | (
+        {"caption", "label"} if "question" in columns else set()
+    )
     needed = _positions(*(parts for name, parts in columns.items() if name not in optional))
     for line, values in sheet.rows(positions, 1 + max(needed, default=0)):
         try:

@@ -46,7 +46,7 @@ def open_sheet(path: Path, fitness: Callable[[list[str]], int]) -> Sheet:
     if suffix == ".parquet":
         return _parquet(path)
     if suffix in (".jsonl", ".ndjson"):
-        lines = enumerate(read_text(path).split("\n"), 1)
+        lines = enumerate(io.StringIO(read_text(path), newline=None), 1)
         return _objects(
             path, [(n, load_json(s, f"{path}, row {n}")) for n, s in lines if s.strip()]
         )

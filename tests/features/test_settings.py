@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from reelcache.features.common.errors import UsageError
+from reelcache.features.common.folders import user_path
 from reelcache.features.common.progress import printable
 from reelcache.features.common.settings import Settings, parse_assignments, read_yaml
 
@@ -42,3 +45,17 @@ def test_a_repeated_yaml_key_is_refused(tmp_path):
 @given(st.text(st.characters() | st.sampled_from("\x1b\r\x9b\udce9")))
 def test_users_text_cannot_steer_a_terminal(text):
     assert not set(printable(text).encode().decode()) & set("\x1b\r\x9b\x07")
+
+
+def test_yaml_values_that_only_look_like_dates_or_numbers_stay_as_typed(tmp_path):
+    typed = ["2027-02-30", "2024-01-31", "2024_01", "010", "1:30"]
+    (tmp_path / "file.yaml").write_text(f"a: [{', '.join(typed)}]\nb: [0, -12, .5, 1.0e-3]")
+    assert read_yaml(tmp_path / "file.yaml") == {"a": typed, "b": [0, -12, 0.5, 0.001]}
+    with pytest.raises(UsageError, match="not valid YAML"):
+        parse_assignments(["a=[!!int x]"])
+
+
+def test_an_unknown_users_home_is_named():
+    assert user_path("~/a") == Path.home() / "a"
+    with pytest.raises(UsageError, match="unknown user"):
+        user_path("~no-such-user/a")

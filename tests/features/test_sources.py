@@ -204,6 +204,17 @@ def test_pickled_arrays_are_read(tmp_path, protocol):
     assert number == 7
 
 
+def test_python_2s_pickles_of_weights_are_read(tmp_path):
+    """As in detectron2's zoo: an OrderedDict of arrays whose bytes are a Python 2 `str`."""
+    dtype = b"cnumpy\ndtype\nU\x02f4K\x00K\x01\x87R(K\x03U\x01<NNNtb"
+    start = b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R"
+    array = start + b"(K\x01K\x01\x85" + dtype + b"\x89U\x04\x00\x00\xc0\xbftb"
+    (tmp_path / "a.pkl").write_bytes(
+        b"\x80\x02ccollections\nOrderedDict\n]((U\x01w" + array + b"le\x85R."
+    )
+    assert np.asarray(read_pickle(tmp_path / "a.pkl")["w"]).tolist() == [-1.5]
+
+
 def test_a_media_folder_holds_its_media_and_no_litter(tmp_path):
     root = tmp_path / "clips"
     wanted = ["A.MP4", "a.mkv", "a.wav", "deep/er/b.mov", "folder.mp4/c.webm"]

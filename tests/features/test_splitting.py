@@ -27,7 +27,7 @@ def test_bytes_decide_a_split_and_names_do_not(tmp_path):
 def test_a_given_split_that_shares_bytes_or_a_group_says_so(tmp_path):
     rows = [["video", "label", "split", "group"]]
     rows += [["a.mp4", "x", "train", ""], ["b.mp4", "x", "val", ""]]
-    rows += [["c.mp4", "x", "train", "ann"], ["d.mp4", "x", "val", "ann"]]
+    rows += [["c.mp4", "x", "train", "Ann"], ["d.mp4", "x", "val", "ann"]]
     digests = {
         f"{name}.mp4": {"video": digest} for name, digest in zip("abcd", "0012", strict=True)
     }
