@@ -84,7 +84,7 @@ def _compare(case: Case, device: torch.device, settings: dict[str, Any]) -> Comp
     for _ in range(_CUDA_WARM_UP_STEPS if device.type == "cuda" else 1):
         stepper.step(batch, phase)
     work = f"Training step, `{case.model}` as for {case.kind}, batch {case.data.questions}"
-    baseline = "four plain passes" if phase else "plain model"
+    baseline = ("four plain passes" if phase else "plain model") + " with fused Adam"
     return compare(work, baseline, plain_step, lambda: stepper.step(batch, phase), agree)
 
 

@@ -1,4 +1,4 @@
-"""Does MCR resist a planted confounder? Generated data, through the product's own trainer.
+"""Does MCR resist a planted confounder? Generated data, under default settings.
 
     python -m benchmarks.evidence.videoqa_confounders
 
@@ -25,9 +25,8 @@ from reelcache.features.common.settings import parse_assignments
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.training import train_model
 from reelcache.train.data.batches import Batches
-from reelcache.train.data.coverage import stage_index
 from reelcache.train.runs.folder import Run
-from reelcache.train.runs.inference import load_run
+from reelcache.train.runs.inference import load_run, reading_of
 from reelcache.train.videoqa.methods.mcr import MCR
 from reelcache.train.videoqa.methods.mcr_visual import objects_of
 
@@ -38,21 +37,13 @@ KEYWORD = "surely"
 WORDS = ["what", "colour", *THINGS, *COLOURS, *FILLERS, KEYWORD]
 CLIPS, WIDTH = 2, 32
 NOISE = 0.5  # on each number of an object's vector, whose signal has variance 1
-SETTINGS = {
-    "width": 32,
-    "word_width": 32,
-    "block_chunks": 2,
-    "block_width": 16,
-    "block_rank": 4,
-    "dropout_scale": 0.3,
-    "lr": 3e-3,
-    "clip_norm": 1,
-    "epochs": 24,
-    "decay_after": [20],
-    "holdout": 0,  # the last epoch counts, so no test row chooses anything
-    "device": "cpu",
+REPORTED_SEEDS = [201, 202, 203, 204, 205]  # the worlds and the defaults were fixed on others
+MODELS = {
+    "probe": ("probe", {}),
+    "hga": ("hga", {}),
+    "mcr+hga": ("mcr+hga", {}),
+    "alternating": ("mcr+hga", {"alternate": True}),
 }
-REPORTED_SEEDS = [101, 102, 103, 104, 105]  # the worlds and the settings were fixed on seeds 0-2
 
 
 @dataclass(frozen=True)
@@ -143,9 +134,9 @@ def indicator_figures(run: Run) -> dict[str, float]:
     model, network = load_run(run)
     if not isinstance(network, MCR) or network.visual is None:
         return {}
-    data, stages = run.open_dataset(), stage_index(run.stages, run.record.arrays)
+    data, read = run.open_dataset(), reading_of(run, model)
     questions = data.annotations.split("test")
-    rows = Batches(questions, model.inputs(stages), data, stages, torch.device("cpu"))
+    rows = Batches(questions, read.inputs, data, read.index, torch.device("cpu"))
     [batch] = rows.in_order(len(questions))
     objects = objects_of(batch)
     with torch.no_grad():
@@ -162,25 +153,27 @@ def indicator_figures(run: Run) -> dict[str, float]:
 
 
 def trial(
-    world: World, seed: int, models: list[str], settings: Mapping[str, Any]
+    world: World, seed: int, rows: list[str], settings: Mapping[str, Any]
 ) -> Iterator[tuple[str, dict[str, float]]]:
     """Each model's figures on one seed's data."""
     with tempfile.TemporaryDirectory() as name:
         store = Path(name, "store")
         write_dataset(store, world, seed)
-        values = {**SETTINGS, **settings, "seed": seed}
-        for model in models:
-            out = Path(name, model)
+        for row in rows:
+            model, own = MODELS.get(row, (row, {}))
+            out, values = Path(name, row), {"probe": False, **own, **settings, "seed": seed}
             result = train_model(model, store, "planted", out, settings=values, report=False)
             shifted = result["splits"]["test"]["accuracy"]
-            accuracies = {"unshifted": result["accuracy"], "shifted": shifted}
-            yield model, accuracies | indicator_figures(Run.open(out))
+            figures, run = {"unshifted": result["accuracy"], "shifted": shifted}, Run.open(out)
+            if settings.get("precision") == "bfloat16":
+                figures["in bfloat16"] = 100 * all(epoch["bfloat16"] for epoch in run.history)
+            yield row, figures | indicator_figures(run)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--worlds", nargs="+", choices=WORLDS, default=list(WORLDS))
-    parser.add_argument("--models", nargs="+", default=["hga", "mcr+hga"])
+    parser.add_argument("--models", nargs="+", default=list(MODELS))
     parser.add_argument("--seeds", nargs="+", type=int, default=REPORTED_SEEDS)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()

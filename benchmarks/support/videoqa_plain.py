@@ -173,15 +173,12 @@ class Plain:
         weights = zip(*(gate.unbind() for gate in unit.weight), strict=True)
         biases = zip(*(gate.unbind() for gate in unit.bias), strict=True)
         for subsets, weight, bias in zip(drawn, weights, biases, strict=True):
-            terms = []
-            for subset in subsets:
-                mean = torch.stack([items[i] for i in subset]).mean(0)
-                joined = cat(mean, condition.expand_as(mean))
-                term = F.elu(F.linear(joined, weight[0].T, bias[0][0]))
-                if len(weight) == 2:
-                    term = term * F.linear(joined, weight[1].T, bias[1][0]).sigmoid()
-                terms.append(term)
-            outputs.append(sum(terms[1:], terms[0]) / len(terms))
+            means = torch.stack([torch.stack([items[i] for i in s]).mean(0) for s in subsets])
+            joined = cat(means, condition.expand_as(means))
+            terms = F.elu(joined @ weight[0] + bias[0][0])
+            if len(weight) == 2:
+                terms = terms * (joined @ weight[1] + bias[1][0]).sigmoid()
+            outputs.append(terms.mean(0) if len(subsets) > 1 else terms[0])
         return outputs
 
     def subsets(self, unit: Any) -> list[list[list[list[int]]]]:
@@ -207,12 +204,16 @@ class Plain:
 
         def hierarchy(final: Tensor) -> Tensor:
             text, clips = m.project_text(final), []
+            copies = len(final) // len(batch["motion"])
+            appearance_of, motion_of = (
+                torch.cat([batch[n]] * copies) for n in ("appearance", "motion")
+            )
             for c in range(batch["motion"].shape[1]):
-                frames = list(m.project_frames(batch["appearance"][:, c]).unbind(1))
-                motion = m.project_motion(batch["motion"][:, c])
+                frames = list(m.project_frames(appearance_of[:, c]).unbind(1))
+                motion = m.project_motion(motion_of[:, c])
                 related = self.relate(units[0], drawn[0][c], frames, motion)
                 clips.append(torch.stack(self.relate(units[1], drawn[1][c], related, text), 1))
-            whole = m.project_sequence(self.watch(m.sequence, batch["motion"])[:, -1:])
+            whole = m.project_sequence(self.watch(m.sequence, motion_of)[:, -1:])
             related = self.relate(units[2], drawn[2][0], clips, whole)
             return torch.cat(self.relate(units[3], drawn[3][0], related, text[:, None]), 1)
 
@@ -225,7 +226,8 @@ class Plain:
 
         finals = [final_of(text) for text in candidates]
         if self.nextqa:
-            return self.head([cat(pool(hierarchy(qa), qa), m.parts[0](qa)) for qa in finals])
+            qa = torch.cat(finals)  # all candidates in one pass, as its authors have it
+            return self.head(list(cat(pool(hierarchy(qa), qa), m.parts[0](qa)).chunk(len(finals))))
         q = final_of(self.question(batch))
         vectors = hierarchy(q)
         asked = m.parts[0](pool(vectors, q))

@@ -19,10 +19,12 @@ from reelcache.train.lm.settings import LanguageSettings
 from reelcache.train.registry import create_model
 from reelcache.train.runs.folder import Run
 from reelcache.train.runs.inference import predict
+from tests.train import pairs
 from tests.train.choices import COLOURS, choice_annotations, media_rows, write_choices
 from tests.train.text_models import VOCABULARY, write_text_model
 
 QUICK = {"epochs": 10, "batch_size": 8, "lr": 3e-3, "holdout": 0, "device": "cpu"}
+QUICK |= {"probe": False}
 COLOURED = choice_annotations(32, 16, [2, 3], "which")
 QUESTIONS = [
     Question("a", "", "why is the dog red", ("v",), ("a ball", "it runs the boy", "cat")),
@@ -89,6 +91,7 @@ def test_long_texts_are_cut_to_fit(tmp_path):
     row = captions_to_row(Caption(f"very {colour}", n) for n, colour in enumerate(COLOURS[:9]))
     expected = [VOCABULARY[word] for word in ["very", "red", "very", "grey", "very", "lime"]]
     assert tokens.caption_ids("v", *row.values()).tolist() == expected
+    assert tokens.offsets(Text("", "why", "a dog"))[-2:].tolist() == [[4, 5], [6, 9]]
     assert tokens.ids(Text("", "[SEP]")).tolist().count(VOCABULARY["[SEP]"]) == 1
 
 
@@ -106,7 +109,7 @@ def test_it_learns_from_features_in_bfloat16(store, bert, tmp_path, model, devic
     assert np.argmax(answer["scores"]) == 1
     if model == "mcr+lm":
         assert len(run.history[0]["losses"]) == 7
-        assert answer["explanation"]["keywords"][1] == [[0, 5]]
+        assert len(answer["explanation"]["keywords"]) == 2
 
 
 def test_it_learns_from_captions_and_some_videos_may_lack_them(bert, tmp_path):
@@ -140,6 +143,15 @@ def test_sounds_of_any_length_and_silent_videos_are_read(bert, tmp_path):
             row = media_rows(id, clips=2 + number % 7)["motion"]
             writer.add("audio", id, Absent("it is silent") if number < 2 else row)
     assert train(tmp_path / "store", tmp_path / "run", bert)["accuracy"] >= 90
+
+
+@pytest.mark.parametrize("task", ["qa", "material"])
+@pytest.mark.parametrize("model", ["lm", "cfpacr+lm"])
+def test_it_learns_on_pairs(bert, tmp_path, model, task):
+    store = pairs.write_pairs(tmp_path / "store", stages=("image", "motion", "audio"))
+    settings = QUICK | {"lm": bert, "task": task, "epochs": 6, "batch_size": 16}
+    result = pairs.train(store, tmp_path / "run", model, **settings)
+    assert evaluate(tmp_path / "run")["accuracy"] == result["accuracy"] >= 90
 
 
 def test_wrong_calls_name_the_way_out(store, bert, tmp_path):

@@ -20,7 +20,7 @@ from reelcache.train.videoqa.methods.mcr_textual import (
     insert,
     plan_insertion,
 )
-from reelcache.train.videoqa.methods.mcr_visual import objects_of
+from reelcache.train.videoqa.methods.mcr_visual import describe_objects, objects_of
 from reelcache.train.videoqa.methods.selection import Selection, draw_partners, select
 from reelcache.train.videoqa.settings import VideoQASettings
 from tests.train.choices import TINY, tiny_network
@@ -257,8 +257,8 @@ def test_the_schedule_and_the_ablations(settings, epochs):
     network = tiny_network("mcr+hga", TINY.batch(), **settings)
     assert "".join(network.phase(epoch)[0] for epoch in range(8)) == epochs
     assert (network.visual is not None, network.textual is not None) == (
-        "v" in epochs,
-        "t" in epochs,
+        epochs != "t" * 8,
+        epochs != "v" * 8,
     )
 
 
@@ -293,6 +293,15 @@ def test_keywords_are_character_ranges_in_each_choice():
     chosen = tensor([[[0, 0, 1, 1], [0, 1, 1, 0]]])
     found = describe_keywords(Selection(chosen, chosen), question, offsets)
     assert found == {"keywords": [[[5, 12]], [[0, 2], [3, 7]]]}
+    undecided = describe_keywords(Selection(chosen, chosen * 0.3), question, offsets)
+    assert undecided == {"keywords": [[], []]}
+
+
+def test_an_object_that_the_indicator_is_unsure_of_is_undecided():
+    margins = tensor([[0.9, 0.57, 0.46, 0.1]]).logit()
+    stored = {"categories": torch.zeros(4).long(), "mask": torch.ones(4, 1)}
+    objects = describe_objects(Selection((margins > 0).float(), margins), stored, ["cup"])
+    assert [entry["causal"] for entry in objects] == [True, None, None, False]
 
 
 def test_igv_s_three_passes():

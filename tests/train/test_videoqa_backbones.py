@@ -13,6 +13,7 @@ from benchmarks.support.videoqa_plain import Plain
 from reelcache.train.loop.steps import Stepper
 from reelcache.train.videoqa.layers import padding
 from tests.train.choices import BACKBONES, TINY, tiny_network
+from tests.train.taped_graphs import Tape, tape_graphs
 
 KINDS = ["nextqa", "causal-vidqa"]
 MODELS = [f"{method}{name}" for method in ("", "mcr+", "igv+") for name in BACKBONES]
@@ -165,6 +166,19 @@ def test_a_step_never_reads_a_value_or_leaves_the_device(model, monkeypatch):
             for named in ([*step.named_parameters(), *step.named_buffers()], batch.items())
         )
         assert torch.func.functional_call(step, state, (rows,)).is_cuda
+
+
+@pytest.mark.parametrize("model", ["mcr+hga", "b2a", "igv+hcrn", "hme"])
+def test_a_step_replays_as_a_graph(model, monkeypatch):
+    tape_graphs(monkeypatch)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its LSTM cannot be taped
+    monkeypatch.setattr(padding, "CUTTING_DEVICES", frozenset())
+    batch = replace(TINY, clips=2, frames=2, question_words=1, answer_words=1).batch()
+    network = tiny_network(model, batch, standardise=True, precision="bfloat16")
+    stepper = Stepper(network, network.settings, torch.device("cpu"))
+    for _ in range(5):
+        stepper.step(batch, network.phase(0))
+    assert Tape.replays and stepper.half
 
 
 @pytest.mark.cuda

@@ -17,6 +17,7 @@ from reelcache.pipelines.training import evaluate
 from reelcache.train.registry import create_model
 from reelcache.train.runs.folder import Run
 from reelcache.train.runs.inference import load_run, predict
+from reelcache.train.videoqa.methods import selection
 from reelcache.train.videoqa.methods.mcr import MCR
 from tests.train.choices import (
     BACKBONES,
@@ -62,7 +63,7 @@ def weights(folder):
     return load_run(Run.open(folder))[1].state_dict()
 
 
-@pytest.mark.parametrize("method", ["mcr+", "igv+"])
+@pytest.mark.parametrize("method", ["mcr+", pytest.param("igv+", marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", BACKBONES)
 def test_every_model_trains_on_awkward_data_and_scores_alike_when_reopened(
     store, tmp_path, method, name
@@ -94,14 +95,15 @@ def test_unknown_tags_are_counted(mcr_run):
     assert mcr_run.result["questions_with_unknown_tags"] == 2  # v18 and v21 have no tags
 
 
-def test_mcr_explains_with_objects_and_answers_without(mcr_run):
+def test_mcr_explains_with_objects_and_answers_without(mcr_run, monkeypatch):
+    monkeypatch.setattr(selection, "_DECIDED", 0.5)
     question = Question("q", "", "what colour", ("v3",), ("very red", "green"))
     answer = predict(mcr_run, question, given_rows(question, mcr_run.stages))
     objects, keywords = answer["explanation"]["objects"], answer["explanation"]["keywords"]
     assert [(o["slot"], o["label"]) for o in objects] == [(0, "cup"), (1, "ball"), (2, "chair")]
-    assert any(o["causal"] for o in objects)
-    assert keywords[0] in ([[0, 4]], [[5, 8]], [[0, 4], [5, 8]])
-    assert keywords[1] == [[0, 5]]
+    assert all(o["causal"] == (o["probability"] > 0.5) for o in objects)
+    assert keywords[0] in ([], [[0, 4]], [[5, 8]], [[0, 4], [5, 8]])
+    assert keywords[1] in ([], [[0, 5]])
 
     without = predict(mcr_run, question, given_rows(question, mcr_run.scoring_stages))
     assert without["scores"] == answer["scores"]
@@ -231,15 +233,22 @@ def test_defaults_are_the_published_recipes(model, kind, expected):
 def test_the_sweeps_hold_every_row_of_the_paper_s_tables(table, rows):
     sweep = read_sweep(ROOT / f"sweeps/mcr-table{table}.yaml")
     assert sum(row.paper is not None for row in sweep.rows) == rows
+    recipes = {}
     for row in sweep.rows:
-        create_model(row.model, row.settings, row.dataset.removesuffix("-glove"))
+        model = create_model(row.model, row.settings, row.dataset.removesuffix("-glove"))
+        recipes[row.name] = model.settings.model_dump(exclude={"alternate", "k1", "k2"})
+        if "+" in row.model:  # a method's gain must not be its recipe's
+            assert recipes[row.name] == recipes[row.baseline]
 
 
 def test_the_speed_benchmark_s_two_sides_agree():
     assert len(list(videoqa.run("cpu", quick=True))) == len(videoqa.CASES)
 
 
+@pytest.mark.long
 def test_the_planted_confounder_holds_in_training_and_not_under_shift(tmp_path):
     world = videoqa_confounders.World("keyword", 0.9, training_videos=128, test_videos=100)
-    [(_, figures)] = videoqa_confounders.trial(world, 0, ["blind"], {"epochs": 5, "lr": 1e-2})
+    [(_, figures)] = videoqa_confounders.trial(
+        world, 0, ["blind"], {"epochs": 5, "lr": 1e-2, "device": "cpu"}
+    )
     assert figures["unshifted"] > 60 > 40 > figures["shifted"]

@@ -11,6 +11,7 @@ from tests.train.choices import COLOURS
 
 _SPECIALS = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
 _WORDS = [*_SPECIALS.values(), *WORDS, *COLOURS, "why", "is", "the", "which", "very", "a", "it"]
+_WORDS += ["glass", "metal", "wood"]
 VOCABULARY = {
     word: number for number, word in enumerate(dict.fromkeys([*_WORDS, *ascii_lowercase]))
 }

@@ -31,7 +31,7 @@ class Tokens:
         self._backend = backend = literal(tokenizer)
         self._words = lru_cache(64)(lambda text: backend.encode(text, add_special_tokens=False).ids)
         pair = backend.encode("a", "a")
-        question, candidate = (np.flatnonzero(np.equal(pair.sequence_ids, n)) for n in (0, 1))
+        question, candidate = (np.flatnonzero(np.array(pair.sequence_ids) == n) for n in (0, 1))
         self.before: list[int] = pair.ids[: question[0]]
         self._between: list[int] = pair.ids[question[-1] + 1 : candidate[0]]
         self._after: list[int] = pair.ids[candidate[-1] + 1 :]

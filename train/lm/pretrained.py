@@ -61,9 +61,10 @@ def load(settings: LanguageSettings) -> Any:
         rank = settings.lora
         config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
         config.fan_in_fan_out = any(type(layer).__name__ == "Conv1D" for layer in model.modules())
-        model = get_peft_model(model, config)
-        model.register_state_dict_post_hook(_drop_frozen)
-        model.register_load_state_dict_pre_hook(_add_frozen)
+        adapted: Any = get_peft_model(model, config)
+        adapted.register_state_dict_post_hook(_drop_frozen)
+        adapted.register_load_state_dict_pre_hook(_add_frozen)
+        return adapted.train()
     return model.train()
 
 

@@ -19,11 +19,10 @@ _MODALITIES = {"image": "image", "audio": "audio"}
 
 class PairLM(Scorer):
     settings_mixin: ClassVar = LanguageSettings
-    defaults: ClassVar = DEFAULTS
 
     @classmethod
     def derived_settings(cls, settings: Any, questions: int) -> dict[str, Any]:
-        return pretrained.derived_settings(settings, questions)
+        return DEFAULTS | pretrained.derived_settings(settings, questions)
 
     @classmethod
     def inputs(cls, setup: Setup) -> Mapping[str, Input]:
@@ -45,20 +44,19 @@ class PairLM(Scorer):
         for layer in self.reader.modules():
             if isinstance(layer, nn.Dropout):
                 layer.p = 0
-        self.match = None if setup.classes else Match(self.reader)
-        width = self.reader.views * self.reader.width
-        self.classifier = nn.Linear(width, setup.classes) if setup.classes else None
+        self.classes, width = setup.classes, self.reader.views * self.reader.width
+        self.head = nn.Linear(width, self.classes) if self.classes else Match(self.reader)
 
     def forward(self, batch: Batch) -> Tensor:
-        objects = 1 if self.classifier else 2  # a class is the first object's
+        objects = 1 if self.classes else 2  # a class is the first object's
         rows = len(batch["media"]) * objects
         seen = {name: t[:, :objects].flatten(0, 1) for name, t in batch.items() if "/" in name}
         texts = ("words", "words.lengths", "spans") if "words" in batch else ()
         asked = {name: batch[name].repeat_interleave(objects, 0)[:, None] for name in texts}
         reading = self.reader(self.reader.evidence(seen, rows), self.reader.words(asked, rows))
         views_R1VW = reading.views
-        if self.match is not None:
-            scores: Tensor = self.match(views_R1VW[:, :, 0], views_R1VW)
-        elif self.classifier is not None:
-            scores = self.classifier(normalise(views_R1VW).flatten(1))
-        return scores.view(len(batch["media"]), -1)
+        if self.classes:
+            scores_BK: Tensor = self.head(normalise(views_R1VW).flatten(1))
+            return scores_BK
+        scores_B2: Tensor = self.head(views_R1VW[:, :, 0], views_R1VW).view(-1, 2)
+        return scores_B2 - scores_B2.mean(1, keepdim=True)  # an offset would saturate CF-PACR

@@ -1,11 +1,12 @@
 """The settings of `lm`, which each task adds to its own."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
 from reelcache.features.common.settings import Settings
+from reelcache.train.settings import split_words
 
 DEFAULTS = {
     "optimizer": "adamw",
@@ -17,10 +18,14 @@ DEFAULTS = {
 }
 
 
+def _stage_names(value: Any) -> Any:
+    return () if value == "none" else split_words(value)
+
+
 class LanguageSettings(Settings):
     lm: str = "sentence-transformers/all-MiniLM-L6-v2"  # a hub name or a folder
     lora: NonNegativeInt = 0  # the adapters' rank; 0 tunes the whole model
-    evidence: tuple[str, ...] | None = None  # stages; by default the usual ones that are stored
+    evidence: Annotated[tuple[str, ...] | None, BeforeValidator(_stage_names)] = None
     max_tokens: int = Field(128, ge=8)  # of a question with one candidate
     caption_tokens: PositiveInt = 256
     feature_tokens: PositiveInt = 4  # for each stage, at most
@@ -34,10 +39,3 @@ class LanguageSettings(Settings):
     @classmethod
     def _findable_from_anywhere(cls, name: str) -> str:
         return str(Path(name).absolute()) if Path(name).is_dir() else name
-
-    @field_validator("evidence", mode="before")
-    @classmethod
-    def _split_words(cls, value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        return [] if value == "none" else value.replace(",", " ").split()

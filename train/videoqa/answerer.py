@@ -63,7 +63,7 @@ class Answerer(Network):
         self.standardise = nn.ModuleDict({name: Standardise([name], shapes) for name in names})
         self.classifier = None
         if "classes" in shapes:
-            self.classifier = Classifier(self.widths.fused, *shapes["classes"], settings)
+            self.classifier = Classifier(self.widths.fused, shapes["classes"][0], settings)
 
     def prepare(self, batches: Iterable[Batch]) -> None:
         learners = [m for m in self.modules() if isinstance(m, Standardise | WordTuning)]

@@ -84,11 +84,12 @@ def insert(words: Words, insertion: Insertion) -> Words:
 def describe_keywords(
     selection: Selection, question: Question, offsets: Sequence[Array] | None
 ) -> dict[str, list[list[list[int]]]]:
-    """For each choice, the character ranges of its keywords in that choice's own text."""
+    """For each choice, the character ranges of its decided keywords in that choice's own text."""
     if offsets is None:
         return {}
     keywords, shift = [], len(question.text) + 1
-    for offsets_L2, chosen_L in zip(offsets, selection.chosen[0].tolist(), strict=False):
+    sure_BKL = (selection.chosen > 0) & selection.decided & (selection.margin > 0)
+    for offsets_L2, chosen_L in zip(offsets, sure_BKL[0].tolist(), strict=False):
         ranges: list[list[int]] = []
         for (start, end), chosen in zip(offsets_L2.tolist(), chosen_L, strict=False):
             if chosen and ranges and ranges[-1][1] >= start - shift:  # pieces of one word

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from reelcache.features.common.rows import Row
 from reelcache.train.interface import Batch
@@ -99,9 +98,8 @@ class InteractionDetector(nn.Module):
     def forward(self, objects: ObjectFeatures) -> Tensor:
         mask_BNC = objects.mask
         known_BN = objects.categories.clamp(0, self.categories - 1)
-        category_BNW = self.category(
-            functional.one_hot(known_BN, self.categories).float(), objects.real
-        )
+        numbers = torch.arange(self.categories, device=known_BN.device)
+        category_BNW = self.category((known_BN[..., None] == numbers).float(), objects.real)
         box_BNCW = self.box(objects.boxes, mask_BNC)
         joined = torch.cat([box_BNCW, category_BNW[:, :, None].expand_as(box_BNCW)], -1)
         tokens_BRW = self.non_local(self.joint(joined, mask_BNC).flatten(1, 2), mask_BNC.flatten(1))
@@ -131,12 +129,12 @@ def describe_objects(
     selection: Selection, stored: Row, labels: Sequence[str]
 ) -> list[dict[str, Any]]:
     """One entry for each object in the video. `slot` is its row in the objects stage."""
-    chosen, probabilities = selection.chosen[0].tolist(), selection.margin[0].sigmoid().tolist()
+    decided, probabilities = selection.decided[0].tolist(), selection.margin[0].sigmoid().tolist()
     return [
         {
             "slot": slot,
             "label": labels[category] if 0 <= category < len(labels) else f"category {category}",
-            "causal": chosen[slot] > 0,
+            "causal": probabilities[slot] > 0.5 if decided[slot] else None,
             "probability": round(probabilities[slot], 4),
         }
         for slot, category in enumerate(stored["categories"].tolist())

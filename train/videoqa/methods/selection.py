@@ -8,10 +8,16 @@ from torch.nn import functional
 
 from reelcache.train.videoqa.layers.basic import MLP
 
+_DECIDED = 0.65  # the probability, for or against, below which a choice is not shown as one
+
 
 class Selection(NamedTuple):
     chosen: Tensor  # exactly 0 or 1; in training it has the Gumbel-softmax's gradient
     margin: Tensor  # the logit for being chosen, less the one against
+
+    @property
+    def decided(self) -> Tensor:
+        return (self.margin.sigmoid() - 0.5).abs() >= _DECIDED - 0.5
 
 
 def select(logits_N2: Tensor, real_N: Tensor, temperature: float | None) -> Selection:
