@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from reelcache.features.annotations import Annotations, Media
 from reelcache.features.captions import STAGE, Caption, captions_to_row
 from reelcache.features.common.documents import loose
@@ -18,7 +20,8 @@ def read(tables: Sequence[Table], annotations: Annotations) -> Incoming:
     """Together the tables are the whole stage: a video that they leave out has no captions."""
     files = _Files(annotations)
     by_file: dict[str, list[Caption]] = defaultdict(list)
-    ignored, notes = {}, []
+    ignored: dict[str, None] = {}
+    notes = []
     for table in tables:
         if "caption" not in table.columns:
             raise UsageError(
@@ -43,8 +46,11 @@ def read(tables: Sequence[Table], annotations: Annotations) -> Incoming:
         )
 
     def arrivals() -> Iterator[Arrival]:
+        spans = {file: np.array(list(map(_span, captions))) for file, captions in by_file.items()}
         for id, item in annotations.media.items():
-            captions = [c for c in by_file.get(_file(item), ()) if _overlap(c, item)]
+            (start, end), spans_K2 = _span(item), spans.get(_file(item), np.empty((0, 2)))
+            overlapping = np.flatnonzero((spans_K2[:, 0] < end) & (spans_K2[:, 1] > start))
+            captions = [by_file[_file(item)][index] for index in overlapping]
             yield Arrival(
                 STAGE, id, captions_to_row(captions) if captions else Absent("it has none")
             )
@@ -59,9 +65,8 @@ def _file(item: Media) -> str:
     return item.path or item.id
 
 
-def _overlap(caption: Caption, item: Media) -> bool:
-    starts, ends = (caption.start or 0, item.start or 0), (caption.end, item.end)
-    return max(starts) < min(math.inf if end is None else end for end in ends)
+def _span(timed: Caption | Media) -> tuple[float, float]:
+    return timed.start or 0, timed.end or math.inf
 
 
 class _Files:
