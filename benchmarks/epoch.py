@@ -24,6 +24,7 @@ def run(device: str, quick: bool = False) -> Iterator[Comparison]:
         store, out = Path(name, "store"), Path(name, "run")
         _write(store, videos, questions)
         settings = {"epochs": 2, "holdout": 0, "device": device}  # the first captures the graphs
+        settings["probe"] = False
         reelcache.train_model("hga", store, "generated", out, settings=settings, report=False)
         epoch = Run.open(out).history[-1]
     waited = epoch["data_wait_seconds"] / epoch["seconds"]

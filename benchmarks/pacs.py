@@ -149,6 +149,7 @@ def _plain_loop(store: Path, out: Path, epochs: int, device: str) -> list[float]
 def run(device: str, quick: bool = False) -> Iterator[Comparison]:
     epochs = 3 if quick else _EPOCHS
     settings = {"epochs": epochs, "select_split": "val", "device": device}
+    settings |= {"form": "paper", "probe": False}  # the work that the plain loop does
     with tempfile.TemporaryDirectory() as scratch:
         store, folders = Path(scratch, "store"), []
         _write(store, 20 if quick else 1)

@@ -69,7 +69,7 @@ def debias(
         "split": split,
         **reported.summary(),
         **(analysis.material_figures(reported, data) if task == "material" else {}),
-        **analysis.effect_figures(reported, tau),
+        **analysis.effect_figures(reported, tau, "audiovisual"),
         "d": d.tolist(),
         "settings": parsed.model_dump(),
         "selected_on": selected_on,

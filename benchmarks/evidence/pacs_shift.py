@@ -3,7 +3,7 @@
     python -m benchmarks.evidence.pacs_shift PACS_FOLDER
 
 Picture and sound each show an object's materials through noise. The picture also carries a cue,
-which is the first-listed material 95% of the time; under shift it is random in val and test.
+which is the first-listed material 95% of the time in train and val, and random in test.
 """
 
 import argparse
@@ -32,15 +32,16 @@ _SETTINGS = {
     "lr": 3e-3,
     "batch_size": 128,
     "epochs": 10,
-    "select_split": "val",
-    "report_split": "test",
+    "probe": False,
 }
 _MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "Late fusion": ("late-fusion", {}),
     "Audio only": ("late-fusion", {"inputs": "audio"}),
     "CF-PACR": ("cfpacr+late-fusion", {}),
+    "The paper's form": ("cfpacr+late-fusion", {"form": "paper"}),
 }
-_CONDITIONS = {"No shift": (False, 3.0), "Shift": (True, 3.0), "Shift, faint cue": (True, 1.0)}
+# How loud the cue is, and how loud the sound.
+WORLDS = {"Strong cue": (3.0, 1.0), "Faint cue": (1.0, 1.0), "No cue, faint sound": (0.0, 0.3)}
 
 
 def multi_hot(materials: Sequence[str]) -> Array:
@@ -61,7 +62,7 @@ def _one_object_a_row(pacs: Annotations) -> Annotations:
     return Annotations("pacs", media, questions)
 
 
-def _write(store: Path, pacs: Annotations, seed: int, shift: bool, amplitude: float) -> None:
+def _write(store: Path, pacs: Annotations, seed: int, amplitude: float, loudness: float) -> None:
     rows, rng = _one_object_a_row(pacs), np.random.default_rng(seed)
     with DatasetWriter(Store.create(store), "cued", rows) as writer:
         for stage in ("image", "audio"):
@@ -69,8 +70,9 @@ def _write(store: Path, pacs: Annotations, seed: int, shift: bool, amplitude: fl
         for id, question in rows.questions.items():
             materials = rows.media[id].labels
             truth_K = multi_hot(materials) / multi_hot(materials).sum()
-            seen_K, heard_K = truth_K + rng.normal(0, _NOISE, (2, len(MATERIALS)))
-            agrees = rng.random() < _CUE_AGREES and not (shift and question.split != "train")
+            noise_2K = rng.normal(0, _NOISE, (2, len(MATERIALS)))
+            seen_K, heard_K = truth_K + noise_2K[0], loudness * truth_K + noise_2K[1]
+            agrees = rng.random() < _CUE_AGREES and question.split != "test"
             random_cue = rng.integers(len(MATERIALS))
             cue_K = np.eye(len(MATERIALS))[material_class(materials[0]) if agrees else random_cue]
             image_D = np.concatenate([seen_K, amplitude * cue_K])
@@ -79,13 +81,13 @@ def _write(store: Path, pacs: Annotations, seed: int, shift: bool, amplitude: fl
 
 
 def accuracies(
-    pacs: Annotations, condition: str, seed: int, models: Sequence[str] = tuple(_MODELS)
+    pacs: Annotations, world: str, seed: int, models: Sequence[str] = tuple(_MODELS)
 ) -> dict[str, float]:
-    """Test accuracy by model. Val, which shares the test's shift, chooses the epoch and τ."""
+    """By model, without and with the shift. Training rows alone choose the epoch and τ."""
     found = {}
     with tempfile.TemporaryDirectory() as scratch:
         store = Path(scratch, "store")
-        _write(store, pacs, seed, *_CONDITIONS[condition])
+        _write(store, pacs, seed, *WORLDS[world])
         for name in models:
             model, changes = _MODELS[name]
             settings = {**_SETTINGS, **changes, "seed": seed}
@@ -96,10 +98,8 @@ def accuracies(
 
 
 def figures_of(name: str, result: dict[str, Any]) -> dict[str, float]:
-    if "tau" not in result:
-        return {name: result["accuracy"]}
-    without = result["without_cf"]["accuracy"]
-    return {f"{name}, τ = 0": without, name: result["accuracy"], "Chosen τ": result["tau"]}
+    figures = {name: result["accuracy"], f"{name}, shifted": result["splits"]["test"]["accuracy"]}
+    return figures | ({f"{name}, τ": result["tau"]} if "tau" in result else {})
 
 
 def print_means(columns: dict[str, list[dict[str, float]]]) -> None:
@@ -107,14 +107,14 @@ def print_means(columns: dict[str, list[dict[str, float]]]) -> None:
     print(f"| | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
     for name in next(iter(columns.values()))[0]:
         means = (mean_and_deviation([seed[name] for seed in seeds]) for seeds in columns.values())
-        print(f"| {name} | {' | '.join(f'{mean:.1f} ± {sd or 0:.1f}' for mean, sd in means)} |")
+        print(f"| {name} | {' | '.join(f'{mean:.2f} ± {sd or 0:.2f}' for mean, sd in means)} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pacs", type=Path, help="PACS's annotations; no media is needed")
     pacs = read_questions(parser.parse_args().pacs).annotations
-    print_means({name: [accuracies(pacs, name, seed) for seed in SEEDS] for name in _CONDITIONS})
+    print_means({name: [accuracies(pacs, name, seed) for seed in SEEDS] for name in WORLDS})
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
     python -m benchmarks.evidence.pacs_sounds ESC10_FOLDER
 
-The folder holds the sounds and labels.csv (file, label, fold). Each class has a pattern. A training
-clip shows its own class's nine times in ten; a val or test clip shows any. Needs ffmpeg.
+The folder holds the sounds and labels.csv (file, label, fold). Each class has a pattern. A train
+or val clip shows its own class's nine times in ten; a test clip shows any. Needs ffmpeg.
 """
 
 import argparse
@@ -27,12 +27,13 @@ from reelcache.pipelines.training import train_model
 _SPLIT_OF_FOLD = {"1": "train", "2": "train", "3": "train", "4": "val", "5": "test"}
 _PICTURE_AGREES = 0.9
 _MOST_PAIRS = 500  # of a split
-_SETTINGS = {"epochs": 10, "width": 64, "select_split": "val", "report_split": "test"}
+_BOTH = {"inputs": "question,image,audio"}
 MODELS = {
-    "Picture only": ("late-fusion", "question,image"),
-    "Sound only": ("late-fusion", "question,audio"),
-    "Late fusion": ("late-fusion", "question,image,audio"),
-    "CF-PACR": ("cfpacr+late-fusion", "question,image,audio"),
+    "Picture only": ("late-fusion", {"inputs": "question,image"}),
+    "Audio only": ("late-fusion", {"inputs": "question,audio"}),
+    "Late fusion": ("late-fusion", _BOTH),
+    "CF-PACR": ("cfpacr+late-fusion", _BOTH),
+    "The paper's form": ("cfpacr+late-fusion", _BOTH | {"form": "paper"}),
 }
 
 
@@ -54,7 +55,7 @@ def write_clips(sounds: Path, folder: Path, classes: int = 10) -> Path:
     clips: dict[str, list[tuple[str, str]]] = {"train": [], "val": [], "test": []}
     for sound in (sound for sound in listed if sound["label"] in labels):
         split, name = _SPLIT_OF_FOLD[sound["fold"]], f"{Path(sound['file']).stem}.mp4"
-        agrees = split == "train" and rng.random() < _PICTURE_AGREES
+        agrees = split != "test" and rng.random() < _PICTURE_AGREES
         shown = labels.index(sound["label"]) if agrees else rng.integers(len(labels))
         _pattern(shown / len(labels), rng).save(folder / "picture.png")
         picture = ["-loop", "1", "-framerate", "1", "-t", "5", "-i", str(folder / "picture.png")]
@@ -79,11 +80,11 @@ def extract_clips(questions: Path, store: Path, settings: Mapping[str, Any] | No
 
 
 def accuracies(store: Path, seed: int) -> dict[str, float]:
-    """Test accuracy by model. Val, whose pictures mislead too, chooses the epoch and τ."""
+    """By model, without and with the shift, under default settings."""
     found = {}
-    for name, (model, inputs) in MODELS.items():
+    for name, (model, values) in MODELS.items():
         with tempfile.TemporaryDirectory() as out:
-            settings = {**_SETTINGS, "inputs": inputs, "seed": seed}
+            settings = {**values, "seed": seed, "probe": False}
             result = train_model(model, store, "sounds", out, settings=settings, report=False)
         found |= figures_of(name, result)
     return found
@@ -95,7 +96,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         store = Path(scratch, "store")
         extract_clips(write_clips(parser.parse_args().sounds, Path(scratch)), store)
-        print_means({"Test": [accuracies(store, seed) for seed in SEEDS]})
+        print_means({"ESC-10": [accuracies(store, seed) for seed in SEEDS]})
 
 
 if __name__ == "__main__":

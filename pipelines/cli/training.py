@@ -123,10 +123,15 @@ def _print_run(run: Mapping[str, Any], opening: str) -> None:
             f"Macro accuracy {run['macro_accuracy']:.2f}%, "
             f"any listed material {run['any_material_accuracy']:.2f}%."
         )
-    if "tau" in run:
+    if "backbone" in run:
         sentences.append(
-            f"τ = {run['tau']:g}; τ = 0 gives {run['without_cf']['accuracy']:.2f}%, a gain of "
-            f"{run['gain']['points']:+.2f} points{_interval(run['gain'])}."
+            f"τ = {run['tau']:g}; the backbone alone gives {run['backbone']['accuracy']:.2f}%, so "
+            f"the gain is {run['gain']['points']:+.2f} points{_interval(run['gain'])}."
+        )
+    elif "tau" in run:
+        sentences.append(
+            f"τ = {run['tau']:g}; τ = 0 gives {run['without_cf']['accuracy']:.2f}%. That is the "
+            "two branches fused: to see any gain, train the backbone alone."
         )
     if opening or sentences:
         say(opening + " ".join(sentences))

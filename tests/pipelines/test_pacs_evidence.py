@@ -9,13 +9,16 @@ from benchmarks.evidence import pacs_materials, pacs_shift, pacs_sounds
 from reelcache.features.datasets import read_questions
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2))])
-def test_cfpacr_gains_under_shift_and_costs_little_without(shared, seed):
+@pytest.mark.long
+@pytest.mark.parametrize("world", pacs_shift.WORLDS)
+def test_cfpacr_gains_under_shift_and_costs_little_without(shared, world):
     pacs, models = read_questions(shared / "pacs").annotations, ["Late fusion", "CF-PACR"]
-    shifted = pacs_shift.accuracies(pacs, "Shift", seed, models)
-    assert shifted["CF-PACR"] >= shifted["Late fusion"] + 7
-    plain = pacs_shift.accuracies(pacs, "No shift", seed, models)
-    assert plain["CF-PACR"] == pytest.approx(plain["Late fusion"], abs=2)
+    found = [pacs_shift.accuracies(pacs, world, seed, models) for seed in range(3)]
+    plain, shifted = (
+        sum(each[f"CF-PACR{split}"] - each[f"Late fusion{split}"] for each in found) / 3
+        for split in ("", ", shifted")
+    )
+    assert plain >= -2 and shifted >= (-2 if "No cue" in world else 3)
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +29,7 @@ def materials(shared, tmp_path_factory):
 
 
 @pytest.mark.hub
+@pytest.mark.long
 def test_the_default_head_reads_true_materials(materials):
     settings = {"inputs": "question,image", "epochs": 3}
     assert pacs_materials.accuracy(materials, "binary-material", 0, settings) >= 95
@@ -40,13 +44,14 @@ def test_the_default_head_answers_pacs_qa_from_true_materials(materials):
 
 
 @pytest.mark.hub
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs the ffmpeg program")
 def test_from_clips_with_real_sound_to_scores(shared, tmp_path):
     questions = pacs_sounds.write_clips(shared / "esc10", tmp_path, classes=3)
     cheap = {"audio.model": "log-mel", "image.model": "timm/resnet18.a1_in1k"}
     pacs_sounds.extract_clips(questions, tmp_path / "store", cheap)
     found = pacs_sounds.accuracies(tmp_path / "store", seed=0)
-    assert found["Sound only"] > 75 > found["Picture only"]
+    assert found["Audio only, shifted"] > 75 > found["Picture only, shifted"]
 
 
 def test_the_loop_agrees_with_a_plain_one():

@@ -84,7 +84,7 @@ def test_the_commands(store, tmp_path):
     assert (tmp_path / "seed-1" / "report.html").exists()
     shown = in_process("evaluate", tmp_path, "--split", "val", "--set", "device=cpu")
     assert f"{trained['accuracy']:.2f} ± " in shown and "on 24 val questions" in shown
-    assert "τ = 0 gives" in shown and "object-disjoint slice of train" in shown
+    assert "the backbone alone gives" in shown and "object-disjoint slice of train" in shown
 
 
 def test_a_run_holds_its_scores_and_official_predictions(finished):
@@ -246,7 +246,7 @@ def test_tuned_encoders_and_random_weights_are_never_unannounced(tmp_path):
 def test_two_training_questions_suffice(tmp_path):
     store = write_pairs(tmp_path / "store", pair_annotations("pairs", (2, 2, 0)))
     result = train(store, tmp_path / "run", MODEL, batch_size=3)
-    assert (result["epoch"], result["tau"]) == (2, 0.6)
+    assert (result["epoch"], result["tau"]) == (2, 0.25)
     assert result["selected_on"].startswith("nothing")
 
 
@@ -256,7 +256,7 @@ def test_predict_gives_the_scores_of_the_run_without_a_store(finished):
     answer = predict(run, question, rows_for(question))
     assert answer["scores"] == pytest.approx(run.scored().scores[0], abs=1e-5)
     shown = answer["explanation"]
-    tie = np.array(shown["factual"]) - 0.3 * np.array(shown["counterfactual"])
+    tie = np.array(shown["audiovisual"]) - 0.3 * np.array(shown["visual"])
     assert shown["debiased"] == pytest.approx(tie) and shown == run.explanations[question.id]
     silent = rows_for(question)
     silent["audio"][question.media[1]] = Absent("it has no sound")

@@ -110,3 +110,17 @@ def test_fitted_d_recovers_a_constant_audiovisual_branch():
     constant = torch.tensor([0.5, -1, 0, 2], dtype=torch.float64)
     d = effects.fit_d(visual, constant.expand(200, 4), "logsum")
     torch.testing.assert_close(d, constant, atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize(("sound", "lowest", "highest"), [(0, 0.05, 0.25), (2, 0.3, 0.5)])
+def test_more_is_subtracted_where_the_sound_can_bear_it(sound, lowest, highest):
+    rng = np.random.default_rng(0)
+    answers = rng.integers(4, size=4000)
+    right = np.eye(4)[answers]
+    visual = 1.5 * (1.5 * right + rng.normal(size=right.shape))
+    backbone = visual + max(sound, 0.9) * (sound * right + rng.normal(size=right.shape))
+    questions = [Question(str(n), "", "", ("v",), tuple("abcd"), a) for n, a in enumerate(answers)]
+    scored = Scored("choices", questions, {"factual": backbone, "counterfactual": visual})
+    tau = effects.harmless_tau(scored)
+    plain, debiased = (effects.with_tau(scored, t).correct.mean() for t in (0, tau))
+    assert lowest <= tau <= highest and debiased > plain - 0.015

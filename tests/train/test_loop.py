@@ -23,6 +23,7 @@ from reelcache.train.settings import TrainSettings
 from tests.train.pairs import outcome, pair_annotations, stopped_after, train, write_pairs
 
 RESUMED = {"model": "cfpacr+late-fusion", "epochs": 3, "rebalance": 0.5, "decay_every": 1}
+RESUMED |= {"form": "paper"}
 
 
 @pytest.fixture(scope="module")

@@ -23,7 +23,8 @@ BACKBONES = [
 ]
 MODELS = [
     *BACKBONES,
-    *((f"cfpacr+{name}", values) for name, values in BACKBONES),
+    *((f"cfpacr+{name}", {**values, "form": "paper"}) for name, values in BACKBONES),
+    ("cfpacr+audioclip", {}),
     ("clip", {}),
     ("cfpacr+clip+token-transformer", {"fusion": "hm"}),
     ("late-fusion", {"inputs": "image,video,audio"}),
@@ -79,7 +80,22 @@ def test_the_visual_branch_is_deaf(store, name, values):
     batch = batch_of(questions)
     before, after = (network.eval().outputs(b) for b in (batch, batch | {"audio": -batch["audio"]}))
     assert torch.equal(before["counterfactual"], after["counterfactual"])
-    assert not torch.allclose(before["audiovisual"], after["audiovisual"])
+    assert not torch.allclose(before["factual"], after["factual"])
+
+
+def test_by_default_the_backbone_trains_as_it_would_alone(store, tmp_path):
+    network, questions, batch_of = built(store, "cfpacr+audioclip", {})
+    alone = built(store, "audioclip", {})[0]
+    alone.branch.load_state_dict(network.audiovisual.state_dict())
+    for each in (network, alone):
+        sum(each.losses(batch_of(questions), None).values()).backward()
+    gradients = ([w.grad for w in b.parameters()] for b in (network.audiovisual, alone.branch))
+    torch.testing.assert_close(*gradients)
+    result = train(store, tmp_path, "cfpacr+late-fusion", tau=3)
+    assert result["gain"]["points"] == pytest.approx(
+        result["accuracy"] - result["backbone"]["accuracy"]
+    )
+    assert result["backbone"] == result["without_cf"] and result["gain"]["points"] < 0
 
 
 def test_two_confident_scores_do_not_round_to_a_tie(store):
@@ -91,7 +107,7 @@ def test_two_confident_scores_do_not_round_to_a_tie(store):
 
 def test_loss_weights_scale_their_terms(store):
     found = []
-    for values in ({}, {"alpha": 0.5, "beta": 0.25, "gamma": 2}):
+    for values in ({"form": "paper"}, {"alpha": 0.5, "beta": 0.25, "gamma": 2}):
         network, questions, batch_of = built(store, "cfpacr+late-fusion", values)
         found.append(torch.stack(list(network.losses(batch_of(questions), None).values())))
     assert (found[1] / found[0]).tolist() == [0.5, 0.25, 2]

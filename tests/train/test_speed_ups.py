@@ -10,7 +10,7 @@ import torch
 from reelcache.pipelines.training import evaluate
 from reelcache.train.data import batches
 from reelcache.train.loop import graphs, precision
-from reelcache.train.pacs.networks import Cfpacr
+from reelcache.train.pacs.networks import CfpacrApart
 from reelcache.train.runs.folder import Run
 from tests.train.pairs import built, outcome, stopped_after, train, write_pairs
 from tests.train.taped_graphs import Tape, tape_graphs
@@ -23,6 +23,7 @@ BACKBONES = [
     ("token-transformer", {}),
 ]
 MODELS = [("clip", {}), *BACKBONES, *((f"cfpacr+{name}", values) for name, values in BACKBONES)]
+MODELS += [(MODEL, {"form": "paper"})]
 
 
 @pytest.fixture(scope="module")
@@ -41,14 +42,14 @@ def fast(request, monkeypatch):
 
 def spoil_losses(monkeypatch, spoil):
     """`spoil(network, epoch)` gives a further loss, or None. An epoch becomes a phase."""
-    losses = Cfpacr.losses
+    losses = CfpacrApart.losses
 
     def spoiled(network, batch, epoch):
         found, more = losses(network, batch, None), spoil(network, epoch)
-        return found if more is None else found | {"factual": found["factual"] + more}
+        return found if more is None else found | {"visual": found["visual"] + more}
 
-    monkeypatch.setattr(Cfpacr, "phase", lambda _, epoch: epoch)
-    monkeypatch.setattr(Cfpacr, "losses", spoiled)
+    monkeypatch.setattr(CfpacrApart, "phase", lambda _, epoch: epoch)
+    monkeypatch.setattr(CfpacrApart, "losses", spoiled)
 
 
 def is_half(network):

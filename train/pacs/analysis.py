@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,13 +26,20 @@ def material_figures(scored: Scored, data: Annotations) -> dict[str, Any]:
     return {"macro_accuracy": _percent(recalls), "any_material_accuracy": _percent(listed)}
 
 
-def effect_figures(scored: Scored, tau: float) -> dict[str, Any]:
-    """τ = 0, which is the paper's "w/o CF", always stands beside the debiased accuracy."""
-    factual = with_tau(scored, 0)
+def effect_figures(scored: Scored, tau: float, backbone: str | None) -> dict[str, Any]:
+    """τ = 0, which is the paper's "w/o CF", always stands beside the debiased accuracy.
+
+    The gain is over the `backbone`: the output of a model that was trained alone, if there is one.
+    """
+    rivals = {"without_cf": with_tau(scored, 0)}
+    if backbone:
+        rivals["backbone"] = replace(scored, outputs={"scores": scored.outputs[backbone]})
     return {
         "tau": tau,
-        "without_cf": {"accuracy": factual.accuracy(), "interval": factual.interval()},
-        "gain": paired_gain([scored], [factual]),
+        **{
+            name: {"accuracy": s.accuracy(), "interval": s.interval()} for name, s in rivals.items()
+        },
+        "gain": paired_gain([scored], [rivals.get("backbone", rivals["without_cf"])]),
     }
 
 

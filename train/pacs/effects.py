@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.optimize import minimize
+from scipy.special import log_softmax
 from torch import Tensor
 
 from reelcache.features.common.rows import Array
@@ -13,6 +15,9 @@ from reelcache.train.runs.scored import Scored
 
 TAUS = tuple(step / 10 for step in range(11))
 PAPER_TAU = 0.6
+CAUTIOUS_TAU = 0.25  # of the branches trained apart, where no rows are held out
+_HARMLESS_TAUS = tuple(step / 20 for step in range(11))  # beyond a half, little vision is left
+_AFFORDABLE_POINTS = 0.9
 
 
 def fuse(visual: Tensor, audiovisual: Tensor, fusion: Fusion) -> Tensor:
@@ -93,3 +98,25 @@ def tau_curve(scored: Scored) -> list[float]:
 def best_tau(selection: Scored) -> float:
     """Ties go to the smaller τ."""
     return TAUS[int(np.argmax(tau_curve(selection)))]
+
+
+def harmless_tau(selection: Scored) -> float:
+    """The largest τ that should cost under a point on rows like these.
+
+    Held-out training rows share the bias, so they can show what subtracting costs, and never what
+    it gains. Counting their changed answers would be too noisy, so each candidate's chance of
+    being right is first fitted to the two branches' scores.
+    """
+    logits_NK2 = np.stack([selection.outputs[name] for name in ("factual", "counterfactual")], -1)
+    rows_N, answers_N = np.arange(len(logits_NK2)), [q.answer or 0 for q in selection.questions]
+
+    def loss(weights_2: Array) -> float:
+        log_p_NK = log_softmax(logits_NK2 @ weights_2, axis=1)
+        return float(np.square(weights_2 - [1, 0]).sum() - log_p_NK[rows_N, answers_N].sum())
+
+    p_NK = np.exp(log_softmax(logits_NK2 @ minimize(loss, [1.0, 0.0]).x, axis=1))
+    expected_T = np.array(
+        [100 * p_NK[rows_N, (logits_NK2 @ [1, -tau]).argmax(1)].mean() for tau in _HARMLESS_TAUS]
+    )
+    is_harmless_T = np.maximum.accumulate(expected_T[0] - expected_T) <= _AFFORDABLE_POINTS
+    return _HARMLESS_TAUS[is_harmless_T.sum() - 1]

@@ -13,13 +13,15 @@ from reelcache.train.loop.schedule import sized_schedule
 from reelcache.train.pacs import analysis, tasks
 from reelcache.train.pacs.clip import AudioClip, Clip
 from reelcache.train.pacs.late_fusion import LateFusion
-from reelcache.train.pacs.networks import Alone, Branch, Cfpacr
+from reelcache.train.pacs.networks import Alone, Branch, Cfpacr, CfpacrApart
 from reelcache.train.pacs.scorers import Scorer, Setup
 from reelcache.train.pacs.settings import CfpacrSettings, PacsSettings, TaskSettings
 from reelcache.train.pacs.token_transformer import TokenTransformer
 from reelcache.train.probe.model import Probe, ProbeSettings
 from reelcache.train.probe.network import ProbeNetwork
 from reelcache.train.runs.scored import Scored
+
+_OF_THE_PAPER = {"fusion", "alpha", "beta", "gamma"}  # naming one asks for the paper's form
 
 
 class _OnPairs(Model):
@@ -45,7 +47,8 @@ class _OnPairs(Model):
     def summarise(self, network: Network, scored: Scored, data: Annotations) -> dict[str, Any]:
         figures = analysis.material_figures(scored, data) if self._classes else {}
         if isinstance(network, Cfpacr) and scored.is_labelled:
-            figures |= analysis.effect_figures(scored, network.chosen_tau)
+            backbone = "factual" if isinstance(network, CfpacrApart) else None
+            figures |= analysis.effect_figures(scored, network.chosen_tau, backbone)
         return figures
 
 
@@ -87,7 +90,8 @@ class PacsModel(_OnPairs):
             )
         ]
         if isinstance(self.settings, CfpacrSettings):
-            return Cfpacr(branches[0], branches[1], self._classes, self.settings)
+            form = Cfpacr if self.settings.form == "paper" else CfpacrApart
+            return form(branches[0], branches[1], self._classes, self.settings)
         return Alone(branches[0])
 
     def derived_settings(self, training: Sequence[Question], stages: Stages) -> dict[str, Any]:
@@ -162,7 +166,9 @@ def _create(
             {**scorers[0].defaults, **values}, "training"
         )
     else:
-        settings = _with_own(CfpacrSettings, scorers).parse(values, "cfpacr")
+        is_paper = values.get("form", "paper" if _OF_THE_PAPER & values.keys() else "") == "paper"
+        defaults = {"form": "paper"} if is_paper else {"form": "apart", **scorers[-1].defaults}
+        settings = _with_own(CfpacrSettings, scorers).parse({**defaults, **values}, "cfpacr")
         scorers = [scorers[0], scorers[-1]]
         if not scorers[1].hears or "audio" not in settings.inputs:
             raise UsageError(

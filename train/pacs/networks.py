@@ -68,6 +68,8 @@ class Alone(_OnBranches):
 
 
 class Cfpacr(_OnBranches):
+    """The paper's form: the branches are fused, and trained together."""
+
     tau: Tensor
 
     def __init__(
@@ -112,3 +114,37 @@ class Cfpacr(_OnBranches):
     def explain(self, batch: Batch, question: Question, rows: Rows) -> dict[str, Any]:
         outputs = {name: values_BK[0].tolist() for name, values_BK in self.outputs(batch).items()}
         return {"tau": self.chosen_tau, "debiased": outputs.pop("scores"), **outputs}
+
+
+class CfpacrApart(Cfpacr):
+    """Each branch trains as it would alone, so that with τ = 0 this is the backbone."""
+
+    def __init__(
+        self, visual: Branch, audiovisual: Branch, classes: int | None, settings: CfpacrSettings
+    ) -> None:
+        super().__init__(visual, audiovisual, classes, settings)
+        del self.d  # a constant would cancel from the answer
+        self.tau.fill_(effects.CAUTIOUS_TAU if settings.tau is None else settings.tau)
+
+    def outputs(self, batch: Batch) -> dict[str, Tensor]:
+        visual_BK, backbone_BK = self.visual(batch), self.audiovisual(batch)
+        return {
+            "scores": backbone_BK - self.tau * visual_BK,
+            "factual": backbone_BK,
+            "counterfactual": visual_BK,
+        }
+
+    def explain(self, batch: Batch, question: Question, rows: Rows) -> dict[str, Any]:
+        names = {"scores": "debiased", "factual": "audiovisual", "counterfactual": "visual"}
+        outputs = self.outputs(batch).items()
+        return {"tau": self.chosen_tau, **{names[name]: x[0].tolist() for name, x in outputs}}
+
+    def losses(self, batch: Batch, phase: None) -> dict[str, Tensor]:
+        branches = {"visual": self.visual, "audiovisual": self.audiovisual}
+        return {name: b.scorer.loss(b(batch), batch["answer"]) for name, b in branches.items()}
+
+    def calibrate(self, selection: Scored) -> Scored:
+        """The backbone chooses the epoch."""
+        if self.settings.tau is None:
+            self.tau.fill_(effects.harmless_tau(selection))
+        return effects.with_tau(selection, 0)

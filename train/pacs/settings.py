@@ -50,6 +50,8 @@ class EffectSettings(Settings):
 
 
 class CfpacrSettings(PacsSettings, EffectSettings):
+    # "apart" trains each branch as it would train alone. The rest are settings of the paper's form.
+    form: Literal["paper", "apart"] = "paper"
     alpha: float = Field(1, ge=0)  # weighs the factual cross-entropy,
     beta: float = Field(1, ge=0)  # the counterfactual one,
     gamma: float = Field(1, ge=0)  # and the KL term
