@@ -1,4 +1,4 @@
-"""Reading 8 clips of 16 frames at 224×224 against decord, and sound against librosa.
+"""Reading clips, segments and a fixed rate at 224×224 against decord, and sound against librosa.
 
 Decoding runs on the CPU whatever the device.
 """
@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import av
 import numpy as np
@@ -19,10 +19,11 @@ from PIL import Image
 
 from benchmarks.harness import Comparison, compare, measure
 from reelcache.extract.media.audio import read_sound
+from reelcache.extract.media.decoding import decode
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.extract.media.readers.stream import StreamReader
 from reelcache.extract.media.requests import FrameRequest, Frames
-from reelcache.extract.media.sampling import Clips
+from reelcache.extract.media.sampling import Clips, Rate
 from reelcache.extract.media.video import Video
 from reelcache.features.common.rows import Array
 
@@ -51,6 +52,8 @@ def run(device: str, quick: bool = False) -> Iterator[Comparison]:
             clips = [_generate(Path(scratch, f"{size}.mp4"), size, quick) for size in sizes]
             groups, sounds, kind = {"generated clips": clips}, clips, "generated AAC tracks"
         yield from _picture_rows(groups, repeats)
+        if find_spec("decord"):
+            yield from _timed_rows(*groups.popitem(), repeats)
         yield _sound_row(sounds, kind, repeats)
 
 
@@ -83,6 +86,52 @@ def _picture_rows(groups: dict[str, list[Path]], repeats: int) -> Iterator[Compa
             lambda theirs, found: loosely(theirs, [f.pixels[f.positions.ravel()] for f in found]),
             repeats,
         )
+
+
+def _timed_rows(name: str, paths: list[Path], repeats: int) -> Iterator[Comparison]:
+    """decord opens each file once, and is handed the indices that the timestamps lead to."""
+    by_second = {path: [replace(_REQUEST, sampling=Rate(1))] for path in paths}
+    segments = {path: _segments(path) for path in paths}
+    for work, requests in ("a frame a second", by_second), ("16 frames of each 2 s", segments):
+        wanted = [
+            np.concatenate([frames.indices.ravel() for frames in _answers(path, asked)])
+            for path, asked in requests.items()
+        ]
+        yield compare(
+            f"Decode {work} at 224×224, one core, {name}",
+            "decord",
+            partial(_pairwise, _decord_at, paths, wanted),
+            partial(_pairwise, _pixels, paths, list(requests.values())),
+            partial(_agree, levels=3, block=8),
+            repeats,
+        )
+
+
+def _segments(path: Path) -> list[FrameRequest]:
+    with Video(path) as video:
+        starts = range(0, int(video.times[-1]) - 1, 2)
+    return [replace(_REQUEST, sampling=Clips(1), span=(start, start + 2)) for start in starts]
+
+
+def _answers(path: Path, requests: list[FrameRequest]) -> list[Frames]:
+    results = decode(path, requests)
+    return [cast(Frames, results[request]) for request in requests]
+
+
+def _pixels(path: Path, requests: list[FrameRequest]) -> Array:
+    return np.concatenate([f.pixels[f.positions.ravel()] for f in _answers(path, requests)])
+
+
+def _decord_at(path: Path, indices: Array) -> Array:
+    import decord
+
+    video = decord.VideoReader(str(path), width=_SIDE, height=_SIDE, num_threads=1)
+    frames: Array = video.get_batch(indices).asnumpy()
+    return frames
+
+
+def _pairwise(read: Callable[..., Array], paths: list[Path], asked: list[Any]) -> list[Array]:
+    return list(map(read, paths, asked))
 
 
 def _each(read: Callable[[Path], Any], paths: Sequence[Path]) -> Callable[[], list[Any]]:

@@ -115,10 +115,10 @@ def demux(container: InputContainer, *streams: Stream) -> Iterator["av.Packet[An
             yield packet
 
 
-def strict_decoder(stream: Any) -> Any:
+def strict_decoder(stream: Any, separate_alpha: bool = False) -> Any:
     """The stream's decoder, made to report damage where it would conceal it."""
     codec = stream.codec_context
-    if has_separate_alpha(stream):
+    if separate_alpha:
         codec = av.CodecContext.create(_ALPHA_DECODERS[codec.name], "r")
         for tag in ("colorspace", "color_range", "color_trc", "color_primaries"):
             setattr(codec, tag, getattr(stream.codec_context, tag))
@@ -130,9 +130,11 @@ def strict_decoder(stream: Any) -> Any:
     return codec
 
 
-def has_separate_alpha(stream: Any) -> bool:
+def has_separate_alpha(stream: Any, first: "av.Packet[Any]") -> bool:
+    """Browsers set the tag on opaque recordings too."""
     tags = {name.lower(): value for name, value in stream.metadata.items()}
-    return tags.get("alpha_mode") == "1" and stream.codec_context.name in _ALPHA_DECODERS
+    tagged = tags.get("alpha_mode") == "1" and stream.codec_context.name in _ALPHA_DECODERS
+    return tagged and first.has_sidedata("matroska_block_additional")
 
 
 def cropping(container: InputContainer, stream: Stream) -> tuple[int, ...]:

@@ -29,6 +29,7 @@ class Packets:
     tick: float  # seconds
     origin: float  # seconds; see `clock_origin`
     parameters_change: bool  # keyframes may then need parameters from earlier packets
+    separate_alpha: bool
     last_duration: float  # seconds, of the packet that is shown last; 0 if unknown
     last_end: float  # of the packets of all streams that were read, in seconds from the origin
 

@@ -7,7 +7,6 @@ other file must keep its own. These rules go by a file's bytes, never by a libra
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
-from itertools import islice
 from pathlib import Path
 
 from reelcache.extract.media import container, jpeg, pictures
@@ -42,16 +41,18 @@ def _video_differs(path: Path) -> bool:
     with container.open_media(path) as opened:
         if (stream := container.main_stream(opened, "video")) is None:
             return False
-        if container.has_separate_alpha(stream) or any(container.cropping(opened, stream)):
-            return True
         codec = stream.codec_context
-        if codec.color_trc in HDR_CURVES or (codec.format and has_alpha(codec.format.name)):
+        if codec.color_trc in HDR_CURVES or any(container.cropping(opened, stream)):
             return True
-        # Broadcasts announce HLG only beside the frames, which then have 10 bits.
-        if codec.format and codec.format.components[0].bits > 8:
-            codec.thread_count = 1
-            return any(frame.color_trc in HDR_CURVES for frame in islice(opened.decode(stream), 1))
-        return False
+        if not codec.format or not (first := next(container.demux(opened, stream), None)):
+            return False
+        if has_alpha(codec.format.name) or container.has_separate_alpha(stream, first):
+            return True
+        if codec.format.components[0].bits <= 8:
+            return False
+        codec.thread_count = 1  # broadcasts announce HLG only beside their frames, of 10 bits
+        frames = [*codec.decode(first), *codec.decode(None)]
+        return any(frame.color_trc in HDR_CURVES for frame in frames)
 
 
 def _picture_differs(path: Path, name: str) -> bool:

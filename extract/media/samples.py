@@ -23,6 +23,7 @@ from reelcache.features.common.rows import Array
 
 _BLOCK = 2**16  # samples converted at a time
 _GAP = 0.1  # seconds: a longer pause in the timestamps is silence; a shorter one is jitter
+_AMR_SILENCE = 6  # bytes: phones send such packets between words, and FFmpeg cannot decode them
 _RAGGED_END = 2  # packets at either end that may be partial, or tags
 _RAGGED_START = 32  # packets: in a recording's first bytes, much looks like a frame's start
 
@@ -70,6 +71,8 @@ class MonoStream:
         broadcast = format_name(self._container) in BROADCAST_FORMATS
         bad_packets = 0
         for packet in chain(self._packets, [None]):
+            if packet and packet.size <= _AMR_SILENCE and self._decoder.name.startswith("amr"):
+                continue
             try:
                 frames = self._decoder.decode(packet)
                 bad = any(frame.is_corrupt for frame in frames)

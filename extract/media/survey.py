@@ -20,6 +20,7 @@ from reelcache.extract.media.container import (
     damaged,
     demux,
     format_name,
+    has_separate_alpha,
     logged,
     main_stream,
     open_media,
@@ -84,7 +85,8 @@ class Survey:
         inspects, origin = codec.name in ("h264", "hevc"), clock_origin(container)
         ticks = [float(stream.time_base or 0) for stream in container.streams]
         stamps, offsets, sizes, flags = array("d"), array("q"), array("i"), bytearray()
-        end, new_header, latest, last_duration = 0.0, False, -math.inf, 0.0
+        end, latest, last_duration = 0.0, -math.inf, 0.0
+        new_header = separate_alpha = False
         for packet in demux(container):
             index, pts, dts = packet.stream_index, packet.pts, packet.dts
             seconds = ((dts or 0) if pts is None else pts) * ticks[index]
@@ -99,6 +101,8 @@ class Survey:
                 reference = corrupt or not inspects or units.is_reference(bytes(packet))
             except BrokenUnitError:
                 raise damaged(seconds - origin) from None
+            if not sizes:
+                separate_alpha = has_separate_alpha(self.stream, packet)
             new_header |= key and packet.has_sidedata("new_extradata")
             stamps.extend((math.nan if pts is None else pts, math.nan if dts is None else dts))
             offsets.append(packet.pos or -1)
@@ -121,6 +125,7 @@ class Survey:
             tick=ticks[wanted],
             origin=origin,
             parameters_change=new_header or units.parameters_change,
+            separate_alpha=separate_alpha,
             last_duration=last_duration,
             last_end=end - origin,
         )

@@ -99,6 +99,11 @@ def test_what_is_transparent_is_white(tmp_path, name, options):
     assert picture_revision(tmp_path / name) == 1
 
 
+def test_a_browser_recording_that_only_claims_transparency(tmp_path):
+    ffmpeg(RED, "-c:v libvpx-vp9 -pix_fmt yuv420p -metadata:s:v alpha_mode=1", tmp_path / "a.webm")
+    assert picture_revision(tmp_path / "a.webm") == 0
+
+
 def test_a_screen_recordings_unused_fourth_byte(tmp_path):
     ffmpeg(RED + ",format=gbrap,lutrgb=a=0 -c:v rawvideo -pix_fmt bgra", tmp_path / "a.avi")
     assert np.abs(first(tmp_path / "a.avi") - [192, 48, 32]).max() <= 2

@@ -138,3 +138,9 @@ def test_ambisonics_give_the_sound_from_all_around(tmp_path):
     ffmpeg("-i", tmp_path / "a.wav", "-c:a libopus -mapping_family 2", tmp_path / "a.webm")
     (samples,) = read_sound(tmp_path / "a.webm", 8000).windows
     assert samples.std() == pytest.approx(0.5 * tone.std(), rel=0.1)
+
+
+def test_a_phone_call_that_sends_nothing_between_words(tmp_path):
+    speech, nothing = bytes([0x04]) + bytes(12), bytes([0x7C])  # 20 ms each
+    (tmp_path / "a.amr").write_bytes(b"#!AMR\n" + speech * 25 + nothing * 50 + speech * 25)
+    assert seconds_of_sound(tmp_path / "a.amr") == pytest.approx(2, abs=0.02)

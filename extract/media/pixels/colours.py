@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from av import VideoFormat, VideoFrame
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import Interpolation, VideoReformatter
 from PIL import Image
 
 from reelcache.extract.media.pixels.tones import BT2020_LUMA, HDR_CURVES, look_up, tone_map
@@ -64,8 +64,11 @@ class Colours:
         return self._reformat(frame, target)
 
     def _reformat(self, frame: VideoFrame, target: str, **options: Any) -> Array:
+        flags: int = Interpolation.BICUBIC
+        if frame.color_trc in HDR_CURVES:  # else it is a level too dark, and the curve is steep
+            flags |= Interpolation.FULL_CHR_H_INT
         converted = self._reformatter.reformat(
-            frame, format=target, interpolation="BICUBIC", threads=1, **options
+            frame, format=target, interpolation=flags, threads=1, **options
         )
         return converted.to_ndarray()
 

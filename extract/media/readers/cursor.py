@@ -86,7 +86,7 @@ class Cursor:
         self.stream = main_stream(self.container, "video")
         if self.stream is None:
             raise _changed()
-        self._decoder = strict_decoder(self.stream)
+        self._decoder = strict_decoder(self.stream, self.packets.separate_alpha)
         self._unread = demux(self.container, self.stream)
         self.position = 0
 
