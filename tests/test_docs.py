@@ -7,7 +7,8 @@ import sys
 import pytest
 import typer.main
 
-from reelcache.pipelines.cli import app, main
+from reelcache.pipelines.cli import main
+from reelcache.pipelines.cli.commands import app
 from reelcache.pipelines.demo.footage import Scene, write_video
 from tests.conftest import ROOT
 

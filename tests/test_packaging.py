@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import reelcache
-from reelcache.pipelines.cli import app
+from reelcache.pipelines.cli.commands import app
 from tests.conftest import ROOT
 
 FOLDERS = ("extract", "features", "pipelines", "train")

@@ -31,7 +31,7 @@ def test_a_format_1_store_opens_whole_and_can_be_extended(released):
     for name, contents in expected.items():
         data = store.dataset(name)
         assert data.ids == contents["ids"]
-        questions = json.loads(json.dumps(list(data.annotations.questions.values())))
+        questions = json.loads(json.dumps([q[:8] for q in data.annotations.questions.values()]))
         assert questions == contents["questions"]
         for array, digest in contents["arrays"].items():
             values = data[array].concatenated(sorted(data[array].ids))

@@ -6,12 +6,14 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from errno import EACCES
 from pathlib import Path
+from stat import S_ISDIR
 
 from platformdirs import user_cache_path
 
 from reelcache.features.common.errors import UsageError
-from reelcache.features.common.hashing import digest_file
+from reelcache.features.common.hashing import digest_file, digest_json
 
 _SAVE_EVERY = 1000  # files, so that an interrupted first pass is not wasted
 
@@ -24,6 +26,8 @@ def cache_folder() -> Path:
 def file_stamp(path: Path) -> str:
     """Changes when the file does. The change time catches edits that restore the other two."""
     status = path.stat()
+    if S_ISDIR(status.st_mode):
+        return digest_json([(frame.name, file_stamp(frame)) for frame in _frames(path)])
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
@@ -37,7 +41,7 @@ def remembered_digest(path: Path) -> str:
 def remembered_digests(
     paths: Iterable[Path], advance: Callable[[], None] = lambda: None
 ) -> dict[Path, str | OSError]:
-    """Each file's digest, or why it cannot be read. Calls `advance` once a file."""
+    """Each file's or folder's digest, or why it cannot be read. Calls `advance` once for each."""
     digests: dict[Path, str | OSError] = {}
     unread: list[Path] = []
     with closing(_open_memory()) as memory:
@@ -67,6 +71,16 @@ def remembered_digests(
     return digests
 
 
+def _frames(folder: Path) -> list[Path]:
+    """A folder stands for its pictures, in the order in which they are shown."""
+    from reelcache.features.datasets.files import frame_files
+
+    try:
+        return frame_files(folder)
+    except UsageError:
+        raise PermissionError(EACCES, os.strerror(EACCES)) from None
+
+
 def _absolute(path: Path) -> bytes:
     return os.fsencode(path.absolute())
 
@@ -75,11 +89,12 @@ def _read(path: Path) -> tuple[str | OSError, str | None]:
     """The digest, and the stamp to remember it by if that stamp can be trusted."""
     try:
         stamp = file_stamp(path)
-        changed_ns = path.stat().st_ctime_ns
+        frames = _frames(path) if path.is_dir() else None
+        changed_ns = max(file.stat().st_ctime_ns for file in (path, *(frames or ())))
         # A second write within one tick of the file system's clock would keep the stamp.
         tick_ns = 2 * 10**9 if changed_ns % 10**9 == 0 else 2 * 10**7
         settled = abs(time.time_ns() - changed_ns) > tick_ns
-        digest = digest_file(path)
+        digest = digest_file(path) if frames is None else digest_json([*map(digest_file, frames)])
         return digest, stamp if settled and file_stamp(path) == stamp else None
     except OSError as error:
         return error, None

@@ -49,12 +49,8 @@ def read_source(
 
     `columns` gives a table's own heading for some of our columns.
     """
-    source = _with_files(
-        read_annotations(path, labels, columns, needs_answers=needs_answers), videos
-    )
-    if any(item.start is not None for item in source.annotations.media.values()):
-        raise UsageError(f"{path} has start and end, and segments cannot be extracted.")
-    return replace(source, annotations=with_splits(source.annotations, {}))
+    source = read_annotations(path, labels, columns, needs_answers=needs_answers)
+    return _with_files(source, videos)
 
 
 def read_questions(

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from reelcache.features.annotations import Annotations
 from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.common.progress import progress
-from reelcache.features.store.commits import Update, check_extends, commit, latest
+from reelcache.features.datasets.splitting import with_splits
+from reelcache.features.store.catalog import Catalog
 from reelcache.features.store.dataset import Dataset
 from reelcache.features.store.history import History
 from reelcache.features.store.layout import (
@@ -18,8 +18,16 @@ from reelcache.features.store.layout import (
     ensure_file,
     stage_folder,
 )
+from reelcache.features.store.merging import merge
 from reelcache.features.store.parts import Part, marker_files
-from reelcache.features.store.snapshots import DIGESTS
+from reelcache.features.store.records import Version
+from reelcache.features.store.selection import (
+    Wanted,
+    keys_of_every_version,
+    keys_of_splits,
+    some_of,
+)
+from reelcache.features.store.snapshots import Snapshot
 from reelcache.features.store.stage_rows import StageRows
 from reelcache.features.store.store import Store
 
@@ -42,37 +50,41 @@ def copy(
         raise UsageError("The two stores are the same. Give another destination.")
     if not target.exists():
         target.check_vacant()
-    chosen = [source.dataset(name) for name in datasets or source.datasets]
+    for name in set(datasets) - set(source.datasets):
+        raise unknown("dataset", name, source.datasets)
+    histories = [h for name in datasets or source.datasets if (h := History(source.storage, name))]
+    chosen = [Dataset(history) for history in histories]
     _check_names(chosen, stages, splits)
-    updates = {data.name: _select(data, stages, splits, replace) for data in chosen}
-    updates = {name: update for name, update in updates.items() if update.stages}
-    # Whole datasets keep their snapshots, so that the runs which pin them work on the copy.
-    histories = {} if stages or splits else {n: History(source.storage, n) for n in updates}
-    for name, update in updates.items():
-        if name not in histories:
-            check_extends(*latest(target.storage, name), update)
-        elif not replace:
-            _check_merges(histories[name], History(target.storage, name))
+    is_whole = not (stages or splits)  # then every snapshot is copied, for the runs that pin them
+    plans = []
+    for history, data in zip(histories, chosen, strict=True):
+        wanted = keys_of_splits(data, stages, splits)
+        if is_whole or any(keys for _, _, keys in wanted):
+            present = History.sound(target.storage, data.name)
+            if is_whole:
+                history.check_tables(history.snapshots)
+                version = _settlement(history, data, present, replace)
+            else:
+                version = _with_part(data, present, stages, splits, replace)
+            plans.append((history, data, wanted, present, version))
 
     job = _Copy(source, Store.create(destination))
-    wanted: dict[tuple[str, str], set[str] | None] = {}
-    for update in updates.values():
-        for stage, record in update.stages.items():
-            job.target.add_stage(stage, record)
-            keys = wanted.get((stage, record.fingerprint)) or set()
-            wanted[stage, record.fingerprint] = keys.union(update.keys[stage].values())
-    if not (datasets or stages or splits):
-        wanted = dict.fromkeys(source.fingerprints())
-    for (stage, fingerprint), keys_or_all in wanted.items():
-        job.stage(stage, fingerprint, keys_or_all)
+    if is_whole and not datasets:
+        for stage, fingerprint in source.fingerprints():
+            job.folder(stage, fingerprint, None)
+    else:
+        job.rows_of(
+            [w for h, _, now, *_ in plans for w in (keys_of_every_version(h) if is_whole else now)]
+        )
     # Datasets come last, so that an interrupted copy lists nothing that it lacks.
-    for name, update in updates.items():
-        job.note_missing(name, update)
-        if name in histories:
-            job.snapshots(histories[name])
-        if replace or name not in histories:
-            commit(target.storage, name, update)
-    return {"datasets": list(updates), "rows": job.rows, "failures": job.failures}
+    for history, data, wanted, present, version in plans:
+        job.note_missing(data, wanted)
+        if is_whole:
+            job.snapshots(history)
+        if version:
+            (History.sound(target.storage, data.name) if is_whole else present).append(version)
+    names = [data.name for _, data, *_ in plans]
+    return {"datasets": names, "rows": job.rows, "failures": job.failures}
 
 
 def _check_names(chosen: Sequence[Dataset], stages: Sequence[str], splits: Sequence[str]) -> None:
@@ -85,31 +97,39 @@ def _check_names(chosen: Sequence[Dataset], stages: Sequence[str], splits: Seque
             raise unknown("split", split, known)
 
 
-def _select(data: Dataset, stages: Sequence[str], splits: Sequence[str], replace: bool) -> Update:
-    annotations = data.annotations
-    if splits:
-        questions = {id: q for id, q in annotations.questions.items() if q.split in splits}
-        media = {id: annotations.media[id] for q in questions.values() for id in q.media}
-        annotations = Annotations(annotations.kind, media, questions)
-    ids = {"media": annotations.media.keys(), "text": {text.id for text in annotations.texts()}}
-    update = Update(annotations, videos=data.videos, replace=replace, whole_files=False)
-    update.digests = {id: d for id, d in data.contents.table(DIGESTS).items() if id in ids["media"]}
-    for stage, record in data.stages.items():
-        if annotations.media and (stage in stages or not stages):
-            kept = ids[record.per]
-            update.stages[stage] = record
-            update.keys[stage] = {id: key for id, key in data.keys(stage).items() if id in kept}
-            update.failures[stage] = {id: r for id, r in data.failures(stage).items() if id in kept}
-    return update
-
-
-def _check_merges(incoming: History, present: History) -> None:
-    present.snapshots |= incoming.snapshots
+def _settlement(
+    incoming: History, data: Dataset, present: History, replace: bool
+) -> Version | None:
+    """The version that has to be written once both stores' snapshots lie together, if any."""
+    present.snapshots = incoming.snapshots | present.snapshots
     if conflicts := present.resolve(present.heads)[1]:
-        raise UsageError(
-            f"The two stores' {present.name!r} disagree on {some(conflicts)}. "
-            "Nothing was copied. With --replace the copied version wins."
-        )
+        if not replace:
+            raise _disagreement(data.name, conflicts)
+        others = [head for head in present.heads if head not in data.snapshots]
+        return merge([data.catalog.version, *present.versions(others)[0]], first_wins=True)[0]
+    return None
+
+
+def _with_part(
+    data: Dataset, present: History, stages: Sequence[str], splits: Sequence[str], replace: bool
+) -> Version:
+    versions, conflicts = present.versions(present.heads)
+    if splits and versions:  # newer annotations must not take away the splits that are there
+        there = Catalog(merge(versions)[0])
+        placed = with_splits(there.annotations, there.digests).questions.values()
+        splits = [*splits, *{question.split for question in placed}]
+    part = some_of(data, stages, splits)
+    version, more = merge([part, *versions] if replace else [*versions, part], first_wins=replace)
+    if more or (conflicts and not replace):
+        raise _disagreement(data.name, conflicts + more)
+    return version
+
+
+def _disagreement(name: str, conflicts: list[str]) -> UsageError:
+    return UsageError(
+        f"The two stores' {name!r} disagree on {some(conflicts)}. "
+        "Nothing was copied. With --replace the copied version wins."
+    )
 
 
 @dataclass
@@ -119,12 +139,23 @@ class _Copy:
     rows: int = 0
     failures: list[dict[str, str]] = field(default_factory=list)
 
-    def stage(self, stage: str, fingerprint: str, wanted: set[str] | None) -> None:
+    def rows_of(self, wanted: Wanted) -> None:
+        stored = set(self.source.fingerprints())
+        by_folder: dict[tuple[str, str], set[str]] = {}
+        for stage, record, keys in wanted:
+            for name, fingerprint in stored:
+                if fingerprint == record.fingerprint and (name == stage or record.recipe):
+                    self.target.add_stage(name, record)
+                    by_folder.setdefault((name, fingerprint), set()).update(keys)
+        for (stage, fingerprint), keys in sorted(by_folder.items()):
+            self.folder(stage, fingerprint, keys)
+
+    def folder(self, stage: str, fingerprint: str, wanted: set[str] | None) -> None:
         for group in (stage, stage_folder(stage, fingerprint)):
             path = f"{group}/{METADATA}"
             if wanted is None and METADATA in self.source.storage.children(group):
                 ensure_file(self.target.storage, path, self.source.storage.read(path))
-        rows, present = (store.rows(stage, fingerprint) for store in (self.source, self.target))
+        rows, present = (s.rows(stage, fingerprint, False) for s in (self.source, self.target))
         have = {*present.numbers, *present.absent}
         with progress(stage, len(rows.parts), "parts", transient=True) as advance:
             for part in reversed(rows.parts):
@@ -139,21 +170,25 @@ class _Copy:
                 advance()
 
     def snapshots(self, history: History) -> None:
-        history.check_tables(history.snapshots)
         # Newest first: an interrupted copy must not leave an old version standing as the head.
-        for snapshot in sorted(history.snapshots.values(), key=lambda s: -len(s.ancestors)):
-            ensure_file(self.target.storage, snapshot.path, history.storage.read(snapshot.path))
+        snapshots = sorted(history.snapshots.values(), key=lambda snapshot: -snapshot.depth)
+        files = {file for s in snapshots if isinstance(s, Snapshot) for file in s.tables.values()}
+        tables = {history.tables.path(n) for file in files for n in history.tables.chain(file)}
+        notices = [f"{history.folder}/{name}" for name in history.notices]
+        for path in (*notices, *sorted(tables), *(snapshot.path for snapshot in snapshots)):
+            ensure_file(self.target.storage, path, history.storage.read(path))
         copied = History(self.target.storage, history.name)
         for name in copied.missing:
             copied.set_aside(name)
         self.failures += [{"id": history.name, "reason": str(e)} for e in history.damaged.values()]
 
-    def note_missing(self, name: str, update: Update) -> None:
-        for stage, record in update.stages.items():
-            copied = self.target.rows(stage, record.fingerprint)
-            reason = f"its {stage} row of {name!r} is damaged or missing in the source"
-            lost = [id for id, key in update.keys[stage].items() if key not in copied]
-            self.failures += [{"id": id, "reason": reason} for id in lost]
+    def note_missing(self, data: Dataset, wanted: Wanted) -> None:
+        for stage, record, keys in wanted:
+            copied = self.target.rows_of(stage, record)
+            reason = f"its {stage} row of {data.name!r} is damaged or missing in the source"
+            lost = copied.lacking(keys)
+            ids = [id for id, key in data.keys(stage).items() if key in lost] if lost else []
+            self.failures += [{"id": id, "reason": reason} for id in ids]
 
     def _whole_part(self, part: Part) -> bool:
         """Copy a part's files as they are, the manifest last. False if one is damaged."""

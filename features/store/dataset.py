@@ -7,21 +7,26 @@ from typing import Any
 
 from reelcache.features.annotations import Annotations
 from reelcache.features.common.errors import unknown
+from reelcache.features.store.catalog import Catalog
 from reelcache.features.store.feature import Feature
 from reelcache.features.store.history import History
-from reelcache.features.store.layout import stage_folder
-from reelcache.features.store.snapshots import DIGESTS, MEDIA, StageRecord
+from reelcache.features.store.holds import add_hold
+from reelcache.features.store.records import ROLES, StageRecord
 from reelcache.features.store.stage_rows import StageRows
 
 
 class Dataset:
-    """Features by stage and id, as they were at opening. Safe to pickle or fork."""
+    """Features by stage and id. Safe to pickle or fork.
+
+    The annotations are those at opening, and a stage's rows those at its first use.
+    """
 
     def __init__(self, history: History, pin: Mapping[str, Any] | None = None) -> None:
-        self.name, self._storage = history.name, history.storage
-        self._heads, self.contents = history.current(pin["snapshots"] if pin else None)
-        self._pinned_parts: Mapping[str, list[str]] = pin["parts"] if pin else {}
+        self.name, self._storage, self._pin = history.name, history.storage, pin or {}
+        self.snapshots, version = history.current(pin["snapshots"] if pin else None)
+        self.catalog = Catalog(version)
         self._rows: dict[str, StageRows] = {}
+        self._keys: dict[str, Mapping[str, str]] = {}
         self._features: dict[str, Feature] = {}
 
     def __repr__(self) -> str:
@@ -48,68 +53,94 @@ class Dataset:
 
     @property
     def stages(self) -> Mapping[str, StageRecord]:
-        return self.contents.stages
+        return self.catalog.version.stages
 
     @property
     def videos(self) -> str:
-        """Where the videos lay when they were extracted. Only pictures need them."""
-        return self.contents.videos
+        """Where the first source's videos lay when they were extracted."""
+        return next((source.videos for source in self.catalog.version.sources), "")
 
     @cached_property
     def annotations(self) -> Annotations:
-        return self.contents.annotations()
+        """Where a source names no splits, they are made here, from all the files' contents."""
+        annotations = self.catalog.annotations
+        if all(question.split for question in annotations.questions.values()):
+            return annotations
+        from reelcache.features.datasets.splitting import with_splits
+
+        return with_splits(annotations, self.digests)
 
     @cached_property
     def ids(self) -> list[str]:
         """The media that are stored. `annotations.media` also has those that failed or wait."""
-        stored = [self.keys(stage) for stage, r in self.stages.items() if r.per == "media"]
-        listed = self.contents.table(MEDIA)
-        return [id for id in listed if not stored or any(id in keys for keys in stored)]
+        stages = [stage for stage, record in self.stages.items() if record.per == "media"]
+        lacking = set(self.catalog.media) if stages else set()
+        for stage in stages:
+            if not lacking.isdisjoint(self.catalog.keys(stage)):
+                lacking -= self.keys(stage).keys()
+        return [id for id in self.catalog.media if id not in lacking]
 
     @property
     def digests(self) -> Mapping[str, Mapping[str, str]]:
         """By media id and role ("video", "image", "audio"), the digests of the item's files."""
-        return self.contents.table(DIGESTS)
+        return self.catalog.digests
 
     def content(self, id: str) -> str:
         """What is equal for copies of a file under any name, and for its boxes and segments."""
         digests = self.digests.get(id, {})
-        found = [digests[role] for role in ("video", "image", "audio") if role in digests]
-        return found[0] if found else self.annotations.media[id].path or id
+        found = [digests[role] for role in ROLES if role in digests]
+        return found[0] if found else self.catalog.annotations.media[id].path or id
 
     def folder_of(self, id: str) -> str:
         """What the item's `Media.path` was relative to, when it was extracted."""
-        return self.videos
-
-    def protect(self, run: Path) -> None:
-        """Tell `gc` that the run in this folder needs the dataset's rows."""
+        source = self.catalog.source_of(id)
+        return source.videos if source else ""
 
     def arrays(self, stage: str) -> list[str]:
         """The names of a stage's arrays, the main one first."""
         return [name for name, _, _ in self.rows(stage).schema or ()]
 
     def keys(self, stage: str) -> Mapping[str, str]:
-        return self.contents.table(self._record(stage).keys_table(stage))
+        """The key of each id that has a row, is stored as absent, or has lost its row."""
+        if stage not in self._keys:
+            rows, keys = self.rows(stage), self.catalog.keys(stage)
+            if "waiting" in self._pin:
+                waiting = set(self._pin["waiting"].get(stage, ()))
+            elif unstored := rows.lacking(keys.values()):
+                waiting = {id for id, key in keys.items() if key in unstored}
+                waiting.difference_update(self.catalog.expected(stage, waiting))
+            else:
+                waiting = set()
+            self._keys[stage] = (
+                {i: k for i, k in keys.items() if i not in waiting} if waiting else keys
+            )
+        return self._keys[stage]
 
     def failures(self, stage: str) -> Mapping[str, str]:
         """The reason for each id that the stage could not compute."""
-        return self.contents.table(self._record(stage).failures_table(stage))
+        keys = self.keys(stage)
+        return {id: why for id, why in self.catalog.failures(stage).items() if id not in keys}
 
     def rows(self, stage: str) -> StageRows:
+        if stage not in self.stages:
+            raise unknown("stage", stage, self.stages)
         if stage not in self._rows:
-            folder = stage_folder(stage, self._record(stage).fingerprint)
-            self._rows[stage] = StageRows(self._storage, folder, self._pinned_parts.get(stage, ()))
+            pinned = self._pin.get("parts", {}).get(stage, ())
+            self._rows[stage] = StageRows.of(self._storage, stage, self.stages[stage], pinned)
         return self._rows[stage]
 
     def pin(self) -> dict[str, Any]:
         """What `Store.dataset` needs to serve these very rows again, whatever is added later."""
-        parts = {
-            stage: self._pinned_parts.get(stage) or sorted(p.name for p in self.rows(stage).parts)
+        if self._pin:
+            return dict(self._pin)
+        parts = {stage: sorted(p.name for p in self.rows(stage).parts) for stage in self.stages}
+        waiting = {
+            stage: sorted(self.catalog.keys(stage).keys() - self.keys(stage).keys())
             for stage in self.stages
+            if len(self.keys(stage)) < len(self.catalog.keys(stage))
         }
-        return {"snapshots": self._heads, "parts": parts}
+        return {"snapshots": self.snapshots, "parts": parts, "waiting": waiting}
 
-    def _record(self, stage: str) -> StageRecord:
-        if stage not in self.stages:
-            raise unknown("stage", stage, self.stages)
-        return self.stages[stage]
+    def protect(self, run: Path) -> None:
+        """Tell `gc` that the run in this folder needs the dataset and its rows."""
+        add_hold(self._storage, run, self.name, {r.fingerprint for r in self.stages.values()})

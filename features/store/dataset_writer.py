@@ -1,6 +1,7 @@
 """Storing rows that were computed elsewhere, such as published feature files."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self
 
@@ -10,9 +11,9 @@ from reelcache.features.annotations import Annotations
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.hashing import digest_blocks, digest_json
 from reelcache.features.common.rows import Absent, Row
-from reelcache.features.store.commits import Update, check_extends, commit, latest
+from reelcache.features.store.commits import Draft
 from reelcache.features.store.part_writer import BadRowError, PartWriter
-from reelcache.features.store.snapshots import StageRecord
+from reelcache.features.store.records import SourceRecord, StageRecord
 from reelcache.features.store.store import Store
 
 
@@ -20,14 +21,24 @@ class DatasetWriter:
     """Streams rows into parts, each keyed by its own bytes. The dataset appears on a clean exit."""
 
     def __init__(
-        self, store: Store, name: str, annotations: Annotations, replace: bool = False
+        self,
+        store: Store,
+        name: str,
+        annotations: Annotations,
+        replace: bool = False,
+        *,
+        source: str | Path | None = None,
+        add: bool = False,
     ) -> None:
-        self._store, self._name = store, name
-        self._update = Update(annotations, replace=replace)
-        self._latest = latest(store.storage, name)
+        """`source` is where the annotations were read. Without it they are the dataset's own."""
+        self._store = store
+        self._draft = Draft(store.storage, name, add=add, replace=replace)
+        path = "" if source is None else str(Path(source).resolve())
+        self._draft.set_source(SourceRecord.of(annotations, path), {})
         self._writers: dict[str, PartWriter] = {}
         self._stored: dict[str, set[str]] = {}
-        check_extends(*self._latest, self._update)
+        self._keys: dict[str, dict[str, str]] = {}  # stage -> id -> key
+        self._failures: dict[str, dict[str, str]] = {}  # stage -> id -> reason
 
     def __enter__(self) -> Self:
         return self
@@ -42,7 +53,9 @@ class DatasetWriter:
             for writer in self._writers.values():
                 writer.flush()
         if error is None:
-            commit(self._store.storage, self._name, self._update)
+            for stage, keys in self._keys.items():
+                self._draft.record(stage, keys, self._failures[stage], keys)
+            self._draft.commit()
 
     def add_stage(
         self,
@@ -53,15 +66,14 @@ class DatasetWriter:
     ) -> None:
         """`identity` says what kind of features these are; its digest is the fingerprint."""
         record = StageRecord(digest_json(identity), dict(identity), per, info=dict(info or {}))
-        self._update.stages[stage] = record
-        check_extends(*self._latest, self._update)
+        self._draft.set_stage(stage, record)
         self._store.add_stage(stage, record)
-        rows = self._store.rows(stage, record.fingerprint)
+        rows = self._store.rows_of(stage, record)
         self._writers[stage] = self._store.part_writer(
             stage, record.fingerprint, schema=rows.schema
         )
         self._stored[stage] = {*rows.numbers, *rows.absent}
-        self._update.keys[stage], self._update.failures[stage] = {}, {}
+        self._keys[stage], self._failures[stage] = {}, {}
 
     def add(self, stage: str, id: str, result: Row | Absent) -> bool:
         """Returns whether the row was new to the store."""
@@ -73,11 +85,11 @@ class DatasetWriter:
             except BadRowError as error:
                 raise UsageError(f"Cannot store {stage} of {id!r}: {error}.") from None
             self._stored[stage].add(key)
-        self._update.keys[stage][id] = key
+        self._keys[stage][id] = key
         return is_new
 
     def fail(self, stage: str, id: str, reason: str) -> None:
-        self._update.failures[stage][id] = reason
+        self._failures[stage][id] = reason
 
 
 def _content_key(result: Row | Absent) -> str:

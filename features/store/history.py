@@ -1,12 +1,16 @@
 """A dataset's snapshots, and what its name resolves to."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Sequence
 
 from reelcache.features.common.errors import UsageError, some
+from reelcache.features.common.hashing import canonical_json
+from reelcache.features.store.format_1 import OldSnapshot, read_version, write_notices
 from reelcache.features.store.layout import DamageError, dataset_folder, is_digest
 from reelcache.features.store.merging import merge
-from reelcache.features.store.snapshots import Contents, Snapshot
-from reelcache.features.store.storage import Storage
+from reelcache.features.store.records import Version
+from reelcache.features.store.snapshots import SUFFIX, Snapshot, write_snapshot, write_tables
+from reelcache.features.store.storage import Storage, map_reads
+from reelcache.features.store.tables import Tables
 
 _SET_ASIDE = ".damaged"
 
@@ -16,33 +20,47 @@ class History:
 
     def __init__(self, storage: Storage, name: str) -> None:
         self.storage, self.name, self.folder = storage, name, dataset_folder(name)
-        self.snapshots: dict[str, Snapshot] = {}
+        self.tables = Tables(storage, self.folder)
+        self.snapshots: dict[str, Snapshot | OldSnapshot] = {}
+        self.notices: list[str] = []
         self.damaged: dict[str, DamageError] = {}
-        self._sizes = storage.sizes(self.folder)
-        for file, size in sorted(self._sizes.items()):
-            if is_digest(file):
-                try:
-                    self.snapshots[file] = Snapshot(storage, f"{self.folder}/{file}", size)
-                except DamageError as error:
-                    self.damaged[file] = error
+        self.sizes = storage.sizes(self.folder)
+        files = sorted(file for file in self.sizes if is_digest(file.removesuffix(SUFFIX)))
+        for file, read in zip(files, map_reads(storage, self._read, files), strict=True):
+            if isinstance(read, DamageError):
+                self.damaged[file] = read
+            elif isinstance(read, OldSnapshot) and read.is_notice:
+                self.notices.append(file)
+            else:
+                self.snapshots[file] = read
+
+    @classmethod
+    def sound(cls, storage: Storage, name: str) -> "History":
+        """What a writer builds on: every head is read whole, and passed over if it is damaged."""
+        history, checked = cls(storage, name), set[str]()
+        while unchecked := set(history.heads) - checked:
+            history.check_tables(unchecked)
+            checked |= unchecked
+        return history
 
     def __bool__(self) -> bool:
         return bool(self.snapshots or self.damaged)
 
     @property
     def heads(self) -> list[str]:
-        return _heads(self.snapshots)
+        """The snapshots that no other has taken in, those with the longest past first."""
+        heads = self.snapshots.keys() - self.ancestors
+        return sorted(heads, key=lambda name: (-self.snapshots[name].depth, name))
 
     @property
     def ancestors(self) -> set[str]:
-        """Every snapshot that a later one has taken in."""
-        return set().union(*(snapshot.ancestors for snapshot in self.snapshots.values()))
+        return set().union(*(snapshot.parents for snapshot in self.snapshots.values()))
 
     @property
     def missing(self) -> list[str]:
         """Ancestors whose files are gone."""
-        gone = self.ancestors - self._sizes.keys()
-        return sorted(name for name in gone if name + _SET_ASIDE not in self._sizes)
+        gone = self.ancestors - self.sizes.keys()
+        return sorted(name for name in gone if name + _SET_ASIDE not in self.sizes)
 
     def check_tables(self, names: Collection[str]) -> None:
         """Read these snapshots whole, and count those that fail among the damaged."""
@@ -54,27 +72,33 @@ class History:
                 self.damaged[name] = error
 
     def set_aside(self, name: str) -> None:
-        """Keep a damaged snapshot's bytes, under a name that readers pass over."""
+        """Keep a damaged file's bytes, under a name that readers pass over."""
         path = f"{self.folder}/{name}"
-        blocks = self.storage.blocks(path) if name in self._sizes else []
+        blocks = self.storage.blocks(path) if name in self.sizes else []
         self.storage.write(path + _SET_ASIDE, blocks)
         self.storage.remove(path)
 
-    def resolve(self, heads: Collection[str]) -> tuple[Contents, list[str]]:
+    def versions(self, heads: Sequence[str]) -> tuple[list[Version], list[str]]:
+        """Those of format 1 count as one version, so they may disagree already."""
+        old = {name: s for name, s in self.snapshots.items() if isinstance(s, OldSnapshot)}
+        versions = [self.snapshots[name].version() for name in heads if name not in old]
+        if len(versions) == len(heads):
+            return versions, []
+        version, conflicts = read_version([old[name] for name in heads if name in old], old)
+        return [*versions, version], conflicts
+
+    def resolve(self, heads: Sequence[str]) -> tuple[Version, list[str]]:
         """The union of these snapshots, and what they disagree on."""
-        snapshots = [self.snapshots[name] for name in sorted(heads)]
-        if len(snapshots) < 2:
-            return snapshots[0].contents() if snapshots else Contents(), []
-        common = frozenset.intersection(*(snapshot.ancestors for snapshot in snapshots))
-        base, _ = self.resolve(_heads({n: s for n, s in self.snapshots.items() if n in common}))
-        return merge([snapshot.contents() for snapshot in snapshots], base)
+        versions, conflicts = self.versions(heads)
+        version, more = merge(versions)
+        return version, conflicts + more
 
     def require_sound_heads(self) -> None:
         """A damaged snapshot that may be a head must not let its parent's stale rows through."""
         for name in self.damaged.keys() - self.ancestors:
             raise self.damaged[name]
 
-    def current(self, pinned: Collection[str] | None = None) -> tuple[list[str], Contents]:
+    def current(self, pinned: Sequence[str] | None = None) -> tuple[list[str], Version]:
         """The heads, or the pinned snapshots, and their union. Raises rather than guess."""
         if pinned is None:
             self.require_sound_heads()
@@ -87,10 +111,10 @@ class History:
                     "Use the store that the run was trained on, or a whole copy of it."
                 )
         heads = self.heads if pinned is None else list(pinned)
-        contents, conflicts = self.resolve(heads)
+        version, conflicts = self.resolve(heads)
         if conflicts:
             raise self.conflict_error(conflicts)
-        return heads, contents
+        return heads, version
 
     def conflict_error(self, conflicts: list[str]) -> UsageError:
         return UsageError(
@@ -98,7 +122,22 @@ class History:
             "Settle it with --replace: `reelcache extract` with the source and settings to keep."
         )
 
+    def append(self, version: Version) -> None:
+        """Write a version that takes in every head, unless it would add nothing."""
+        heads = [self.snapshots[name] for name in self.heads]
+        new = [head for head in heads if isinstance(head, Snapshot)]
+        if len(new) < len(heads) or not self.notices:
+            write_notices(self.storage, self.folder, {*self.heads} - {head.name for head in new})
+        contents = write_tables(version, self.tables, new[0].tables if new else {})
+        if [canonical_json(contents)] != [canonical_json(h.contents) for h in new] or heads != new:
+            depth = max((head.depth + 1 for head in heads), default=0)
+            write_snapshot(self.storage, self.folder, contents, self.heads, depth)
 
-def _heads(snapshots: Mapping[str, Snapshot]) -> list[str]:
-    taken_in = set().union(*(snapshot.ancestors for snapshot in snapshots.values()))
-    return sorted(snapshots.keys() - taken_in)
+    def _read(self, file: str) -> Snapshot | OldSnapshot | DamageError:
+        path = f"{self.folder}/{file}"
+        try:
+            if file.endswith(SUFFIX):
+                return Snapshot(self.storage, path, self.tables)
+            return OldSnapshot(self.storage, path, self.sizes[file])
+        except DamageError as error:
+            return error

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
@@ -17,6 +17,7 @@ DATASETS = "datasets"
 
 _NAME = re.compile("[A-Za-z][A-Za-z0-9_-]{0,63}")
 _DIGEST = re.compile(DIGEST_PATTERN)
+_DATASET_FOLDER = re.compile("(?:[a-z0-9_-]|=[0-9a-f]{2})+")
 _MAX_FOLDER_NAME = 255
 
 
@@ -27,6 +28,12 @@ def is_digest(name: str) -> bool:
 def is_name(name: str) -> bool:
     """Stage and array names are folder names as they stand."""
     return bool(_NAME.fullmatch(name)) and name.lower() != DATASETS
+
+
+def check_plain(names: Iterable[str], digests: Iterable[str]) -> None:
+    """These become paths, and the writer of the file that holds them may be anyone."""
+    if not (all(map(is_name, names)) and all(map(_DIGEST.fullmatch, digests))):
+        raise ValueError("not a name of this format")
 
 
 def check_name(kind: str, name: str) -> None:
@@ -45,6 +52,11 @@ def dataset_folder(name: str) -> str:
     if not 0 < len(escaped) <= _MAX_FOLDER_NAME:
         raise UsageError(f"{name!r} cannot name a dataset: it is empty or too long.")
     return f"{DATASETS}/{escaped.decode()}"
+
+
+def is_dataset_folder(name: str) -> bool:
+    """Not so what desktops and file servers leave, such as desktop.ini or @eaDir."""
+    return bool(_DATASET_FOLDER.fullmatch(name))
 
 
 def dataset_name(folder_name: str) -> str:

@@ -1,4 +1,4 @@
-"""`ls`: what a store holds, from snapshot headers and file sizes."""
+"""`ls`: what a store holds."""
 
 import json
 from contextlib import suppress
@@ -6,50 +6,60 @@ from pathlib import Path
 from typing import Any
 
 from reelcache.features.common.errors import Error
+from reelcache.features.store.dataset import Dataset
 from reelcache.features.store.history import History
 from reelcache.features.store.layout import FORMAT, METADATA, stage_folder
 from reelcache.features.store.parts import list_parts, read_part
-from reelcache.features.store.snapshots import MEDIA, QUESTIONS
 from reelcache.features.store.store import Store
 
 
 def ls(store: str | Path) -> dict[str, Any]:
     """The datasets with their stages, and every fingerprint with its settings and provenance."""
     opened = Store.open(store)
-    datasets = {name: _dataset(History(opened.storage, name)) for name in opened.datasets}
+    histories = (History(opened.storage, name) for name in opened.datasets)
+    datasets = {history.name: _dataset(history) for history in histories if history}
     users: dict[tuple[str, str], list[str]] = {}
     for name, dataset in datasets.items():
         for stage, entry in dataset["stages"].items():
-            users.setdefault((stage, entry["fingerprint"]), []).append(name)
+            users.setdefault((stage if entry["imported"] else "", entry["fingerprint"]), []).append(
+                name
+            )
     fingerprints = [
-        {**_fingerprint(opened, *pair), "datasets": users.get(pair, [])}
-        for pair in opened.fingerprints()
+        {
+            **_fingerprint(opened, stage, fingerprint),
+            "datasets": sorted({n for s in (stage, "") for n in users.get((s, fingerprint), ())}),
+        }
+        for stage, fingerprint in opened.fingerprints()
     ]
     return {"format": FORMAT, "datasets": datasets, "fingerprints": fingerprints}
 
 
 def _dataset(history: History) -> dict[str, Any]:
     try:
-        heads, contents = history.current()
+        data = Dataset(history)
+        annotations = data.annotations
+        return {
+            "kind": annotations.kind,
+            "media": len(annotations.media),
+            "questions": len(annotations.questions),
+            "sources": [source.path for source in data.catalog.version.sources if source.path],
+            "snapshots": data.snapshots,
+            "stages": {stage: _stage(data, stage) for stage in data.stages},
+        }
     except Error as error:
         return {"problem": str(error), "stages": {}}
-    stages = {
-        stage: {
-            "fingerprint": record.fingerprint,
-            "items": contents.count(record.keys_table(stage)),
-            "failed": contents.count(record.failures_table(stage)),
-            "settings": record.recipe or record.identity,
-            "random_weights": bool(record.info.get("random_weights")),
-            "tuned_on": record.info.get("tuned_on"),
-        }
-        for stage, record in contents.stages.items()
-    }
+
+
+def _stage(data: Dataset, stage: str) -> dict[str, Any]:
+    record = data.stages[stage]
     return {
-        "kind": contents.kind,
-        "media": contents.count(MEDIA),
-        "questions": contents.count(QUESTIONS),
-        "snapshots": heads,
-        "stages": stages,
+        "fingerprint": record.fingerprint,
+        "items": len(data.keys(stage)),
+        "failed": len(data.failures(stage)),
+        "settings": record.recipe or record.identity,
+        "imported": not record.recipe,
+        "random_weights": bool(record.info.get("random_weights")),
+        "tuned_on": record.info.get("tuned_on"),
     }
 
 

@@ -1,105 +1,94 @@
-"""The union of a dataset's heads: each contributes what it changed since they parted."""
+"""Versions that were written apart. A source's annotations are taken whole, from the newest."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 
-from reelcache.features.annotations import text_ids
-from reelcache.features.store.snapshots import DIGESTS, MEDIA, ORIGINS, PATHS, QUESTIONS, Contents
-
-Value = TypeVar("Value")
-
-_HINT_TABLES = (PATHS, ORIGINS, "failures/")  # no row depends on these, so they never conflict
+from reelcache.features.store.carrying import carry_digests, carry_outcomes
+from reelcache.features.store.lineage import REPLACED, is_within, joined, settle, succeed
+from reelcache.features.store.records import MEDIA, ORIGINS, PATHS, QUESTIONS, SourceRecord, Version
 
 
-def merge(heads: Sequence[Contents], base: Contents) -> tuple[Contents, list[str]]:
-    """The union, and what the heads disagree on. The union leaves those entries out."""
-    merged = Contents(videos=next((head.videos for head in heads if head.videos), ""))
+def merge(versions: Sequence[Version], first_wins: bool = False) -> tuple[Version, list[str]]:
+    """The union, and what the versions disagree on.
+
+    A disputed stage or file is left out, and sources that are rivals all stay.
+    """
+    if len(versions) < 2:
+        return versions[0] if versions else Version(), []
+    merged = Version(call=next((version.call for version in versions if version.call), {}))
     conflicts = []
-    kinds = sorted({head.kind for head in heads} - {"media"})
-    merged.kind = kinds[0] if kinds else "media"
-    if len(kinds) > 1:
-        conflicts.append(f"the kind of dataset ({', '.join(kinds)})")
+    for stage in dict.fromkeys(stage for version in versions for stage in version.histories):
+        history, agreed = settle([v.histories.get(stage, []) for v in versions], first_wins)
+        merged.histories[stage] = history
+        records = [v.stages[stage] for v in versions if stage in v.stages]
+        if not agreed:
+            conflicts.append(f"the settings of stage {stage}")
+        elif records := [record for record in records if record.fingerprint == history[-1]]:
+            merged.stages[stage] = max(records, key=lambda record: bool(record.sources))
+    merged.drop_orphaned_stages()
 
-    def fingerprints(contents: Contents) -> dict[str, str]:
-        return {stage: record.fingerprint for stage, record in contents.stages.items()}
-
-    chosen, disputed = _three_way([fingerprints(head) for head in heads], fingerprints(base))
-    conflicts += [f"the settings of stage {stage}" for stage in disputed]
-    for head in heads:
-        for stage, record in head.stages.items():
-            if chosen.get(stage) == record.fingerprint:
-                merged.stages.setdefault(stage, record)
-    drop_orphaned_stages(merged)
-
-    for name in merged.table_names():
-        tables = [head.table(name) for head in heads]
-        merged.tables[name], disputed = _three_way(tables, base.table(name))
-        if name.startswith(_HINT_TABLES):
-            merged.tables[name].update(disputed)
-        else:
-            conflicts += [f"item {id}" for id in disputed]
-
-    # One head may have added a stage for a video that another has since replaced.
-    stale = [outdated_ids(head, merged) for head in heads]
-    for stage, record in merged.stages.items():
-        name = record.keys_table(stage)
-        keys = merged.table(name)
-        for id in set().union(*(ids[record.per] for ids in stale)) & keys.keys():
-            vouching = (
-                head for head, ids in zip(heads, stale, strict=True) if id not in ids[record.per]
-            )
-            if all(head.table(name).get(id) != keys[id] for head in vouching):
-                del keys[id]
-    return merged, list(dict.fromkeys(conflicts))
+    for rivals, older in _lineages([s for version in versions for s in version.sources]):
+        first = rivals[0]
+        alike = [s for s in rivals if s.history == first.history or s.says_the_same(first)]
+        others = [s for s in rivals if not any(s is same for same in alike)]
+        if others and not first_wins:
+            merged.sources += rivals
+            conflicts.append(f"the annotations of {first.path or 'their source'}")
+            continue
+        source = _newest(alike)
+        source.history = succeed(others, joined([s.history for s in alike]))
+        # Format 1 kept no history of files, so it counts only while it is the newest.
+        known = [*alike, *(s for s in older if not s.is_format_1)]
+        disputed = carry_digests(source, known, first_wins)
+        disputed += carry_outcomes(source, known, merged, first_wins)
+        merged.sources.append(source)
+        conflicts += [f"item {id}" for id in disputed]
+    merged.sources.sort(key=lambda source: bool(source.key))
+    if len(kinds := sorted({source.kind for source in merged.sources} - {"media"})) > 1:
+        conflicts.insert(0, f"the kind of dataset ({', '.join(kinds)})")
+    return merged, conflicts
 
 
-def outdated_ids(before: Contents, after: Contents) -> dict[str, set[str]]:
-    """By what a stage reads, the ids whose rows in `before` do not hold for `after`."""
-    media, digests, questions = after.table(MEDIA), after.table(DIGESTS), after.table(QUESTIONS)
-    media_ids = {
-        id for id, (box, _) in before.table(MEDIA).items() if id not in media or media[id][0] != box
+def _lineages(
+    sources: Sequence[SourceRecord],
+) -> list[tuple[list[SourceRecord], list[SourceRecord]]]:
+    """For each source of the dataset: its newest records, and its older ones."""
+    holding = defaultdict(list)
+    for source in sources:
+        for edit in set(source.history):
+            holding[edit].append(source)
+    lineages: list[tuple[list[SourceRecord], list[SourceRecord]]] = []
+    places: dict[tuple[str, str], int] = {}
+    surpassed = []
+    for source in sources:
+        newer = [
+            other
+            for other in holding[source.history[-1]]
+            if len(other.history) > len(source.history) and is_within(source.history, other.history)
+        ]
+        if newer:
+            surpassed.append((source, max(newer, key=lambda other: len(other.history))))
+            continue
+        marks = [("key", source.key), *[("path", source.path)] * bool(source.path)]
+        place = next((places[mark] for mark in marks if mark in places), len(lineages))
+        places |= dict.fromkeys(marks, place)
+        if place == len(lineages):
+            lineages.append(([], []))
+        lineages[place][0].append(source)
+    for source, newest in surpassed:
+        cut = max((n for n, edit in enumerate(newest.history) if edit == REPLACED), default=0)
+        if not is_within(source.history, newest.history[:cut]):
+            lineages[places["key", newest.key]][1].append(source)
+    return lineages
+
+
+def _newest(alike: Sequence[SourceRecord]) -> SourceRecord:
+    """The annotations alone. Copies of some splits add up."""
+    pieces = [source for source in alike if not source.is_partial][:1] or alike
+    tables = {
+        name: {id: entry for piece in pieces for id, entry in piece.table(name).items()}
+        for name in (MEDIA, QUESTIONS, PATHS, ORIGINS)
     }
-    for id, files in before.table(DIGESTS).items():
-        if not files.items() <= digests.get(id, {}).items():
-            media_ids.add(id)
-    texts: set[str] = set()
-    for id, (_, text, _, choices, *_) in before.table(QUESTIONS).items():
-        if id not in questions or (questions[id][1], questions[id][3]) != (text, choices):
-            texts.update(text_ids(id, len(choices)))
-    return {"media": media_ids, "text": texts}
-
-
-def drop_orphaned_stages(contents: Contents) -> list[str]:
-    """Remove the stages that were computed from a stage which now has other settings."""
-    dropped: list[str] = []
-    current = {stage: record.fingerprint for stage, record in contents.stages.items()}
-    while orphans := [
-        stage
-        for stage, record in contents.stages.items()
-        if any(
-            name in dropped or current.get(name, fingerprint) != fingerprint
-            for name, fingerprint in record.inputs.items()
-        )
-    ]:
-        for stage in orphans:
-            del contents.stages[stage]
-        dropped += orphans
-    return dropped
-
-
-def _three_way(
-    heads: Sequence[Mapping[str, Value]], base: Mapping[str, Value]
-) -> tuple[dict[str, Value], dict[str, Value]]:
-    """The agreed entries, and for each disputed one the first head's value."""
-    changes: dict[str, Value] = {}
-    disputed: dict[str, Any] = {}
-    removed: set[str] = set()
-    for head in heads:
-        removed |= base.keys() - head.keys()
-        for id, value in head.items():
-            if value != base.get(id) and changes.setdefault(id, value) != value:
-                disputed[id] = changes[id]
-    agreed = {id: value for id, value in base.items() if id not in removed} | changes
-    for id in disputed:
-        del agreed[id]
-    return agreed, disputed
+    key = min(source.key for source in alike)
+    return replace(pieces[0], key=key, tables=tables, read=None)

@@ -7,6 +7,7 @@ from typing import Any
 
 from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.store.history import History
+from reelcache.features.store.holds import Hold, read_holds
 from reelcache.features.store.layout import DATASETS, METADATA, dataset_folder, stage_folder
 from reelcache.features.store.parts import list_parts
 from reelcache.features.store.storage import TEMPORARY_PREFIX
@@ -21,6 +22,7 @@ def gc(
     *,
     datasets: Sequence[str] = (),
     fingerprints: Sequence[str] = (),
+    ignore_runs: bool = False,
     yes: bool = False,
 ) -> dict[str, Any]:
     """List the named datasets and fingerprints, and old leftovers. With `yes`, remove them."""
@@ -30,6 +32,14 @@ def gc(
     named = [folder for prefix in fingerprints for folder in _find(opened, prefix)]
     if named:
         _check_unused(opened, set(named), set(opened.datasets) - set(datasets))
+    removed = {folder.rpartition("/")[2] for folder in named}
+    holds = [
+        hold
+        for hold in read_holds(opened.storage)
+        if hold.dataset in datasets or removed.intersection(hold.fingerprints)
+    ]
+    if not ignore_runs:
+        _check_no_runs(holds)
     paths = dict.fromkeys(map(dataset_folder, datasets), "named dataset")
     paths |= dict.fromkeys(named, "named fingerprint")
     paths |= dict.fromkeys(_abandoned(opened, named), "unfinished, and untouched for a day")
@@ -41,9 +51,9 @@ def gc(
         for name in datasets:
             # Heads last: if this is interrupted, no older version must take their place.
             snapshots = History(opened.storage, name).snapshots.values()
-            for snapshot in sorted(snapshots, key=lambda snapshot: len(snapshot.ancestors)):
+            for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.depth):
                 opened.storage.remove(snapshot.path)
-        for path in paths:
+        for path in (*paths, *(hold.path for hold in holds if hold.dataset in datasets)):
             opened.storage.remove(path)
     return {"entries": entries, "removed": yes}
 
@@ -66,13 +76,23 @@ def _check_unused(store: Store, folders: set[str], remaining: set[str]) -> None:
     for name in sorted(remaining):
         history = History(store.storage, name)
         history.require_sound_heads()
-        heads = [history.snapshots[head].contents() for head in history.heads]
-        used = {stage_folder(s, r.fingerprint) for head in heads for s, r in head.stages.items()}
+        stages = [item for head in history.heads for item in history.snapshots[head].stages.items()]
+        used = {stage_folder(stage, record.fingerprint) for stage, record in stages}
+        extracted = {record.fingerprint for _, record in stages if record.recipe}
+        used |= {folder for folder in folders if folder.rpartition("/")[2] in extracted}
         if used & folders:
             raise UsageError(
                 f"Dataset {name!r} uses {some(sorted(used & folders))}. Name the dataset too, or "
                 "point it at other features with `extract --replace`."
             )
+
+
+def _check_no_runs(holds: Sequence[Hold]) -> None:
+    if runs := sorted({f"{hold.run} on {hold.host}" for hold in holds if not hold.is_deleted}):
+        raise UsageError(
+            f"Runs were trained on this, and could no longer be evaluated: {some(runs)}. "
+            "Delete them first, or give --ignore-runs."
+        )
 
 
 def _abandoned(store: Store, skipped: Sequence[str]) -> Iterator[str]:

@@ -2,48 +2,88 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby
+from functools import partial
+from itertools import filterfalse, groupby
 from operator import itemgetter
+from typing import Self
 
 import numpy as np
 
+from reelcache.features.common.errors import StoreError
 from reelcache.features.common.rows import Absent, Array, Row
-from reelcache.features.store.layout import damaged
+from reelcache.features.store.layout import damaged, is_name, stage_folder
 from reelcache.features.store.part_writer import Schema
 from reelcache.features.store.parts import Part, list_parts, marked_keys, read_part
-from reelcache.features.store.storage import Storage
+from reelcache.features.store.records import StageRecord
+from reelcache.features.store.storage import Storage, map_reads
 
 _BYTES_PER_THREAD = 4 * 2**20
 _MAX_THREADS = 8
 
 
+def stage_folders(storage: Storage, stage: str, fingerprint: str, any_name: bool) -> list[str]:
+    """Where a fingerprint's rows may lie: under the stage's own name, and under every other."""
+    others = filter(is_name, storage.children("")) if any_name else ()
+    return [stage_folder(name, fingerprint) for name in dict.fromkeys([stage, *others])]
+
+
 class StageRows:
     """The intact parts as they were when listed. Rows are numbered through all of them."""
 
-    def __init__(self, storage: Storage, folder: str, pinned: Collection[str] = ()) -> None:
-        self._storage, self._folder = storage, folder
+    def __init__(
+        self,
+        storage: Storage,
+        folders: list[str],
+        pinned: Collection[str] = (),
+        is_wrong: Callable[[Part], bool] = lambda part: False,
+    ) -> None:
+        self._storage = storage
         self.parts: list[Part] = []
         self.numbers: dict[str, int] = {}  # key -> row number
         self.absent: dict[str, str] = {}  # key -> reason
         self._first_numbers = [0]
         self._lengths: dict[str, Array] = {}
-        listed = list_parts(storage, folder)
+        listings = map_reads(storage, partial(list_parts, storage), folders)
+        listed = {folder: sizes for listing in listings for folder, sizes in listing.items()}
+        parts = filter(None, map_reads(storage, partial(read_part, storage), list(listed)))
         # Later entries overwrite earlier ones: the lowest name wins, and a pinned part before it.
-        preferred = {f"{folder}/{name}" for name in pinned}
-        for name in sorted(listed, key=lambda name: (name not in preferred, name), reverse=True):
-            part = read_part(storage, name)
-            if part and not part.incomplete_files(listed[name]):
-                self._add(part, marked_keys(storage, name, listed[name]))
+        preferred = set(pinned)
+        for part in sorted(parts, key=lambda p: (p.name not in preferred, p.name), reverse=True):
+            is_usable = part.name in preferred or not is_wrong(part)
+            if is_usable and not part.incomplete_files(listed[part.folder]):
+                self._add(part, marked_keys(storage, part.folder, listed[part.folder]))
         schemas = [_schema(part) for part in self.parts if part.keys]
         self.schema: Schema | None = schemas[0] if schemas else None
         if any(schema != self.schema for schema in schemas):
-            raise damaged(f"the parts of {folder} hold arrays of different shapes")
+            raise damaged(f"the parts of {folders[0]} hold arrays of different shapes")
+
+    @classmethod
+    def of(
+        cls, storage: Storage, stage: str, record: StageRecord, pinned: Collection[str] = ()
+    ) -> Self:
+        """A stage's rows. Imported ones lie under its own name: their fingerprint says little."""
+        folders = stage_folders(storage, stage, record.fingerprint, bool(record.recipe))
+        if record.identity.get("extractor") != "text":
+            return cls(storage, folders, pinned)
+        from reelcache.features.corrections import lacks_special_tokens
+
+        return cls(storage, folders, pinned, lambda p: lacks_special_tokens(record, p.provenance))
 
     def __contains__(self, key: object) -> bool:
         """Whether the key is cached, as a row or as absent."""
         return key in self.numbers or key in self.absent
+
+    def lacking(self, keys: Iterable[str]) -> set[str]:
+        """Those of the keys that are not cached."""
+        return set(filterfalse(self.numbers.__contains__, keys)).difference(self.absent)
+
+    def require_present(self) -> None:
+        """Raise if the folders that were listed have been removed since."""
+        for part in {part.folder.rpartition("/")[0]: part for part in self.parts}.values():
+            if not self._storage.children(part.folder):
+                raise StoreError(f"{part.folder} was removed meanwhile. Run the command again.")
 
     def serves(self, part: Part, key: str) -> bool:
         """Whether this part's copy of the key is the one that is read."""

@@ -5,16 +5,20 @@ import secrets
 import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 from reelcache.features.common.errors import StoreError
 from reelcache.features.common.rows import Array
 
 BLOCK_BYTES = 8 * 2**20
 TEMPORARY_PREFIX = ".tmp-"
+_REQUESTS_AT_ONCE = 32
+
+Read = TypeVar("Read")
 
 Blocks: TypeAlias = Iterable[bytes | memoryview]
 # Fills the buffers from an offset and returns how many bytes it got, as os.preadv does.
@@ -54,6 +58,14 @@ class Storage(Protocol):
         """Remove a file, or a folder with all that it holds."""
 
 
+def map_reads(storage: Storage, read: Callable[[str], Read], names: Sequence[str]) -> list[Read]:
+    """Read many small files. An object store's time goes in waiting, so ask for several at once."""
+    if isinstance(storage, LocalStorage) or len(names) < 2:
+        return [read(name) for name in names]
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(read, names))
+
+
 class LocalStorage:
     """A folder. What it creates takes the folder's permissions, so that a group can share it."""
 
@@ -75,7 +87,7 @@ class LocalStorage:
         return max([top.lstat().st_mtime, *(status.st_mtime for _, status in _walk(str(top)))])
 
     def read(self, path: str, start: int = 0, size: int | None = None) -> bytes:
-        with Path(self.location, path).open("rb") as file:
+        with open(f"{self.location}/{path}", "rb") as file:  # noqa: PTH123 (a Path is slow)
             file.seek(start)
             return file.read(size)
 

@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import Any, Self
 
 from reelcache.features.common.errors import StoreError, UsageError, unknown
+from reelcache.features.common.folders import user_path
 from reelcache.features.store import layout
 from reelcache.features.store.dataset import Dataset
 from reelcache.features.store.history import History
 from reelcache.features.store.part_writer import PartWriter, Schema
-from reelcache.features.store.snapshots import StageRecord
-from reelcache.features.store.stage_rows import StageRows
+from reelcache.features.store.records import StageRecord
+from reelcache.features.store.stage_rows import StageRows, stage_folders
 from reelcache.features.store.storage import LocalStorage, Storage
 
 _ROOT_METADATA = layout.group_metadata({"reelcache": {"format": layout.FORMAT}})
+_LITTER = ("desktop.ini", "Thumbs.db", "@eaDir", "#recycle", "$RECYCLE.BIN")
 
 
 class Store:
@@ -80,7 +82,7 @@ class Store:
     def check_vacant(self) -> None:
         """Refuse to make a store among someone's other files. Remains of a store are fine."""
         for name in self.storage.children(""):
-            expected = name.startswith(".") or name in (layout.METADATA, "lost+found")
+            expected = name.startswith(".") or name in (layout.METADATA, "lost+found", *_LITTER)
             inside = [] if expected else self.storage.children(name)
             if not (
                 expected
@@ -97,7 +99,7 @@ class Store:
     @property
     def datasets(self) -> list[str]:
         folders = self.storage.children(layout.DATASETS)
-        return sorted(layout.dataset_name(name) for name in folders if not name.startswith("."))
+        return sorted(map(layout.dataset_name, filter(layout.is_dataset_folder, folders)))
 
     def dataset(self, name: str, pin: Mapping[str, Any] | None = None) -> Dataset:
         """A dataset as it is now, or as it was when `Dataset.pin` gave `pin`."""
@@ -112,8 +114,13 @@ class Store:
             for fingerprint in filter(layout.is_digest, self.storage.children(stage)):
                 yield stage, fingerprint
 
-    def rows(self, stage: str, fingerprint: str) -> StageRows:
-        return StageRows(self.storage, layout.stage_folder(stage, fingerprint))
+    def rows(self, stage: str, fingerprint: str, under_any_name: bool = True) -> StageRows:
+        """An imported stage's fingerprint says too little to look under other stages' names."""
+        folders = stage_folders(self.storage, stage, fingerprint, under_any_name)
+        return StageRows(self.storage, folders)
+
+    def rows_of(self, stage: str, record: StageRecord) -> StageRows:
+        return StageRows.of(self.storage, stage, record)
 
     def add_stage(self, stage: str, record: StageRecord) -> None:
         """Make the zarr groups that a stage's parts will lie in."""
@@ -142,4 +149,4 @@ def _storage_at(location: str) -> Storage:
         return S3Storage(location)
     if is_url or not location:
         raise UsageError("A store is a folder or s3://bucket/prefix.")
-    return LocalStorage(Path(location).expanduser().absolute())
+    return LocalStorage(user_path(location).absolute())

@@ -9,8 +9,16 @@ import numpy as np
 
 from reelcache.features.common.hashing import digest_blocks, digest_json
 from reelcache.features.common.progress import progress
+from reelcache.features.store import tables
+from reelcache.features.store.catalog import Catalog
 from reelcache.features.store.history import History
-from reelcache.features.store.layout import METADATA, DamageError, group_metadata, stage_folder
+from reelcache.features.store.layout import (
+    METADATA,
+    DamageError,
+    group_metadata,
+    is_digest,
+    stage_folder,
+)
 from reelcache.features.store.parts import (
     Part,
     list_parts,
@@ -19,6 +27,7 @@ from reelcache.features.store.parts import (
     marker_files,
     read_part,
 )
+from reelcache.features.store.stage_rows import stage_folders
 from reelcache.features.store.storage import Storage
 from reelcache.features.store.store import Store
 
@@ -94,25 +103,32 @@ class _Check:
                 self._sound[folder] = served if self.repair else served - lost
 
     def dataset(self, history: History) -> None:
-        if not self.storage.sizes(history.folder):
+        if not history and not any(file.endswith(".damaged") for file in history.sizes):
             self._found(history.folder, "the dataset has no snapshot")
             if self.repair:
                 self.storage.remove(history.folder)
+            return
         history.check_tables(history.snapshots)
         for names, problem in ((history.damaged, "is damaged"), (history.missing, "is missing")):
             for name in list(names):
                 self._found(f"{history.folder}/{name}", f"this snapshot {problem}")
                 if self.repair:
                     history.set_aside(name)
-        contents, _ = history.resolve(history.heads)
-        for stage, record in contents.stages.items():
-            folder = stage_folder(stage, record.fingerprint)
+        for file in history.sizes:
+            name = file.removesuffix(tables.SUFFIX)
+            if name != file and is_digest(name) and not history.tables.is_sound(name):
+                self._found(f"{history.folder}/{file}", "this table is damaged")
+                if self.repair:
+                    history.set_aside(file)
+        catalog = Catalog(history.resolve(history.heads)[0])
+        for stage, record in catalog.version.stages.items():
             if self.repair:
                 self.store.add_stage(stage, record)
-            sound = self._sound.get(folder, set())
-            for id, key in contents.table(record.keys_table(stage)).items():
-                if key not in sound:
-                    self.items.append({"dataset": history.name, "stage": stage, "id": id})
+            folders = stage_folders(self.storage, stage, record.fingerprint, bool(record.recipe))
+            sound = set().union(*(self._sound.get(folder, ()) for folder in folders))
+            lacking = [id for id, key in catalog.keys(stage).items() if key not in sound]
+            for id in catalog.expected(stage, lacking) if lacking else ():
+                self.items.append({"dataset": history.name, "stage": stage, "id": id})
 
     def _group(self, folder: str, fingerprint: str | None) -> None:
         path = f"{folder}/{METADATA}"

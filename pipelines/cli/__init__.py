@@ -1,29 +1,41 @@
 """The `reelcache` command. Each module adds its commands and imports its work only when run."""
 
 import io
+import re
 import signal
 import sys
+from types import FrameType
 
-import typer
-
-from reelcache.features.common.errors import Error
-from reelcache.features.common.progress import notify
-from reelcache.pipelines.cli import exchange, extraction, pages, stores, studies, training
-
-app = typer.Typer(
-    help="Extract video features once into a zarr store, then train MCR and CF-PACR on them.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+_STOPPED = 130
+# torch, the loader and the thread library say so in errors of their own.
+_NO_MEMORY = re.compile(
+    "out of memory|allocate memory|bad_alloc|failed to map segment|can't start new thread", re.I
 )
-for module in (extraction, training, studies, exchange, pages, stores):
-    app.add_typer(module.app)
 
 
 def main() -> None:
+    signals = []
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        signals.append(number)
+        raise KeyboardInterrupt
+
     # Docker and SLURM stop a job with SIGTERM; it keeps finished work just as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    try:
+        _run()
+    except (KeyboardInterrupt, Exception):
+        if signals:  # an import that is interrupted may raise anything
+            sys.exit(_STOPPED)
+        raise
+
+
+def _run() -> None:
+    from reelcache.features.common.errors import Error
+    from reelcache.features.common.progress import notify
+    from reelcache.pipelines.cli.commands import app
+
     if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job's locale may lack "×" and "→"
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -31,6 +43,14 @@ def main() -> None:
     except Error as error:
         notify(f"Error: {error}")
         sys.exit(error.exit_status)
-    except OSError as error:
-        notify(f"Error: {error}")
+    except Exception as error:
+        if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+            notify(
+                "Error: there is not enough memory. Give the job more, try a smaller "
+                "--set batch_size, or shorten the longest text or video."
+            )
+        elif isinstance(error, OSError):
+            notify(f"Error: {error}")
+        else:
+            raise
         sys.exit(1)

@@ -1,4 +1,4 @@
-"""Commands that run extractors: demo, extract, fetch-weights and ask."""
+"""Commands that run extractors: demo, extract and fetch-weights."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,9 +22,8 @@ from reelcache.pipelines.cli.output import (
 
 app = typer.Typer()
 
-Recipe = Annotated[
-    str, typer.Option(metavar="NAME|FILE", help="light, mcr, pacs, hcrn, or a YAML file.")
-]
+_RECIPES = "light, modern, mcr, pacs, hcrn, or a YAML file."
+Recipe = Annotated[str, typer.Option(metavar="NAME|FILE", help=_RECIPES)]
 Stages = Annotated[
     Names, typer.Option(metavar="A,B", help="Only these stages, and those that they read.")
 ]
@@ -57,25 +56,34 @@ def demo(
 def extract(
     source: Annotated[
         Path,
-        typer.Argument(help="A NExT-QA, Causal-VidQA or PACS folder, a media folder, or a CSV."),
+        typer.Argument(help="A NExT-QA, Causal-VidQA or PACS folder, a media folder, or a table."),
     ],
     store: StoreOption,
-    recipe: Recipe = "light",
+    recipe: Annotated[
+        str | None,
+        typer.Option(metavar="NAME|FILE", help=f"{_RECIPES} By default the dataset's, or light."),
+    ] = None,
     name: Annotated[
         str | None, typer.Option(help="The dataset's name. By default, the source's.")
     ] = None,
     videos: Annotated[Path | None, typer.Option(help="The folder of videos.")] = None,
     labels: Annotated[Path | None, typer.Option(help="Labels for PACS's test questions.")] = None,
+    column: Annotated[
+        Names, typer.Option(metavar="OURS=THEIRS", help="A table's own heading for a column.")
+    ] = None,
     stages: Stages = None,
     assignments: Assignments = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what would be computed and why. Stores nothing.")
     ] = False,
+    add: Annotated[
+        bool, typer.Option("--add", help="Keep this source beside the dataset's other ones.")
+    ] = False,
     replace: Annotated[
-        bool, typer.Option("--replace", help="Point the dataset at these settings instead.")
+        bool, typer.Option("--replace", help="Point the dataset at this source or these settings.")
     ] = False,
     prune: Annotated[
-        bool, typer.Option("--prune", help="Unlist the items that the source does not have.")
+        bool, typer.Option("--prune", help="Unlist the files that are gone from the folder.")
     ] = False,
     shard: Annotated[
         str | None, typer.Option(metavar="I/N", help="Do one of N shares, for job arrays.")
@@ -98,9 +106,11 @@ def extract(
         name=name,
         videos=videos,
         labels=labels,
+        columns=parse_assignments(column or (), "--column"),
         stages=split_names(stages) or None,
         settings=parse_assignments(assignments or ()),
         dry_run=dry_run,
+        add=add,
         replace=replace,
         prune=prune,
         shard=shard,
@@ -161,54 +171,3 @@ def fetch_weights(
         print_json(result)
     else:
         say(f"Ready without a network: {', '.join(result['stages'])}.")
-
-
-@app.command()
-def ask(
-    run: Annotated[Path, typer.Argument(help="A folder that `train` wrote.")],
-    video: Path,
-    video2: Annotated[Path | None, typer.Argument(help="The second object of a pair.")] = None,
-    question: Annotated[str, typer.Option(help="What to ask.")] = "",
-    choice: Annotated[Names, typer.Option(help="A candidate answer. Give two or more.")] = None,
-    box: Annotated[
-        str | None,
-        typer.Option(metavar="X0,Y0,X1,Y1", help="The object, as fractions of the frame."),
-    ] = None,
-    box2: Annotated[str | None, typer.Option(help="The same for the second video.")] = None,
-    out: Annotated[Path | None, typer.Option(help="Also draw the answer, as HTML.")] = None,
-    assignments: Assignments = None,
-    code: Annotated[
-        list[Path] | None,
-        typer.Option(help="A Python file that the run names, and that you trust."),
-    ] = None,
-    json: Json = False,
-) -> None:
-    """Answer a question on new videos, through the preprocessing that the run was trained on."""
-    from reelcache.features.common.settings import parse_assignments
-    from reelcache.pipelines.asking import ask
-
-    result = ask(
-        run,
-        video,
-        video2,
-        question=question,
-        choices=choice or (),
-        box=box,
-        box2=box2,
-        out=out,
-        settings=parse_assignments(assignments or ()),
-        code=code or (),
-    )
-    if json:
-        return print_json(result)
-    rows = [
-        ("→" if index == result["prediction"] else "", candidate, f"{score:.3f}")
-        for index, (candidate, score) in enumerate(
-            zip(result["choices"], result["scores"], strict=True)
-        )
-    ]
-    print_table(["", "candidate", "score"], rows)
-    for warning in result["warnings"]:
-        say(warning)
-    say(f"Answer: {result['answer']}")
-    return None

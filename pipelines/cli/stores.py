@@ -151,13 +151,22 @@ def gc(
     fingerprint: Annotated[
         list[str] | None, typer.Option(help="Remove these features, as `ls` names them.")
     ] = None,
+    ignore_runs: Annotated[
+        bool, typer.Option("--ignore-runs", help="Remove them even if runs were trained on them.")
+    ] = False,
     yes: Annotated[bool, typer.Option("--yes", help="Remove, rather than list.")] = False,
     json: Json = False,
 ) -> None:
     """Remove the named datasets and fingerprints, and parts that were abandoned a day ago."""
     from reelcache.features.store import removal
 
-    result = removal.gc(store, datasets=dataset or (), fingerprints=fingerprint or (), yes=yes)
+    result = removal.gc(
+        store,
+        datasets=dataset or (),
+        fingerprints=fingerprint or (),
+        ignore_runs=ignore_runs,
+        yes=yes,
+    )
     if json:
         print_json(result)
     elif result["entries"]:

@@ -1,45 +1,48 @@
 """`extract`: from a source and a recipe to a dataset in a store."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from reelcache.extract.engine.settings import settings_by_stage, split_settings
 from reelcache.extract.media.pool import usable_cores
-from reelcache.extract.stages import resolve_stages
-from reelcache.features.common.errors import UsageError, unknown
+from reelcache.extract.stages import Stage, resolve_stages
+from reelcache.features.annotations import Source
+from reelcache.features.common.errors import Error
+from reelcache.features.common.folders import user_path
 from reelcache.features.common.progress import notify
-from reelcache.features.datasets import read_source
+from reelcache.features.datasets import read_source, task_of
+from reelcache.features.datasets.splitting import split_notes
 from reelcache.features.store import Store
-from reelcache.features.store.commits import Update, check_extends, commit, latest
+from reelcache.features.store.catalog import Catalog
+from reelcache.features.store.commits import Draft
 from reelcache.features.store.layout import check_name
-from reelcache.features.store.snapshots import DIGESTS
-from reelcache.features.store.stage_rows import StageRows
+from reelcache.features.store.records import SourceRecord
 from reelcache.pipelines.cluster.devices import parse_gpus
 from reelcache.pipelines.cluster.opening import open_cluster
 from reelcache.pipelines.extraction.execution import Tally, execute
 from reelcache.pipelines.extraction.forecast import forecast
-from reelcache.pipelines.extraction.plan import (
-    Plan,
-    Shard,
-    make_plan,
-    recorded_revisions,
-    stage_records,
-)
-from reelcache.pipelines.recipes import load_for_any_source, load_recipe
+from reelcache.pipelines.extraction.hashing import hash_files
+from reelcache.pipelines.extraction.outcomes import has_lost_rows, record_outcomes
+from reelcache.pipelines.extraction.plan import Plan, Shard, make_plan, stage_records, stored_rows
+from reelcache.pipelines.extraction.recall import choose_stages
+from reelcache.pipelines.recipes import load_for_any_source
 
 
 def extract_features(
     source: str | Path,
     store: str | Path,
     *,
-    recipe: str | Path = "light",
+    recipe: str | Path | None = None,
     name: str | None = None,
     videos: str | Path | None = None,
     labels: str | Path | None = None,
+    columns: Mapping[str, str] | None = None,
     stages: Sequence[str] | None = None,
     settings: Mapping[str, Any] | None = None,
     dry_run: bool = False,
+    add: bool = False,
     replace: bool = False,
     prune: bool = False,
     shard: str | None = None,
@@ -49,62 +52,145 @@ def extract_features(
 ) -> dict[str, Any]:
     """Compute what the store lacks of a recipe's stages, and list it under the dataset `name`.
 
-    An item that fails is returned under "failures", and does not stop the others.
+    The recipe is by default the dataset's own, or `light` for a new one. An item that fails is
+    returned under "failures", and does not stop the others.
     """
-    share, target = Shard.parse(shard), Store(store)
-    parse_gpus(gpus)
-    if not target.exists():
-        target.check_vacant()
-    found = read_source(source, videos, labels)
+    share, target, path = Shard.parse(shard), _open(store, gpus), user_path(source)
+    found = read_source(path, videos, labels, columns)
     for note in found.notes:
         notify(note)
-    name = _default_name(Path(source)) if name is None else name
-    history, current, conflicts = latest(target.storage, name)
-
-    recipe_settings = {k: v for k, v in (settings or {}).items() if not _is_batch_size(k)}
-    specs = load_recipe(recipe, found.annotations.task, stages, recipe_settings)
-    batch_sizes = _batch_sizes(settings or {}, list(specs))
-    for stage in specs:
-        check_name("a stage", stage)
-    resolved = resolve_stages(specs, recorded_revisions(current.stages.values()))
-    records = stage_records(resolved)
-    update = Update(found.annotations, records, videos=str(found.videos.absolute()))
-    update.replace, update.prune = replace, prune
-    if not dry_run:
-        check_extends(history, current, conflicts, update)
-
-    plan = make_plan(found, resolved, target, current.table(DIGESTS), share)
-    update.digests = plan.digests
+    name = (path.resolve().name if path.is_dir() else path.stem) if name is None else name
+    draft = Draft(target.storage, name, add=add, replace=replace, prune=prune, is_trial=dry_run)
+    recipe_settings, engine_settings = split_settings(settings or {})
+    task = task_of(found.annotations.kind)
+    resolved, draft.version.call = choose_stages(
+        recipe, stages, recipe_settings, task, draft.before, replace
+    )
+    settings_by_stage(engine_settings, resolved)
+    job = _Extraction(found, path, resolved, target, draft, share)
+    if share.of == 1:  # a shard has not seen the files that decide the splits
+        catalog = Catalog(draft.version)
+        is_alone = len(draft.version.sources) == 1
+        for note in split_notes(
+            found.annotations if is_alone else catalog.annotations, catalog.digests
+        ):
+            notify(note)
     if dry_run:
-        return {"dataset": name, "dry_run": True, **forecast(plan, records, current)}
+        return {"dataset": name, "dry_run": True, **forecast(job.plan, job.records, draft.before)}
+    return job.run(engine_settings, gpus, scheduler, decoders)
 
-    tally = Tally()
-    with open_cluster(gpus, scheduler) if any(plan.jobs.values()) else nullcontext() as cluster:
-        target = Store.create(store)
-        for stage, record in records.items():
-            target.add_stage(stage, record)
-        try:
+
+def extract_source(
+    found: Source,
+    stages: Mapping[str, Stage],
+    store: str | Path,
+    name: str,
+    *,
+    source: str | Path,
+    replace: bool = False,
+    gpus: str | None = None,
+    scheduler: str | None = None,
+) -> dict[str, Any]:
+    """The same for what has been read from `source`, and for stages that are resolved."""
+    target = _open(store, gpus)
+    draft = Draft(target.storage, name, replace=replace, prune=True)
+    job = _Extraction(found, user_path(source), stages, target, draft, Shard())
+    return job.run({}, gpus, scheduler, None)
+
+
+def _open(store: str | Path, gpus: str | None) -> Store:
+    parse_gpus(gpus)
+    target = Store(store)
+    if not target.exists():
+        target.check_vacant()
+    return target
+
+
+class _Extraction:
+    """Making one refuses what is wrong and plans the work. Only `run` writes."""
+
+    def __init__(
+        self,
+        found: Source,
+        path: Path,
+        stages: Mapping[str, Stage],
+        store: Store,
+        draft: Draft,
+        share: Shard,
+    ) -> None:
+        self._found, self._stages, self._store = found, stages, store
+        self._draft, self._share = draft, share
+        self.records = stage_records(stages)
+        for stage, record in self.records.items():
+            check_name("a stage", stage)
+            draft.set_stage(stage, record)
+        self._hashed = hash_files(found, share.ids_to_hash(found, draft.before))
+        places = (str(path.resolve()), str(found.videos.absolute()))
+        draft.set_source(SourceRecord.of(found.annotations, *places), self._hashed.digests)
+        self.plan = self._plan()
+
+    def run(
+        self,
+        settings: Mapping[str, Any],
+        gpus: str | None,
+        scheduler: str | None,
+        decoders: int | None,
+    ) -> dict[str, Any]:
+        plan, store, draft, tally = self.plan, self._store, self._draft, Tally()
+        has_work, after = any(plan.jobs.values()), plan.stored
+        with open_cluster(gpus, scheduler) if has_work else nullcontext() as cluster:
+            self._prepare_store()
             if cluster:
                 if not (decoders or scheduler):
                     decoders = max(1, usable_cores() // cluster.size)
-                execute(plan, target.location, cluster, batch_sizes, decoders, tally)
-        except KeyboardInterrupt:
-            # Half of a replacement would break a dataset that works, so that awaits the rerun.
-            if not (replace or prune):
-                _gather(plan, target, tally, update)
-                commit(target.storage, name, update)
+                try:
+                    execute(plan, store.location, cluster, settings, decoders, tally)
+                    after = stored_rows(store, self._stages)
+                    if has_lost_rows(plan, after, tally):
+                        notify(
+                            "Rows were removed from the store meanwhile, and are computed again."
+                        )
+                        self._prepare_store()
+                        again = self._plan()
+                        execute(again, store.location, cluster, settings, decoders, tally)
+                        plan.todo = {n: keys | again.todo[n] for n, keys in plan.todo.items()}
+                        after = stored_rows(store, self._stages)
+                except BaseException as error:
+                    self._keep_what_is_finished(tally, isinstance(error, KeyboardInterrupt))
+                    raise
+        result = record_outcomes(plan, after, tally, draft, is_finished=True)
+        draft.commit()
+        for rows in after.values():
+            rows.require_present()  # from here on, `gc` knows that the dataset uses them
+        return {
+            "dataset": draft.name,
+            **result,
+            "random_weights": [s for s, r in self.records.items() if r.info.get("random_weights")],
+            "seconds": {wait: round(seconds, 2) for wait, seconds in tally.waits.items()},
+            "pace": max(tally.waits, key=tally.waits.__getitem__, default=None),
+        }
+
+    def _plan(self) -> Plan:
+        stored, record = stored_rows(self._store, self._stages), self._draft.source
+        return make_plan(self._found, self._stages, stored, self._hashed, record, self._share)
+
+    def _prepare_store(self) -> None:
+        Store.create(self._store.location)
+        for stage, record in self.records.items():
+            self._store.add_stage(stage, record)
+
+    def _keep_what_is_finished(self, tally: Tally, was_stopped: bool) -> None:
+        # Half of a replacement would break a dataset that works, so that awaits the rerun.
+        with suppress(Error):
+            after = stored_rows(self._store, self._stages)
+            is_begun = any(
+                not keys.isdisjoint(after[n].numbers) for n, keys in self.plan.todo.items()
+            )
+            if is_begun and not self._draft.is_replacement:
+                record_outcomes(self.plan, after, tally, self._draft, is_finished=False)
+                self._draft.commit()
+        if was_stopped:
             notify("Stopped. What was finished is kept, and the same command goes on from there.")
-            raise
-    counts = _gather(plan, target, tally, update)
-    commit(target.storage, name, update)
-    return {
-        "dataset": name,
-        "stages": counts,
-        "failures": _failures_by_item(update.failures),
-        "random_weights": [stage for stage, r in records.items() if r.info.get("random_weights")],
-        "seconds": {wait: round(seconds, 2) for wait, seconds in tally.waits.items()},
-        "pace": max(tally.waits, key=tally.waits.__getitem__, default=None),
-    }
 
 
 def fetch_weights(
@@ -116,61 +202,3 @@ def fetch_weights(
     """Download a recipe's weights, so that `extract` needs no network later."""
     resolved = resolve_stages(load_for_any_source(recipe, stages, settings))
     return {"stages": {name: stage.recipe for name, stage in resolved.items()}}
-
-
-def _default_name(source: Path) -> str:
-    return source.resolve().name if source.is_dir() else source.stem
-
-
-def _is_batch_size(key: str) -> bool:
-    return key.rpartition(".")[2] == "batch_size"
-
-
-def _batch_sizes(settings: Mapping[str, Any], stages: Sequence[str]) -> dict[str, int]:
-    """These change no result, so they go to the engine and not into a stage's settings."""
-    sizes: dict[str, int] = {}
-    for key in sorted(filter(_is_batch_size, settings), key=len):
-        stage, size = key.rpartition(".")[0], str(settings[key])
-        if stage and stage not in stages:
-            raise unknown("stage", stage, stages)
-        if not (size.isdecimal() and int(size)):
-            raise UsageError(f"{key} must be a whole number from 1 up, not {size!r}.")
-        sizes |= dict.fromkeys([stage] if stage else stages, int(size))
-    return sizes
-
-
-def _gather(plan: Plan, store: Store, tally: Tally, update: Update) -> dict[str, dict[str, int]]:
-    """Fill the update, and count. The store itself says what is done, not the workers."""
-    counts = {}
-    for name, stage in plan.stages.items():
-        keys, before = plan.keys[name], plan.stored[name]
-        after: StageRows = store.rows(name, stage.fingerprint) if plan.todo[name] else before
-        stored = update.keys[name] = {id: key for id, key in keys.items() if key in after}
-        # Equal items shared one job, and so share its failure.
-        reasons = {keys[id]: reason for id, reason in tally.failures.get(name, {}).items()}
-        failures = {id: reasons[key] for id, key in keys.items() if key in reasons}
-        if stage.per == "media":
-            failures |= plan.unreadable
-        failures = update.failures[name] = {
-            i: why for i, why in failures.items() if i not in stored
-        }
-        absent = sum(key not in after.numbers for key in stored.values())
-        computed = len(plan.todo[name] & after.numbers.keys())
-        counts[name] = {
-            "computed": computed,
-            "cached": len(stored) - absent - computed,
-            "absent": absent,
-            "failed": len(failures),
-        }
-    return counts
-
-
-def _failures_by_item(failures: Mapping[str, Mapping[str, str]]) -> list[dict[str, Any]]:
-    by_item: dict[str, dict[str, str]] = {}
-    for stage, reasons in failures.items():
-        for id, reason in reasons.items():
-            by_item.setdefault(id, {})[stage] = reason
-    return [
-        {"id": id, "reason": "; ".join(dict.fromkeys(reasons.values())), "stages": list(reasons)}
-        for id, reasons in by_item.items()
-    ]

@@ -10,8 +10,9 @@ from reelcache.extract.stages import Job
 from reelcache.features.common.errors import some
 from reelcache.features.common.rows import Absent, Failure
 from reelcache.features.store import StageRecord
+from reelcache.features.store.catalog import Catalog
 from reelcache.features.store.commits import changed_settings
-from reelcache.features.store.snapshots import Contents
+from reelcache.features.store.records import Version
 from reelcache.features.store.stage_rows import StageRows
 from reelcache.pipelines.cluster.devices import local_devices
 from reelcache.pipelines.extraction.plan import Plan
@@ -20,7 +21,8 @@ _SAMPLED_TEXTS = 64
 _SAMPLED_FILES_AT_MOST = 3  # the first that gives a row is enough
 
 
-def forecast(plan: Plan, records: Mapping[str, StageRecord], current: Contents) -> dict[str, Any]:
+def forecast(plan: Plan, records: Mapping[str, StageRecord], before: Version) -> dict[str, Any]:
+    current = Catalog(before)
     row_bytes = {name: _mean_row_bytes(rows) for name, rows in plan.stored.items() if rows.numbers}
     unknown = {name for name in plan.stages if plan.todo[name] and name not in row_bytes}
     if unknown:
@@ -28,7 +30,9 @@ def forecast(plan: Plan, records: Mapping[str, StageRecord], current: Contents) 
     stages, failed = {}, set[str]()
     for name, record in records.items():
         keys, rows, todo = plan.keys[name], plan.stored[name], plan.todo[name]
-        coming = {id for id, key in keys.items() if key in rows or key in todo}
+        twins = (n for n, other in records.items() if other.fingerprint == record.fingerprint)
+        planned = set().union(*(plan.todo[twin] for twin in twins))
+        coming = {id for id, key in keys.items() if key in rows or key in planned}
         lacking = plan.unreadable.keys() - coming if record.per == "media" else set()
         absent = sum(key in rows.absent for key in keys.values())
         failed |= lacking
@@ -44,15 +48,18 @@ def forecast(plan: Plan, records: Mapping[str, StageRecord], current: Contents) 
     return {"stages": stages, "failures": failures}
 
 
-def _why(name: str, record: StageRecord, plan: Plan, current: Contents) -> str:
-    old = current.stages.get(name)
+def _why(name: str, record: StageRecord, plan: Plan, current: Catalog) -> str:
+    old = current.version.stages.get(name)
     if old and old.fingerprint != record.fingerprint:
+        if old.fingerprint == record.info.get("corrects"):
+            return "an earlier release computed it otherwise"
         return f"{some(changed_settings(old, record), 3)} (needs --replace)"
     if not plan.todo[name]:
         return ""
     if not old:
         return "a new stage"
-    listed, failed = current.table(old.keys_table(name)), current.table(old.failures_table(name))
+    keys, failed = current.keys(name), current.failures(name)
+    listed = {id: keys[id] for id in current.expected(name, keys)}
     counts = dict.fromkeys(["new", "changed", "failed before", "lost from the store"], 0)
     for id, key in plan.keys[name].items():
         if key in plan.todo[name]:

@@ -2,18 +2,20 @@
 
 import re
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 from reelcache.extract.stages import Job, MediaItem, Stage
-from reelcache.features.annotations import MediaFiles, Source, Text
-from reelcache.features.common.digests import remembered_digests
+from reelcache.features.annotations import Media, Source, Text
 from reelcache.features.common.errors import UsageError
-from reelcache.features.common.progress import progress
+from reelcache.features.keys import media_key
 from reelcache.features.store import StageRecord, Store
+from reelcache.features.store.catalog import keys_of_media, keys_of_texts
+from reelcache.features.store.records import DIGESTS, MEDIA, SourceRecord, Version
 from reelcache.features.store.stage_rows import StageRows
+from reelcache.pipelines.extraction.hashing import Hashed
+from reelcache.pipelines.extraction.hashing import files_by_role as files_by_role
 
 
 class Shard(NamedTuple):
@@ -35,33 +37,55 @@ class Shard(NamedTuple):
     def holds(self, id: str) -> bool:
         return self.of == 1 or zlib.crc32(ascii(id).encode()) % self.of == self.number
 
+    def media(self, source: Source) -> list[Media]:
+        """A file's segments stay together, so that it is opened once."""
+        media = source.annotations.media.values()
+        return [m for m in media if self.holds(m.id if m.start is None else m.path)]
+
+    def ids_to_hash(self, source: Source, before: Version) -> Collection[str]:
+        """Its own files, and enough of the others that all shards make one version of the source.
+
+        Those are the first file, the files that may have changed, and any that may have moved.
+        """
+        known = {id for old in before.sources for id in old.table(DIGESTS)}
+        listed = source.annotations.media.keys()
+        if self.of == 1 or not all(old.table(MEDIA).keys() <= listed for old in before.sources):
+            return listed
+        return {*known, *list(source.files)[:1], *(media.id for media in self.media(source))}
+
 
 @dataclass
 class Plan:
     stages: Mapping[str, Stage]
     stored: dict[str, StageRows]  # by stage, as the store was before the run
     keys: dict[str, dict[str, str]] = field(default_factory=dict)  # stage -> id -> key
-    digests: dict[str, dict[str, str]] = field(default_factory=dict)  # id -> role -> digest
     unreadable: dict[str, str] = field(default_factory=dict)  # media id -> reason
     todo: dict[str, set[str]] = field(default_factory=dict)  # stage -> keys to compute
     jobs: dict[str, list[Job]] = field(default_factory=dict)  # by what they read
 
 
+def stored_rows(store: Store, stages: Mapping[str, Stage]) -> dict[str, StageRows]:
+    return {name: store.rows_of(name, record) for name, record in stage_records(stages).items()}
+
+
 def make_plan(
     source: Source,
     stages: Mapping[str, Stage],
-    store: Store,
-    recorded_digests: Mapping[str, dict[str, str]],
+    stored: dict[str, StageRows],
+    hashed: Hashed,
+    record: SourceRecord,
     shard: Shard,
 ) -> Plan:
-    """`recorded_digests` stand in for files that this machine lacks, whose rows may be stored."""
-    plan = Plan(stages, {name: store.rows(name, s.fingerprint) for name, s in stages.items()})
+    """The record's digests stand in for files that this machine lacks, whose rows may be stored."""
+    plan = Plan(stages, stored, todo={name: set() for name in stages})
     per = {stage.per for stage in stages.values()}
     if "media" in per:
-        _plan_items(plan, "media", _media_items(plan, source, recorded_digests, shard))
+        _plan_media(plan, source, hashed, record, shard.media(source))
     if "text" in per:
-        questions = (q for q in source.annotations.questions.values() if shard.holds(q.id))
-        _plan_items(plan, "text", (text for question in questions for text in question.texts))
+        questions = [q for q in source.annotations.questions.values() if shard.holds(q.id)]
+        keys = keys_of_texts(questions)
+        plan.keys |= {name: keys for name, stage in stages.items() if stage.per == "text"}
+        _plan_jobs(plan, "text", (text for q in questions if q.text for text in q.texts))
     return plan
 
 
@@ -75,6 +99,7 @@ def stage_records(stages: Mapping[str, Stage]) -> dict[str, StageRecord]:
             {source: stages[source].fingerprint for source in stage.inputs},
             stage.recipe,
             stage.info,
+            list(stage.sources),
         )
         for name, stage in stages.items()
     }
@@ -90,48 +115,68 @@ def recorded_revisions(stages: Iterable[Stage | StageRecord]) -> dict[str, str]:
     }
 
 
-def files_by_role(files: MediaFiles) -> dict[str, Path]:
-    return {role: path for role, path in vars(files).items() if path}
+def _plan_media(
+    plan: Plan, source: Source, hashed: Hashed, record: SourceRecord, media: list[Media]
+) -> None:
+    digests = record.table(DIGESTS)
+    for item in media:
+        if item.id in hashed.unreadable:
+            plan.unreadable[item.id] = hashed.unreadable[item.id]
+        elif hashed.digests.get(item.id, {}) != digests.get(item.id):
+            lacking = "file" if item.id not in hashed.digests else "longer every file of"
+            reason = f"there is no {lacking} {item.path or item.id}; --videos names their folder"
+            plan.unreadable[item.id] = reason
+    known = [item for item in media if item.id not in hashed.unreadable]
+    stages = {name: stage for name, stage in plan.stages.items() if stage.per == "media"}
+    keys = {s: keys_of_media(s, known, digests) for s in {st.sources for st in stages.values()}}
+    plan.keys |= {name: keys[stage.sources] for name, stage in stages.items()}
+    for id in {item.id for of_stage in keys.values() for item in media if item.id not in of_stage}:
+        plan.unreadable.setdefault(id, "it has no video; --videos names their folder")
+
+    failed = {
+        id
+        for name, stage in stage_records(plan.stages).items()
+        for id in record.table(stage.tables(name).failures)
+    }
+    places = {path: place for place, path in enumerate(dict.fromkeys(m.path for m in media))}
+    # A stage gives up if all its first items fail, so those that failed before come last.
+    found = sorted(
+        (item for item in media if item.id in hashed.digests),
+        key=lambda item: (item.id in failed, places[item.path]),
+    )
+    items = (
+        MediaItem(m.id, source.files[m.id], hashed.digests[m.id], m.box, _span(m)) for m in found
+    )
+    _plan_jobs(plan, "media", items)
 
 
-def _media_items(
-    plan: Plan, source: Source, recorded_digests: Mapping[str, dict[str, str]], shard: Shard
-) -> Iterable[MediaItem]:
-    media = [media for media in source.annotations.media.values() if shard.holds(media.id)]
-    paths = {m.id: files_by_role(source.files[m.id]) for m in media if m.id in source.files}
-    every_path = [path for by_role in paths.values() for path in by_role.values()]
-    with progress("Hashing", len(every_path), "files", transient=True) as advance:
-        found = remembered_digests(every_path, advance)
-    for id, path, box, *_ in media:
-        results = {role: found[file] for role, file in paths.get(id, {}).items()}
-        digests = {role: digest for role, digest in results.items() if isinstance(digest, str)}
-        errors = [error for error in results.values() if isinstance(error, OSError)]
-        if errors:
-            plan.unreadable[id] = f"the file cannot be read: {errors[0].strerror}"
-        elif digests:
-            plan.digests[id] = digests
-            yield MediaItem(id, source.files[id], digests, box)
-        else:
-            plan.unreadable[id] = f"there is no file {path or id}; --videos names their folder"
-            if id in recorded_digests:
-                yield MediaItem(id, MediaFiles(), recorded_digests[id], box)
+def _span(media: Media) -> tuple[float, float | None] | None:
+    return None if media.start is None and media.end is None else (media.start or 0.0, media.end)
 
 
-def _plan_items(plan: Plan, per: str, items: Iterable[MediaItem | Text]) -> None:
-    stages = [(name, stage) for name, stage in plan.stages.items() if stage.per == per]
-    plan.todo |= {name: set() for name, _ in stages}
-    plan.keys |= {name: {} for name, _ in stages}
+def _plan_jobs(plan: Plan, per: str, items: Iterable[MediaItem | Text]) -> None:
+    stages = {name: stage for name, stage in plan.stages.items() if stage.per == per}
+    # By fingerprint, so that neither an equal item nor an equal stage is computed twice.
+    lacking = {
+        stage.fingerprint: plan.stored[name].lacking(plan.keys[name].values())
+        for name, stage in stages.items()
+    }
     jobs = plan.jobs[per] = []
-    by_sources = {stage.sources: stage for _, stage in stages}  # those that read alike key alike
     shared_sets: dict[tuple[str, ...], frozenset[str]] = {}
-    for item in items:
+    for item in items if any(lacking.values()) else ():
         wanted: tuple[str, ...] = ()
-        can_run = per == "text" or item.id not in plan.unreadable
-        keys = {sources: stage.item_key(item) for sources, stage in by_sources.items()}
-        for name, stage in stages:
-            key = plan.keys[name][item.id] = keys[stage.sources]
-            if can_run and key not in plan.stored[name] and key not in plan.todo[name]:
-                plan.todo[name].add(key)  # so an equal item gets no job of its own
+        for name, stage in stages.items():
+            key = plan.keys[name].get(item.id)
+            if key in lacking[stage.fingerprint] and _has_files(plan, item, stage, key):
+                lacking[stage.fingerprint].remove(key)
+                plan.todo[name].add(key)
                 wanted += (name,)
         if wanted:
             jobs.append(Job(item, shared_sets.setdefault(wanted, frozenset(wanted)), {}))
+
+
+def _has_files(plan: Plan, item: MediaItem | Text, stage: Stage, key: str) -> bool:
+    """An item of several files may have lost some, and still have those that this stage reads."""
+    if isinstance(item, Text) or item.id not in plan.unreadable:
+        return True
+    return media_key(stage.sources, item.digests, item.box, *(item.span or ())) == key

@@ -22,8 +22,8 @@ def media(ids):
     return Annotations("media", {id: Media(id, id) for id in ids})
 
 
-def fill(store, ids, name="clips", stage="motion", setting=0, version=0, replace=False):
-    with DatasetWriter(Store.create(store), name, media(ids), replace) as writer:
+def fill(store, ids, name="clips", stage="motion", setting=0, version=0, replace=False, add=False):
+    with DatasetWriter(Store.create(store), name, media(ids), replace, add=add) as writer:
         writer.add_stage(stage, {"setting": setting})
         for id in ids:
             writer.add(stage, id, true_row(id, version))
@@ -45,6 +45,10 @@ def served(store, ids, name="clips", stage="motion", version=0):
 
 def files_of(folder):
     return {path: path.read_bytes() for path in sorted(Path(folder).rglob("*")) if path.is_file()}
+
+
+def snapshots(store):
+    return set((store / "datasets" / "clips").glob("*.snapshot"))
 
 
 def part_folders(store, stage="motion"):

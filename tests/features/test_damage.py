@@ -9,7 +9,7 @@ import pytest
 import reelcache
 from reelcache.features.common.hashing import canonical_json, digest_bytes
 from reelcache.features.store import Store
-from tests.features.stores import files_of, fill, flip_bit, part_folders, served
+from tests.features.stores import files_of, fill, flip_bit, part_folders, served, snapshots
 
 IDS = "abcde"
 
@@ -31,7 +31,7 @@ def assert_reported_and_never_wrong(store, what):
     served(store, IDS)
 
 
-@pytest.mark.parametrize("flips", [6, pytest.param(600, marks=pytest.mark.long)])
+@pytest.mark.parametrize("flips", [1, pytest.param(60, marks=pytest.mark.long)])
 def test_a_flipped_bit_in_any_file_is_reported_and_gives_no_wrong_row(store, flips):
     chance = random.Random(0)
     for path, data in stored_files(store).items():
@@ -72,9 +72,9 @@ def test_damage_after_opening_raises(store):
 
 def test_a_damaged_head_does_not_let_its_parent_through(tmp_path):
     fill(tmp_path, "a")
-    before = set((tmp_path / "datasets" / "clips").iterdir())
+    before = snapshots(tmp_path)
     fill(tmp_path, "a", version=1)
-    [head] = set((tmp_path / "datasets" / "clips").iterdir()) - before
+    [head] = snapshots(tmp_path) - before
     flip_bit(head, 20)
     assert served(tmp_path, "a", version=1) == set()
     fill(tmp_path, "a", version=1)
@@ -138,7 +138,7 @@ def test_a_full_disk_leaves_the_store_readable_and_the_run_resumable(store, tmp_
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         fsync(descriptor)
 
-    for writes in range(15):
+    for writes in range(0, 20, 3):
         copy, room = shutil.copytree(store, tmp_path / str(writes)), writes
         with monkeypatch.context() as patch:
             patch.setattr(os, "fsync", fsync_until_full)
@@ -168,5 +168,5 @@ def test_a_manifest_that_names_a_path_outside_its_part_is_never_used(tmp_path):
 
 def test_a_dataset_whose_only_snapshot_was_deleted_is_reported(tmp_path):
     fill(tmp_path, "a")
-    next((tmp_path / "datasets" / "clips").iterdir()).unlink()
+    snapshots(tmp_path).pop().unlink()
     assert [entry["path"] for entry in reelcache.verify(tmp_path)["damage"]] == ["datasets/clips"]

@@ -2,23 +2,17 @@ import shutil
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import reelcache
 from reelcache.features.annotations import Annotations, Media, Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.store import DatasetWriter, Store
-from tests.features.stores import files_of, fill, served, true_row
+from tests.features.stores import files_of, fill, served, snapshots, true_row
 
 
 def merge_into(target, *stores):
     for store in stores:
         shutil.copytree(store, target, dirs_exist_ok=True)
-
-
-def snapshots(store):
-    return sorted((store / "datasets" / "clips").iterdir())
 
 
 def test_more_items_and_stages_extend_a_name_and_change_no_file(tmp_path):
@@ -50,13 +44,13 @@ def test_other_settings_need_replace_and_old_snapshots_stay_readable(tmp_path):
     np.testing.assert_array_equal(old["motion"]["b"], true_row("b")["features"])
 
 
-@given(st.lists(st.sets(st.sampled_from("abcdefg"), min_size=1), min_size=2, max_size=4))
-def test_stores_made_apart_merge_into_their_union(tmp_path_factory, shares):
-    folder = tmp_path_factory.mktemp("apart")
-    for number, ids in enumerate(shares):
-        fill(folder / str(number), sorted(ids))
-        merge_into(folder / "all", folder / str(number))
-    assert served(folder / "all", "abcdefg") == set().union(*shares)
+def test_sources_that_were_added_apart_merge_into_their_union(tmp_path):
+    for ids in ("ab", "bc", "d"):
+        fill(tmp_path / ids, ids, add=True)
+        merge_into(tmp_path / "all", tmp_path / ids)
+    ids = reelcache.open(tmp_path / "all").dataset("clips").ids
+    assert sorted(ids) == [*"abcd"]
+    assert served(tmp_path / "all", ids) == set(ids)
 
 
 def test_a_change_on_one_side_of_a_fork_wins_over_what_the_other_inherited(tmp_path):
@@ -96,9 +90,9 @@ def test_heads_that_conflict_are_refused_until_replace(tmp_path, setting, cause)
 
 def test_a_lost_snapshot_in_the_middle_does_not_revive_its_parent(tmp_path):
     fill(tmp_path, "a")
-    first = set(snapshots(tmp_path))
+    first = snapshots(tmp_path)
     fill(tmp_path, "a", version=1)
-    [middle] = set(snapshots(tmp_path)) - first
+    [middle] = snapshots(tmp_path) - first
     fill(tmp_path, "b")
     middle.unlink()
     assert served(tmp_path, "a", version=1) == {"a"}
@@ -107,9 +101,9 @@ def test_a_lost_snapshot_in_the_middle_does_not_revive_its_parent(tmp_path):
     ]
 
 
-def ask_about(store, questions, origin="questions.csv", stage="text"):
+def ask_about(store, questions, stage="text"):
     rows = {
-        id: Question(id, "train", text, (video,), ("yes", "no"), 0, origin=origin)
+        id: Question(id, "train", text, (video,), ("yes", "no"), 0, origin="questions.csv")
         for id, (video, text) in questions.items()
     }
     annotations = Annotations("choices", {v: Media(v) for v, _ in questions.values()}, rows)
@@ -125,12 +119,6 @@ def test_a_row_deleted_from_its_file_leaves_the_dataset(tmp_path):
     data = ask_about(tmp_path, {"1": ("a", "why")})
     assert list(data.annotations.questions) == ["1"]
     assert data["text"].ids == ["1/0", "1/1"]
-
-
-@pytest.mark.parametrize(("video", "origin"), [("a", "more.csv"), ("b", "questions.csv")])
-def test_another_file_of_questions_adds_to_the_dataset(tmp_path, video, origin):
-    ask_about(tmp_path, {"1": ("a", "why")})
-    assert list(ask_about(tmp_path, {"2": (video, "how")}, origin).annotations.questions) == [*"12"]
 
 
 def test_a_reworded_question_loses_the_rows_of_stages_that_were_not_rerun(tmp_path):

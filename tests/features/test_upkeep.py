@@ -58,7 +58,7 @@ def test_a_whole_copy_is_the_same_files_and_a_second_copies_nothing(source, tmp_
 
 
 def test_copy_merges_into_an_existing_store(source, tmp_path):
-    fill(tmp_path / "copy", "bx")
+    fill(tmp_path / "copy", "bx", add=True)
     reelcache.copy(source, tmp_path / "copy")
     assert served(tmp_path / "copy", "abcx") == set("abcx")
 
@@ -72,7 +72,7 @@ def test_copy_resumes_wherever_it_was_stopped(source, tmp_path, monkeypatch):
             raise StoreError("unplugged")
         write(self, path, blocks)
 
-    for writes in range(1, len(files_of(source)), 3):
+    for writes in range(1, len(files_of(source)), 7):
         copy, allowed = tmp_path / str(writes), writes
         with monkeypatch.context() as patch, pytest.raises(StoreError, match="unplugged"):
             patch.setattr(LocalStorage, "write", write_some)

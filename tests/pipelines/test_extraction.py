@@ -67,9 +67,11 @@ def test_moves_batch_sizes_and_other_datasets_recompute_nothing(job):
     assert job.extract(moved, settings={"batch_size": 2, "other.batch_size": 1}) == {}
     assert job.extract(moved, name="second") == {}
     np.testing.assert_array_equal(job.data["bytes"]["renamed.mp4"], true_features(b"a"))
-    assert "a.mp4" in job.data.ids
+    (moved / "b.mp4").unlink()
+    job.extract(moved)
+    assert job.data["bytes"].ids == ["b.mp4", "c.mp4", "renamed.mp4"]
     job.extract(moved, prune=True)
-    assert sorted(job.data.ids) == ["b.mp4", "c.mp4", "renamed.mp4"]
+    assert job.data.ids == ["c.mp4", "renamed.mp4"]
 
 
 def test_equal_files_are_computed_once(job):
@@ -219,7 +221,7 @@ def test_a_dry_run_stores_nothing_and_says_why(job):
         ({"stages": ["byte"]}, "Did you mean 'bytes'"),
         ({"settings": {"bytes.scal": 1}}, "Did you mean 'scale'"),
         ({"settings": {"bytes.scale": "big"}}, "scale='big'"),
-        ({"settings": {"batch_size": 0}}, "from 1 up"),
+        ({"settings": {"batch_size": 0}}, "greater than 0"),
         ({"settings": {"other.table": "nothing.pt"}}, "nothing.pt"),
         ({"recipe": "lihgt"}, "Did you mean 'light'"),
         ({"shard": "4/3"}, "--shard"),

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from reelcache.features.annotations import Annotations, Media, Question
 from reelcache.features.store import DatasetWriter, Store
-from reelcache.pipelines.cli import app
+from reelcache.pipelines.cli.commands import app
 from reelcache.pipelines.training import train_model
 from reelcache.train.data.batches import Batches
 from reelcache.train.data.reading import Reading

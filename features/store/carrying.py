@@ -1,0 +1,104 @@
+"""What a source keeps from its earlier records: all that is known of its unchanged items."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from reelcache.features.annotations import text_ids
+from reelcache.features.store.lineage import settle
+from reelcache.features.store.records import (
+    DIGESTS,
+    MEDIA,
+    PATHS,
+    QUESTIONS,
+    Entries,
+    SourceRecord,
+    Version,
+    past_table,
+)
+
+
+def carry_digests(
+    source: SourceRecord, earlier: Sequence[SourceRecord], first_wins: bool = False
+) -> list[str]:
+    """Give annotations the digests that earlier records of their source have for their items.
+
+    Returns the ids that those records disagree on.
+    """
+    histories: dict[str, list[list[Any]]] = defaultdict(list)
+    paths = dict(source.table(PATHS))
+    for old in earlier:
+        by_path = {path: id for id, path in old.table(PATHS).items()}
+        for id in source.table(MEDIA):
+            # An id changes when its video gains a second box.
+            old_id = id if id in old.table(MEDIA) else by_path.get(paths.get(id))
+            if old_id is None:
+                continue
+            values, old_path = old.values(DIGESTS, old_id), old.table(PATHS).get(old_id)
+            if old_path and (id not in paths or (values and id not in histories)):
+                paths[id] = old_path  # where the file was found
+            if values:
+                histories[id].append(values)
+    source.tables[PATHS] = paths
+    return _settle_entries(source, DIGESTS, histories, first_wins)
+
+
+def carry_outcomes(
+    source: SourceRecord,
+    earlier: Sequence[SourceRecord],
+    version: Version,
+    first_wins: bool = False,
+) -> list[str]:
+    """The same for what the stages made of the items that have not changed."""
+    disputed = []
+    stale = [(old, outdated_ids(old, source)) for old in earlier]
+    for stage, record in version.stages.items():
+        stored, failures = record.tables(stage)
+        for name in (stored, failures):
+            tables = [_without(old.table(name), ids[record.per]) for old, ids in stale]
+            source.tables[name] = {}
+            for table in tables:
+                source.tables[name] |= table
+            if name == stored and not record.sources:
+                keys = source.tables[name]
+                changed = {id for table in tables for id in table if table[id] != keys[id]}
+                changed.update(*(old.table(past_table(name)).keys() & keys for old in earlier))
+                holders = list(zip(earlier, tables, strict=True))
+                histories = {
+                    id: [old.values(name, id) for old, table in holders if id in table]
+                    for id in sorted(changed)
+                }
+                disputed += _settle_entries(source, name, histories, first_wins)
+    return disputed
+
+
+def _without(table: Entries, ids: set[str]) -> Entries:
+    return {id: value for id, value in table.items() if id not in ids} if ids else table
+
+
+def _settle_entries(
+    source: SourceRecord, table: str, histories: Mapping[str, list[list[Any]]], first_wins: bool
+) -> list[str]:
+    settled = {
+        id: settle(rivals, first_wins) if len(rivals) > 1 else (rivals[0], True)
+        for id, rivals in histories.items()
+    }
+    source.set_values(
+        table, {id: h if agreed else [*h, None] for id, (h, agreed) in settled.items()}
+    )
+    return [id for id, (_, agreed) in settled.items() if not agreed]
+
+
+def outdated_ids(before: SourceRecord, after: SourceRecord) -> dict[str, set[str]]:
+    """By what a stage reads, the ids whose rows in `before` do not hold for `after`."""
+    media, digests, questions = after.table(MEDIA), after.table(DIGESTS), after.table(QUESTIONS)
+    media_ids = {id for id, files in before.table(DIGESTS).items() if files != digests.get(id)}
+    for id, entry in before.table(MEDIA).items():
+        if id not in media or entry | {"labels": ()} != media[id] | {"labels": ()}:
+            media_ids.add(id)
+    texts: set[str] = set()
+    for id, entry in before.table(QUESTIONS).items():
+        now, choices = questions.get(id, {}), entry.get("choices", ())
+        if now.get("text") != entry["text"] or now.get("choices", ()) != choices:
+            texts.update([id, *text_ids(id, len(choices))])
+    return {"media": media_ids, "text": texts}

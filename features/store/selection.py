@@ -1,0 +1,115 @@
+"""What a copy takes of a dataset: some of its version, and the keys of the rows."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+from itertools import product
+from typing import Any, TypeAlias
+
+from reelcache.features.annotations import Media, text_ids
+from reelcache.features.keys import text_keys
+from reelcache.features.store.carrying import carry_digests, carry_outcomes
+from reelcache.features.store.catalog import keys_of_media
+from reelcache.features.store.dataset import Dataset
+from reelcache.features.store.history import History
+from reelcache.features.store.records import (
+    DIGESTS,
+    MEDIA,
+    ORIGINS,
+    PATHS,
+    QUESTIONS,
+    SourceRecord,
+    StageRecord,
+    Version,
+)
+from reelcache.features.store.snapshots import Snapshot
+
+Wanted: TypeAlias = list[tuple[str, StageRecord, set[str]]]  # stages, with the keys of their rows
+
+
+def some_of(data: Dataset, stages: Collection[str], splits: Collection[str]) -> Version:
+    """The version with only these stages and splits. None given means all."""
+    whole = data.catalog.version
+    kept = {
+        stage: record for stage, record in whole.stages.items() if stage in stages or not stages
+    }
+    part = Version(
+        whole.sources, kept, {stage: whole.histories[stage] for stage in kept}, whole.call
+    )
+    if splits:
+        part.sources = []
+        for source, ids in data.catalog.renamed("text"):
+            questions = {}
+            for id, entry in source.table(QUESTIONS).items():
+                question = data.annotations.questions.get(ids.get(id, id))
+                if question and question.split in splits:  # a made split would be made anew
+                    questions[id] = entry | {"split": question.split}
+            part.sources.append(_with_only(source, questions, part))
+    return part
+
+
+def _with_only(source: SourceRecord, questions: dict[str, Any], version: Version) -> SourceRecord:
+    media = {id for entry in questions.values() for id in entry["media"]}
+    tables = {
+        name: {id: value for id, value in source.table(name).items() if id in ids}
+        for name, ids in ((MEDIA, media), (PATHS, media), (ORIGINS, questions))
+    }
+    part = replace(source, is_partial=True, tables=tables | {QUESTIONS: questions}, read=None)
+    carry_digests(part, [source])
+    carry_outcomes(part, [source], version)
+    return part
+
+
+def keys_of_splits(data: Dataset, stages: Collection[str], splits: Collection[str]) -> Wanted:
+    questions = [q for q in data.annotations.questions.values() if q.split in splits]
+    ids = {
+        "media": {id for question in questions for id in question.media},
+        "text": {id for q in questions for id in text_ids(q.id, len(q.choices))},
+    }
+    return [
+        (
+            stage,
+            record,
+            {k for i, k in data.keys(stage).items() if not splits or i in ids[record.per]},
+        )
+        for stage, record in data.stages.items()
+        if stage in stages or not stages
+    ]
+
+
+def keys_of_every_version(history: History) -> Wanted:
+    """A run may have pinned any version. Each table file is read once, not each version."""
+    records: dict[tuple[str, str, bool], StageRecord] = {}
+    listed: dict[str, set[str]] = defaultdict(set)
+    files: dict[str, set[str]] = defaultdict(set)
+    for snapshot in history.snapshots.values():
+        records |= {(n, r.fingerprint, bool(r.sources)): r for n, r in snapshot.stages.items()}
+        if isinstance(snapshot, Snapshot):
+            for table, file in snapshot.tables.items():
+                files[table].update(history.tables.chain(file))
+        else:
+            for table in (record.tables(n).stored for n, record in snapshot.stages.items()):
+                listed[table].update(snapshot.read_table(table).values())
+
+    def variants(table: str) -> dict[tuple[str, str], list[Any]]:
+        found: dict[tuple[str, str], list[Any]] = defaultdict(list)
+        for source, id, value in (row for f in files[table] for row in history.tables.own_rows(f)):
+            if value not in found[source, id]:
+                found[source, id].append(value)
+        return found
+
+    entries, digests = variants(MEDIA), variants(DIGESTS)
+    items = [pair for item, values in digests.items() for pair in product(entries[item], values)]
+    by_number = SourceRecord("media", tables={MEDIA: {str(n): e for n, (e, _) in enumerate(items)}})
+    media, known = by_number.decode(Media).values(), {str(n): d for n, (_, d) in enumerate(items)}
+    questions = [entry for values in variants(QUESTIONS).values() for entry in values]
+    texts = {key for q in questions for key in text_keys(q["text"], q.get("choices") or [None])}
+
+    def keys(stage: str, record: StageRecord) -> set[str]:
+        if not record.sources:
+            table = record.tables(stage).stored
+            return listed[table].union(*variants(table).values())
+        is_text = record.per == "text"
+        return texts if is_text else set(keys_of_media(record.sources, media, known).values())
+
+    return [(stage, record, keys(stage, record)) for (stage, *_), record in records.items()]
