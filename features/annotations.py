@@ -65,12 +65,6 @@ class Annotations:
     media: Mapping[str, Media]  # by id
     questions: Mapping[str, Question] = field(default_factory=dict)  # by id, in file order
 
-    @property
-    def task(self) -> str:
-        from reelcache.features.datasets import task_of
-
-        return task_of(self.kind).name
-
     def split(self, name: str) -> list[Question]:
         return [question for question in self.questions.values() if question.split == name]
 

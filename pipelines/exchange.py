@@ -1,14 +1,14 @@
 """`reelcache import` and `reelcache export`: the field's feature files into and out of a store."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace as with_fields
 from pathlib import Path
 from typing import Any
 
-from reelcache.features.annotations import Annotations
-from reelcache.features.common.errors import UsageError, some
+from reelcache.features.annotations import Annotations, Question
+from reelcache.features.common.errors import Error, UsageError, some
 from reelcache.features.common.folders import new_folder, user_path
 from reelcache.features.common.progress import notify, progress
 from reelcache.features.common.rows import Absent, Failure
@@ -32,6 +32,7 @@ def import_features(
     tokenizer: str | Path = "google-bert/bert-base-uncased",
     labels: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
+    add: bool = False,
     replace: bool = False,
 ) -> dict[str, Any]:
     """Store the features or captions of `files`, with the annotations of `source`, as `name`."""
@@ -47,12 +48,10 @@ def import_features(
             incoming.append(captions.read(list(tables.values()), found.annotations))
         plans = _merged_plans(incoming)
         target = Store.create(store)
-        listed = target.dataset(name).annotations.questions if name in target.datasets else {}
-        annotations = _covered(found.annotations, plans, listed)
-        if name in target.datasets:  # an extraction has found the videos, and we have not looked
-            media = {id: item._replace(path="") for id, item in annotations.media.items()}
-            annotations = with_fields(annotations, media=media)
-        with DatasetWriter(target, name, annotations, replace) as writer:
+        annotations = _covered(found.annotations, plans, _listed(target, name))
+        with DatasetWriter(
+            target, name, annotations, replace, source=user_path(source), add=add
+        ) as writer:
             result = _write(writer, annotations, plans, incoming)
     notes = [*found.notes, *(note for file in incoming for note in file.notes)]
     notes += [
@@ -83,8 +82,15 @@ def _merged_plans(incoming: Sequence[Incoming]) -> dict[str, StagePlan]:
     return plans
 
 
+def _listed(store: Store, name: str) -> Mapping[str, Question]:
+    """The writer reports a dataset that does not open, or settles its conflict."""
+    with suppress(Error):
+        return store.dataset(name).annotations.questions
+    return {}
+
+
 def _covered(
-    annotations: Annotations, plans: dict[str, StagePlan], listed: Collection[str]
+    annotations: Annotations, plans: dict[str, StagePlan], listed: Mapping[str, Question]
 ) -> Annotations:
     """Without the annotation files that no feature is for: a split not imported is absent.
 
@@ -101,6 +107,7 @@ def _covered(
         or question.media[0] in ids["media"]
         or question.texts[0].id in ids["text"]
     }
+    origins |= {question.origin for question in listed.values()}
     questions = {id: q for id, q in annotations.questions.items() if q.origin in origins}
     if len(questions) == len(annotations.questions):
         return annotations

@@ -92,8 +92,9 @@ def import_(
     ] = "google-bert/bert-base-uncased",
     labels: Labels = None,
     column: Columns = None,
+    add: Annotated[bool, typer.Option("--add", help="Keep the dataset's other sources.")] = False,
     replace: Annotated[
-        bool, typer.Option("--replace", help="Point the name's stages at these features.")
+        bool, typer.Option("--replace", help="Displace another source, or other features.")
     ] = False,
     json: Json = False,
 ) -> None:
@@ -108,6 +109,7 @@ def import_(
         tokenizer=tokenizer,
         labels=labels,
         columns=_columns(column),
+        add=add,
         replace=replace,
     )
     if json:

@@ -1,4 +1,4 @@
-"""The examples of docs/own-data.md and docs/hdf5.md, as written."""
+"""The examples of docs/own-data.md, docs/tables.md and docs/hdf5.md, as written."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ import numpy as np
 
 from reelcache.features.datasets import read_questions
 from reelcache.features.store import DatasetWriter, Store
-from reelcache.pipelines.exchange import export_features
+from reelcache.pipelines.exchange import export_features, import_features
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -22,15 +22,23 @@ def test_the_examples_run(tmp_path, monkeypatch):
     for example in examples("own-data.md", "csv"):
         Path("questions.csv").write_text(example)
         found.append(read_questions("questions.csv").annotations)
-    assert [[q.answer for q in each.questions.values()] for each in found] == [[0, 0, 1], [0, 1]]
+    assert [each.kind for each in found] == ["classification", "choices", "open", "pairs"]
+    answers = [[q.answer for q in each.questions.values()] for each in found[1::2]]
+    assert answers == [[0, 0, 1], [0, 1]]
+    Path("questions.csv").write_text(examples("own-data.md", "csv")[1])
+    Path("segments.csv").write_text(examples("tables.md", "csv")[0])
+    assert "match.mp4#t=2710,2718.5" in read_questions("segments.csv").annotations.media
+    Path("captions.csv").write_text(examples("hdf5.md", "csv")[0])
+    captions = import_features("questions.csv", "captions.csv", "store", "captioned")
+    assert captions["stages"]["captions"]["imported"] == 2
 
-    with DatasetWriter(Store.create("store"), "mine", found[0]) as writer:
+    with DatasetWriter(Store.create("store"), "mine", found[1]) as writer:
         for stage, shape in [("appearance", (8, 16, 4)), ("motion", (8, 4))]:
             writer.add_stage(stage, {"stage": stage})
-            for n, id in enumerate(found[0].media, 1):
+            for n, id in enumerate(found[1].media, 1):
                 writer.add(stage, id, {"features": np.full(shape, n, np.float16)})
         writer.add_stage("text", {"stage": "text"}, "text")
-        for text in found[0].texts():
+        for text in found[1].texts():
             writer.add("text", text.id, {"features": np.ones((len(text.joined), 4), np.float16)})
     export_features("store", "mine", "zarr", "exported")
 
@@ -41,3 +49,4 @@ def test_the_examples_run(tmp_path, monkeypatch):
     assert names["mean_D"].tolist() == [1.5] * 4
     assert names["ids"].tolist() == ["kitchen/001.mp4", "garden/002.mp4"]
     assert names["appearance"][1].mean().compute() == 2
+    assert names["motion_QCD"].values[:, 0, 0].tolist() == [1, 1, 2]

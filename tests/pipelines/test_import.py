@@ -180,6 +180,7 @@ def test_causal_vidqa_tokens_of_another_text_fail_that_row(run, tmp_path):
     assert len(data["text"]) == 59
 
 
+@pytest.mark.long
 def test_imports_train_the_backbones_while_mcr_says_what_it_lacks(run, tmp_path):
     files = causal_vidqa_files(tmp_path / "causal")
     for split, video in zip(("train", "valid"), files.videos, strict=True):
@@ -275,3 +276,16 @@ def test_a_segment_takes_the_captions_that_overlap_it_and_no_other_folders(run, 
         "a/1.mp4#t=0,5": ["all", "early"],
         "a/1.mp4#t=5,9": ["all"],
     }
+
+
+def test_another_source_needs_add_or_replace(run, tmp_path):
+    def month(name, **options):
+        source = write_rows(tmp_path / name / "q.csv", [["video", "label"], [f"{name}.mp4", "x"]])
+        table = write_rows(tmp_path / "c.csv", [["video", "caption"], [name, name]])
+        return run(table, source=source, **options)[1]["captions"].ids
+
+    assert month("jan") == ["jan.mp4"]
+    with pytest.raises(UsageError, match=r"--add .* --replace"):
+        month("feb")
+    assert month("feb", add=True) == ["jan.mp4", "feb.mp4"]
+    assert month("mar", replace=True) == ["mar.mp4"]
