@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-long test-detectron2 lint bench gpu-check
+.PHONY: setup demo test test-demo test-long test-detectron2 lint bench gpu-check
 
 setup: .venv/installed
 
@@ -16,6 +16,10 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest -m 'not long'
+
+# The one long test that CI runs.
+test-demo: setup
+	$(BIN)/python -m pytest tests/test_packaging.py -k 'demo and wheel'
 
 test-long: setup
 	$(BIN)/python -m pytest -m long

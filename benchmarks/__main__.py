@@ -11,6 +11,7 @@ NAMES = (
     "engine",
     "store",
     "videoqa",
+    "lm",
     "epoch",
     "pacs",
     "memory_cap",

@@ -87,7 +87,8 @@ def install(tmp_path, way):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("way", ["wheel", "git"])
 def test_the_demo_runs_from_an_installation_and_a_rerun_extracts_nothing(tmp_path, way):
     command = [install(tmp_path, way), "demo", "--json"]
     (tmp_path / "train.py").write_text("raise SystemExit('a user\\'s own train.py was imported')")
@@ -99,6 +100,7 @@ def test_the_demo_runs_from_an_installation_and_a_rerun_extracts_nothing(tmp_pat
         "cfpacr+late-fusion",
     ]
     assert all(run["accuracy"] > run["chance"] + 15 for run in first["runs"]), first["runs"]
+    assert all(run["probe"] > run["chance"] + 15 for run in first["runs"]), first["runs"]
     assert "generated" in first["note"]
     assert first["computed"] > 0 == second["computed"]
     assert second["runs"] == first["runs"]

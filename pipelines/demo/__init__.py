@@ -11,17 +11,10 @@ from reelcache.pipelines.extraction.command import extract_features
 from reelcache.pipelines.pages import report, show
 from reelcache.pipelines.training import train_model
 
-_SEED = 0  # the settings below were chosen on the scenes of seed 1
+_SEED = 0
 # Fewer frames and a smaller detector input than the recipe's, so that two cores suffice.
 _EXTRACTION = {"clips": 3, "frames": 2, "detections.size": 256}
-_SMALL_HGA = {"width": 96, "word_width": 96, "block_chunks": 2, "block_width": 32, "block_rank": 4}
-_FEW_ROWS = {"epochs": 50, "batch_size": 16, "lr": 5e-4, "decay_after": [40], "clip_norm": 1}
-_TRAINING: dict[str, dict[str, Any]] = {
-    "choices": {**_SMALL_HGA, **_FEW_ROWS, "dropout_scale": 0.1, "holdout": 0},
-    "pairs": {"epochs": 10, "width": 32},
-}
 _MODELS = {"choices": ("hga", "mcr+hga"), "pairs": ("late-fusion", "cfpacr+late-fusion")}
-_CHANCE = {"choices": 100 / questions.CHOICES, "pairs": 50}
 _NOTE = (
     "The videos and questions are generated. The figures show that the job runs from end to end, "
     "not which method is better."
@@ -42,13 +35,11 @@ def demo(folder: str | Path = "reelcache-demo") -> dict[str, Any]:
         for model in _MODELS[task]:
             notify(f"Training {model}")
             out = folder / "runs" / model
-            result = train_model(
-                model, store=store, dataset=task, out=out, settings=_TRAINING[task], report=False
-            )
+            result = train_model(model, store=store, dataset=task, out=out, report=False)
             report(out, baseline=baseline)
             baseline = baseline or out
             scores = {key: result[key] for key in ("accuracy", "count")}
-            runs.append({"task": task, "model": model, **scores, "chance": _CHANCE[task]})
+            runs.append({"task": task, "model": model, **scores, **result["baselines"]})
     page = folder / "dataset.html"
     show(store, dataset="choices", out=page)
     return {"runs": runs, **counts, "page": str(page), "note": _NOTE}
