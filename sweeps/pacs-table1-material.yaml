@@ -37,6 +37,7 @@ rows:
     paper: 65.9 ± 1.3
   - name: Late fusion + CF-PACR
     model: cfpacr+late-fusion
+    settings: {form: paper}
     baseline: Late fusion
     paper: 63.8 ± 1.3
   - name: CLIP
@@ -47,6 +48,7 @@ rows:
     paper: 66.2 ± 1.0
   - name: AudioCLIP stand-in + CF-PACR
     model: cfpacr+clip+audioclip
+    settings: {form: paper}
     baseline: AudioCLIP stand-in
     paper: 69.4 ± 0.9
   - name: Token transformer, no audio
@@ -58,6 +60,6 @@ rows:
     paper: MERLOT Reserve 72.2 ± 1.2, large 74.2 ± 0.9
   - name: Token transformer + CF-PACR
     model: cfpacr+token-transformer
-    settings: {lr: 3.0e-4}
+    settings: {form: paper, lr: 3.0e-4}
     baseline: Token transformer
     paper: MERLOT Reserve 74.7 ± 0.9, large 76.5 ± 1.0

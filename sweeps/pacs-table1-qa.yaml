@@ -37,6 +37,7 @@ rows:
     paper: 59.3 ± 0.9
   - name: Late fusion + CF-PACR
     model: cfpacr+late-fusion
+    settings: {form: paper}
     baseline: Late fusion
     paper: 57.8 ± 0.9
   - name: CLIP
@@ -47,6 +48,7 @@ rows:
     paper: 60.0 ± 0.9
   - name: AudioCLIP stand-in + CF-PACR
     model: cfpacr+clip+audioclip
+    settings: {form: paper}
     baseline: AudioCLIP stand-in
     paper: 63.6 ± 0.8
   - name: Token transformer, no audio
@@ -58,6 +60,6 @@ rows:
     paper: MERLOT Reserve 66.5 ± 1.4, large 70.1 ± 0.7
   - name: Token transformer + CF-PACR
     model: cfpacr+token-transformer
-    settings: {lr: 3.0e-4}
+    settings: {form: paper, lr: 3.0e-4}
     baseline: Token transformer
     paper: MERLOT Reserve 68.7 ± 0.8, large 72.8 ± 1.1
