@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from errno import EACCES
@@ -71,6 +71,22 @@ def remembered_digests(
     return digests
 
 
+def remembered_numbers(paths: Mapping[str, Path], read: Callable[[Path], int]) -> dict[str, int]:
+    """What `read` says of each file, remembered under a key that must change when that may."""
+    numbers, query = {}, "SELECT number FROM numbers WHERE key = ?"
+    with closing(_open_memory()) as memory:
+        with suppress(sqlite3.Error):
+            rows = ((key, memory.execute(query, (key,)).fetchone()) for key in paths)
+            numbers = {key: row[0] for key, row in rows if row}
+        unread = [key for key in paths if key not in numbers]
+        for start in range(0, len(unread), _SAVE_EVERY):
+            batch = {key: read(paths[key]) for key in unread[start : start + _SAVE_EVERY]}
+            with suppress(sqlite3.Error), memory:
+                memory.executemany("INSERT OR REPLACE INTO numbers VALUES (?, ?)", batch.items())
+            numbers |= batch
+    return numbers
+
+
 def _frames(folder: Path) -> list[Path]:
     """A folder stands for its pictures, in the order in which they are shown."""
     from reelcache.features.datasets.files import frame_files
@@ -102,12 +118,15 @@ def _read(path: Path) -> tuple[str | OSError, str | None]:
 
 def _open_memory() -> sqlite3.Connection:
     """A cache that is read-only, locked or broken costs time, never the run."""
-    schema = "CREATE TABLE IF NOT EXISTS digests (path BLOB PRIMARY KEY, stamp TEXT, digest TEXT)"
+    schema = """
+        CREATE TABLE IF NOT EXISTS digests (path BLOB PRIMARY KEY, stamp TEXT, digest TEXT);
+        CREATE TABLE IF NOT EXISTS numbers (key TEXT PRIMARY KEY, number INTEGER);
+    """
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
         memory = sqlite3.connect(cache_folder() / "digests.sqlite", timeout=30)
-        memory.execute(schema)
+        memory.executescript(schema)
     except (OSError, sqlite3.Error):
         memory = sqlite3.connect(":memory:")
-        memory.execute(schema)
+        memory.executescript(schema)
     return memory

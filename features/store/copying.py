@@ -114,11 +114,10 @@ def _with_part(
     data: Dataset, present: History, stages: Sequence[str], splits: Sequence[str], replace: bool
 ) -> Version:
     versions, conflicts = present.versions(present.heads)
-    if splits and versions:  # newer annotations must not take away the splits that are there
-        there = Catalog(merge(versions)[0])
-        placed = with_splits(there.annotations, there.digests).questions.values()
-        splits = [*splits, *{question.split for question in placed}]
-    part = some_of(data, stages, splits)
+    # Newer annotations must not take away the splits that are there.
+    there = Catalog(merge(versions if splits else [])[0])
+    placed = with_splits(there.annotations, there.digests).questions.values()
+    part = some_of(data, stages, splits, {question.split for question in placed})
     version, more = merge([part, *versions] if replace else [*versions, part], first_wins=replace)
     if more or (conflicts and not replace):
         raise _disagreement(data.name, conflicts + more)

@@ -103,14 +103,12 @@ class Dataset:
     def keys(self, stage: str) -> Mapping[str, str]:
         """The key of each id that has a row, is stored as absent, or has lost its row."""
         if stage not in self._keys:
-            rows, keys = self.rows(stage), self.catalog.keys(stage)
+            self.rows(stage)  # refuses an unknown stage
+            keys = self.catalog.keys(stage)
             if "waiting" in self._pin:
                 waiting = set(self._pin["waiting"].get(stage, ()))
-            elif unstored := rows.lacking(keys.values()):
-                waiting = {id for id, key in keys.items() if key in unstored}
+            elif waiting := set(self._without_rows(stage)):
                 waiting.difference_update(self.catalog.expected(stage, waiting))
-            else:
-                waiting = set()
             self._keys[stage] = (
                 {i: k for i, k in keys.items() if i not in waiting} if waiting else keys
             )
@@ -134,13 +132,14 @@ class Dataset:
         if self._pin:
             return dict(self._pin)
         parts = {stage: sorted(p.name for p in self.rows(stage).parts) for stage in self.stages}
-        waiting = {
-            stage: sorted(self.catalog.keys(stage).keys() - self.keys(stage).keys())
-            for stage in self.stages
-            if len(self.keys(stage)) < len(self.catalog.keys(stage))
-        }
+        waiting = {stage: ids for stage in self.stages if (ids := self._without_rows(stage))}
         return {"snapshots": self.snapshots, "parts": parts, "waiting": waiting}
 
     def protect(self, run: Path) -> None:
         """Tell `gc` that the run in this folder needs the dataset and its rows."""
         add_hold(self._storage, run, self.name, {r.fingerprint for r in self.stages.values()})
+
+    def _without_rows(self, stage: str) -> list[str]:
+        keys = self.catalog.keys(stage)
+        lacking = self.rows(stage).lacking(keys.values())
+        return [id for id, key in keys.items() if key in lacking] if lacking else []

@@ -18,6 +18,7 @@ from reelcache.features.store.records import (
     ORIGINS,
     PATHS,
     QUESTIONS,
+    Entries,
     SourceRecord,
     StageRecord,
     Version,
@@ -27,28 +28,35 @@ from reelcache.features.store.snapshots import Snapshot
 Wanted: TypeAlias = list[tuple[str, StageRecord, set[str]]]  # stages, with the keys of their rows
 
 
-def some_of(data: Dataset, stages: Collection[str], splits: Collection[str]) -> Version:
-    """The version with only these stages and splits. None given means all."""
+def some_of(
+    data: Dataset, stages: Collection[str], splits: Collection[str], named: Collection[str]
+) -> Version:
+    """The version with only these stages and splits. None given means all.
+
+    The `named` splits come too, but without their rows.
+    """
     whole = data.catalog.version
-    kept = {
-        stage: record for stage, record in whole.stages.items() if stage in stages or not stages
-    }
-    part = Version(
-        whole.sources, kept, {stage: whole.histories[stage] for stage in kept}, whole.call
-    )
-    if splits:
-        part.sources = []
-        for source, ids in data.catalog.renamed("text"):
-            questions = {}
-            for id, entry in source.table(QUESTIONS).items():
-                question = data.annotations.questions.get(ids.get(id, id))
-                if question and question.split in splits:  # a made split would be made anew
-                    questions[id] = entry | {"split": question.split}
-            part.sources.append(_with_only(source, questions, part))
+    kept = {n: record for n, record in whole.stages.items() if n in stages or not stages}
+    part = Version([], kept, {stage: whole.histories[stage] for stage in kept}, whole.call)
+    for source, ids in data.catalog.renamed("text"):
+        if not splits:
+            tables = {name: source.table(name) for name in part.table_names()}
+            part.sources.append(replace(source, tables=tables, read=None))
+            continue
+        questions = {
+            id: entry | {"split": question.split}  # a made split would otherwise be made anew
+            for id, entry in source.table(QUESTIONS).items()
+            if (question := data.annotations.questions.get(ids.get(id, id)))
+        }
+        with_rows = _of_splits(source, questions, splits)
+        carry_outcomes(with_rows, [source], part)
+        listed = _of_splits(source, questions, {*splits, *named})
+        part.sources.append(replace(listed, tables=with_rows.tables | listed.tables))
     return part
 
 
-def _with_only(source: SourceRecord, questions: dict[str, Any], version: Version) -> SourceRecord:
+def _of_splits(source: SourceRecord, entries: Entries, splits: Collection[str]) -> SourceRecord:
+    questions = {id: entry for id, entry in entries.items() if entry["split"] in splits}
     media = {id for entry in questions.values() for id in entry["media"]}
     tables = {
         name: {id: value for id, value in source.table(name).items() if id in ids}
@@ -56,7 +64,6 @@ def _with_only(source: SourceRecord, questions: dict[str, Any], version: Version
     }
     part = replace(source, is_partial=True, tables=tables | {QUESTIONS: questions}, read=None)
     carry_digests(part, [source])
-    carry_outcomes(part, [source], version)
     return part
 
 

@@ -1,12 +1,19 @@
-"""The digests of a source's files."""
+"""The digests of a source's files, with a second one where 0.1 misread a file's pictures."""
 
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from reelcache.features.annotations import MediaFiles, Source
-from reelcache.features.common.digests import remembered_digests
+from reelcache.features.common.digests import file_stamp, remembered_digests, remembered_numbers
+from reelcache.features.common.errors import UsageError, some
+from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.progress import progress
+from reelcache.features.store import Dataset
+
+_PICTURE_ROLES = ("video", "image")
+_OF_SOUND = ("audio", "log_mel")
 
 
 @dataclass
@@ -32,4 +39,44 @@ def hash_files(source: Source, ids: Collection[str]) -> Hashed:
             hashed.unreadable[id] = f"the file cannot be read: {errors[0].strerror}"
         elif results:
             hashed.digests[id] = {role: str(digest) for role, digest in results.items()}
+    pictures = [
+        (i, role) for i, files in hashed.digests.items() for role in _PICTURE_ROLES if role in files
+    ]
+    by_digest = {hashed.digests[id][role]: paths[id][role] for id, role in pictures}
+    revisions = remembered_numbers(by_digest, _picture_revision)
+    for id, role in pictures:
+        if revision := revisions[digest := hashed.digests[id][role]]:
+            hashed.digests[id][f"{role}.picture"] = digest_json([digest, revision])
     return hashed
+
+
+def check_pictures(data: Dataset, used: Iterable[str]) -> None:
+    """Refuse to train on rows that 0.1 made from files which it read wrongly."""
+    records = [data.stages[stage] for stage in used]
+    extracted = [r for r in records if r.recipe and r.per == "media"]
+    if all(record.identity.get("extractor") in _OF_SOUND for record in extracted):
+        return
+    paths = {
+        Path(source.videos, item.path)
+        for id, item in data.catalog.media.items()
+        if (source := data.catalog.source_of(id)) and source.is_format_1 and id in data.digests
+    }
+    if not paths:
+        return
+    from reelcache.extract.media.revision import misread
+
+    here = {digest_json([str(p), file_stamp(p)]): p for p in paths if os.path.isfile(p)}  # noqa: PTH113
+    wrong = [here[key] for key, n in remembered_numbers(here, _picture_revision).items() if n]
+    wrong += misread(Path(os.devnull, path.name) for path in paths - {*here.values()})  # by name
+    if wrong:
+        raise UsageError(
+            f"reelcache 0.1 read the pictures of {len(wrong):,} files of {data.name!r} wrongly: "
+            f"{some(sorted(path.name for path in wrong), 3)}. Run the same `reelcache extract` "
+            "again, which computes just those anew."
+        )
+
+
+def _picture_revision(path: Path) -> int:
+    from reelcache.extract.media.revision import picture_revision
+
+    return picture_revision(path)

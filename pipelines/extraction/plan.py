@@ -15,7 +15,6 @@ from reelcache.features.store.catalog import keys_of_media, keys_of_texts
 from reelcache.features.store.records import DIGESTS, MEDIA, SourceRecord, Version
 from reelcache.features.store.stage_rows import StageRows
 from reelcache.pipelines.extraction.hashing import Hashed
-from reelcache.pipelines.extraction.hashing import files_by_role as files_by_role
 
 
 class Shard(NamedTuple):

@@ -13,7 +13,7 @@ from reelcache.features.annotations import Text
 from reelcache.features.common.digests import file_stamp, remembered_digests
 from reelcache.features.common.rows import Failure
 from reelcache.features.store.part_writer import BadRowError, PartWriter
-from reelcache.pipelines.extraction.plan import files_by_role
+from reelcache.pipelines.extraction.hashing import files_by_role
 
 OnOutcome: TypeAlias = Callable[[Outcome, Failure | None], None]
 
