@@ -68,8 +68,9 @@ def test_timm(module, tmp_path):
     with by_the_library_alone():
         name = families.smallest_timm_model(module)
         with torch.device("meta"):
-            size = sum(weight.numel() for weight in timm.create_model(name).parameters())
-        assert size < 100_000_000, f"{name} is too large"
+            outline = timm.create_model(name)
+        size = sum(weight.numel() for weight in outline.parameters())
+        assert size < 100_000_000 and outline.pretrained_cfg["input_size"][1] < 1000, "too large"
         model = families.timm_model(tmp_path, name)
         whole = timm.data.resolve_data_config(model=model) | {"crop_pct": 1.0}
         pixels = timm.data.create_transform(**whole)(Image.fromarray(PICTURE))[None]
