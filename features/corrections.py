@@ -151,9 +151,9 @@ def _model_name(record: "StageRecord") -> str:
 
 def _model_files(record: "StageRecord") -> Weights | None:
     """The JSON files that the rows were made with, if this machine has them unchanged."""
-    digests = record.identity["weights"]["files"]
+    digests, revisions = record.identity["weights"]["files"], record.info.get("revisions", {})
     folders = [Path(str(record.recipe.get(key))) for key in ("weights", "model")]
-    folders += [Checkout(*each, []).folder for each in record.info.get("revisions", {}).items()]
+    folders += [Checkout(name, commit, []).folder for name, commit in revisions.items()]
     for folder in folders:
         files = {name: folder / name for name in _JSON_FILES if name in digests}
         if all(p.is_file() and remembered_digest(p) == digests[n] for n, p in files.items()):

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Sequence
 
-import numpy as np
-
 from reelcache.extract.extractors.text.encoder import misfit
 from reelcache.extract.stages import resolve_stages
 from reelcache.features.common.errors import UsageError
@@ -53,6 +51,5 @@ def embed_texts(record: StageRecord, texts: Sequence[str]) -> Array:
         if failure := misfit(model, len(ids_L), tower.most_tokens):
             raise UsageError(f"The text is too long: {failure.reason}.")
         with torch.no_grad():
-            vectors.append(tower(torch.tensor(ids_L)[None])["projected"][0].numpy())
-    vectors_ND: Array = np.stack(vectors)
-    return vectors_ND / np.linalg.norm(vectors_ND, axis=1, keepdims=True)
+            vectors.append(tower(torch.tensor(ids_L)[None])["projected"])
+    return torch.nn.functional.normalize(torch.cat(vectors)).numpy()

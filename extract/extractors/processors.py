@@ -71,7 +71,7 @@ class MeasuredProcessor:
         level_3 = (colours(torch.full([3], 255)) - colours(torch.zeros(3))).abs() / 255
         for kernel in get_args(Kernel):
             filter = Image.Resampling[kernel.upper()]
-            resized = Image.fromarray(picture_HW3).resize(expected_HW3.shape[1::-1], filter)
+            resized = Image.fromarray(picture_HW3).resize(list(expected_HW3.shape[1::-1]), filter)
             found_HW3 = colours(torch.tensor(np.asarray(resized)))
             if ((found_HW3 - expected_HW3).abs() / level_3).mean() < _MOST_LEVELS:
                 return kernel  # type: ignore[no-any-return]

@@ -20,7 +20,7 @@ _LOWEST_SCORE, _MOST_BOXES = 0.5, 8  # of the detections on one frame
 class Mark(NamedTuple):
     label: str
     box: Sequence[float]
-    tone: Literal["found", "causal", "ignored"] = "found"
+    tone: Literal["found", "causal", "undecided", "ignored"] = "found"
 
 
 @dataclass
@@ -78,14 +78,16 @@ def detection_stills(row: Row, labels: Sequence[str], count: int) -> list[Still]
 def causal_stills(row: Row, objects: Sequence[Mapping[str, Any]], count: int) -> list[Still]:
     """MCR's verdict on each object, with the causal ones on top."""
     stills = _by_clip(row, count)
-    for entry in sorted(objects, key=lambda entry: bool(entry["causal"])):
+    for entry in sorted(objects, key=lambda entry: entry["probability"]):
         for clip, still in stills.items():
             if row["mask"][entry["slot"], clip]:
                 box = row["boxes"][entry["slot"], clip].tolist()
-                still.marks.append(
-                    Mark(entry["label"], box, "causal" if entry["causal"] else "ignored")
-                )
+                still.marks.append(Mark(entry["label"], box, _verdict(entry["probability"])))
     return list(stills.values())
+
+
+def _verdict(probability: float) -> Literal["causal", "undecided", "ignored"]:
+    return "causal" if probability >= 0.65 else "ignored" if probability <= 0.35 else "undecided"
 
 
 def _by_clip(row: Row, count: int, kept: Sequence[bool] = ()) -> dict[int, Still]:

@@ -11,7 +11,8 @@ from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.progress import notify
 from reelcache.features.common.settings import Settings, read_yaml
-from reelcache.features.tasks import TASKS, Task
+from reelcache.features.tasks import TASKS
+from reelcache.features.tasks.interface import Task
 from reelcache.features.weights.library import RANDOM
 
 Spec: TypeAlias = dict[str, Any]

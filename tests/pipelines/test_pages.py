@@ -306,7 +306,7 @@ def test_the_page_of_one_answer(world, tmp_path):
     page = Page(tmp_path / "a.html")
     page.assert_inert()
     assert f"{CHOICES[np.argmax(prediction['scores'])]} model's choice" in page.text
-    assert len(page.boxes("causal") + page.boxes("ignored")) == 3
+    assert len(page.boxes("causal") + page.boxes("undecided") + page.boxes("ignored")) == 3
     assert len(page.images("Frame")) == 2
 
 

@@ -46,12 +46,13 @@ class _TimmTrunk(nn.Module):
         super().__init__()
         self.model = model
         self.colours_last = getattr(model, "output_fmt", "") == "NHWC"
+        self.tokens_last = type(model).__name__ == "EfficientViM"
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         maps = self.model.forward_features(images)
         features = self.model.forward_head(maps, pre_logits=True)
         if isinstance(maps, list | tuple):  # one for each scale, the coarsest last
-            maps = maps[-1]
+            maps = maps[-1].mT if self.tokens_last else maps[-1]
         return features, maps.permute(0, 3, 1, 2) if self.colours_last else maps
 
     def plain(self, images: Tensor) -> Any:

@@ -146,7 +146,8 @@ def build_audio_network(weights: Weights, device: torch.device, pad: bool) -> Au
     network = families.get(model.config.model_type, AudioNetwork)(model, processor)
     if network.fixed_shape and not pad:
         raise UsageError("it needs its padding; leave pad=false out.")
-    sounds_2S = noise(2, round(_PROBE_SECONDS * network.rate)) / np.float32([[255], [2550]]) - 0.5
+    sounds_2S = noise(2, round(_PROBE_SECONDS * network.rate)).astype(np.float32) / 255 - 0.5
+    sounds_2S[1] /= 10
     with probing(network, device, "sound"):
         batch = torch.tensor(np.concatenate([network.prepare(s) for s in sounds_2S]), device=device)
         found = next(iter(network(batch).values()))
