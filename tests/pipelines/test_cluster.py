@@ -63,6 +63,7 @@ def finish(process):
     return result["stages"]["bytes"]
 
 
+@pytest.mark.long
 def test_a_scheduler_s_workers_survive_an_interruption_and_a_lost_worker(
     tmp_path, start, extract, log
 ):
@@ -88,13 +89,29 @@ def test_a_scheduler_s_workers_survive_an_interruption_and_a_lost_worker(
     assert {int(pid) for _, _, pid in log()} == {worker.pid for worker in workers}
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "stop", [pytest.param(signal.SIGINT, marks=pytest.mark.long), signal.SIGTERM]
+)
 def test_a_signal_keeps_what_is_finished(tmp_path, extract, log, stop):
     process = extract()
     wait_until(lambda: len(log()) >= 10)
     process.send_signal(stop)
     assert process.wait(60) == 130
     assert 8 <= len(check_rows(tmp_path / "store")) < 40
+
+
+@pytest.mark.parametrize(
+    ("variable", "usable", "workers", "threads"),
+    [("1", 16, 1, [16]), ("1", 16, 3, [5]), ("1", 4, 2, [4]), ("1", 16, 20, [1]), ("3", 16, 1, [])],
+)
+def test_a_cpu_worker_uses_its_share_of_the_cores(monkeypatch, variable, usable, workers, threads):
+    chosen = []
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(dask_cluster, "usable_cores", lambda: usable)
+    monkeypatch.setattr("torch.set_num_threads", chosen.append)
+    assert dask_cluster._call(lambda _, device: device, None, lambda: "cpu", workers) == "cpu"
+    assert chosen == threads
 
 
 def test_our_own_cluster_listens_on_loopback_only_and_shares_the_work(tmp_path, monkeypatch, log):

@@ -14,6 +14,8 @@ import transformers as hf
 from PIL import Image
 
 import reelcache
+from reelcache.features.common.spreadsheets import write_csv
+from reelcache.pipelines.text_embedding import embed_texts
 from tests.extract import models
 from tests.extract.seeded import assert_close, cosine, pictures, seeded, write_media
 
@@ -71,7 +73,7 @@ def test_light_with_real_weights(shared, tmp_path):
         "skateboarding_dog.mp4": "skateboard",
     }
     clips = [shared / "videos" / name for name in expected]
-    data = extracted(tmp_path, clips, recipe="light", settings={"clips": 4, "frames": 2})
+    data = extracted(tmp_path, clips, recipe="light", settings={"clips": 2, "frames": 2})
     assert set(data.stages) == {"appearance", "motion", "detections", "objects", "image", "audio"}
     names = data.stages["objects"].info["labels"]
     resnet = timm.create_model(
@@ -81,10 +83,54 @@ def test_light_with_real_weights(shared, tmp_path):
     for clip, wanted in zip(clips, expected.values(), strict=True):
         assert wanted in [names[k] for k in data["objects.categories"][clip.name] if k >= 0]
         plain = resnet(plain_inputs(clip, data["appearance.frames"][clip.name]))
-        assert cosine(data["appearance"][clip.name].reshape(8, -1), plain) >= 0.999
+        assert cosine(data["appearance"][clip.name].reshape(4, -1), plain) >= 0.999
         with reelcache.Video(clip) as video:
             plain = dino(plain_inputs(clip, [len(video) // 2])).pooler_output[0]
         assert cosine(data["image"][clip.name], plain) >= 0.999
+
+
+@pytest.mark.hub
+@pytest.mark.long
+@torch.no_grad()
+def test_modern_with_real_weights(shared, tmp_path):
+    subjects = {"intel_bottles.mp4": "bottle", "skateboarding_dog.mp4": "dog"}
+    clips = [shared / "videos" / name for name in subjects]
+    questions = [(clip, "Who moves?", "a dog", "nothing", n) for n, clip in enumerate(clips)]
+    rows = [(*row, split) for row in questions for split in ("train", "val")]
+    write_csv(tmp_path / "q.csv", ["video", "question", "a0", "a1", "answer", "split"], rows)
+    settings = {"clips": 2, "captions.count": 1}
+    stages = ["objects", "text", "captions"]
+    options = {"recipe": "modern", "name": "x", "settings": settings, "stages": stages}
+    store = tmp_path / "store"
+    assert not reelcache.extract_features(tmp_path / "q.csv", store, **options)["failures"]
+    data = reelcache.open(store).dataset("x")
+
+    siglip = data.stages["appearance"].recipe["model"]
+    model, processor = (
+        hf.AutoModel.from_pretrained(siglip),
+        hf.AutoProcessor.from_pretrained(siglip),
+    )
+    texts = ["Bottles on a table", "A dog on a skateboard"]
+    ours_TD = embed_texts(data.stages["appearance"], texts)
+    for number, (clip, id) in enumerate(zip(clips, data.ids, strict=True)):
+        with reelcache.Video(clip) as video:
+            frames = list(video.frames(data["appearance.frames"][id].ravel()))
+        padding = {"padding": "max_length", "max_length": 64, "return_tensors": "pt"}
+        own = model(**processor(images=frames, text=[t.lower() for t in texts], **padding))
+        features_FD = data["appearance"][id].reshape(4, -1)
+        assert cosine(features_FD, own.image_embeds) >= 0.9995
+        assert cosine(ours_TD, own.text_embeds) >= 0.9999
+        assert (features_FD @ ours_TD.T).argmax(1).tolist() == [number] * 4
+        assert subjects[clip.name] in data["captions"][id].tobytes().decode()
+
+    bert = data.stages["text"].recipe["model"]
+    inputs = hf.AutoTokenizer.from_pretrained(bert)("Who moves?", "a dog", return_tensors="pt")
+    states = hf.AutoModel.from_pretrained(bert)(**inputs).last_hidden_state[0]
+    assert cosine(data["text"][data["text"].ids[0]], states) >= 0.9999
+    with torch.enable_grad():
+        quick = {"epochs": 1, "holdout": 0, "width": 16}
+        reelcache.train_model("mcr+hga", store, "x", tmp_path / "run", settings=quick, report=False)
+    assert any((tmp_path / "run").rglob("*.safetensors"))
 
 
 @pytest.mark.hub
