@@ -147,11 +147,11 @@ def _anchored(value: Any, folder: Path, key: str = "") -> Any:
 
 
 def _changed(spec: Spec, changes: Spec) -> Spec:
-    """Settings do not outlive their extractor, nor weights their model."""
+    """Settings do not outlive their extractor, nor weights and thresholds their model."""
     if changes.get("extractor", spec["extractor"]) != spec["extractor"]:
         spec = {key: value for key, value in spec.items() if key == "tasks"}
     elif changes.get("model", spec.get("model")) != spec.get("model"):
-        spec = {key: value for key, value in spec.items() if key != "weights"}
+        spec = {key: value for key, value in spec.items() if key not in ("weights", "min_score")}
     return spec | changes
 
 

@@ -7,6 +7,7 @@ stages:
   detections:
     model: facebook/detr-resnet-50
     size: 400
+    min_score: 0.95  # below it, most of what this DETR adds is not there
     tasks: [choices, media]
   objects:
     tasks: [choices, media]

@@ -4,6 +4,9 @@ stages:
   appearance:
     model: google/siglip2-base-patch16-224  # its text tower serves `search`
     frames: 2
+  detections:
+    size: 600
+    min_score: 0.9
   text:
     model: answerdotai/ModernBERT-base
   image:

@@ -5,7 +5,7 @@ import pytest
 import transformers as hf
 from PIL import Image
 
-from reelcache.extract.extractors.captions.writer import _without_loose_end
+from reelcache.extract.extractors.captions.captioner import Captioner
 from reelcache.extract.stages import resolve_stages
 from reelcache.features.captions import captions_from_row
 from reelcache.features.common.errors import UsageError
@@ -31,7 +31,7 @@ def own_caption(folder, frames, prompt=None):
     ids = model.generate(**inputs, max_new_tokens=5)[
         0, inputs.input_ids.shape[1] if prompt else 0 :
     ]
-    return _without_loose_end(" ".join(processor.decode(ids, skip_special_tokens=True).split()))
+    return Captioner(model="").shortened(processor.decode(ids, skip_special_tokens=True))
 
 
 def test_each_stretch_gets_what_the_model_writes_for_its_frames_alone(video):
@@ -54,8 +54,10 @@ def test_a_picture_gets_one_caption_also_in_half_precision(tmp_path, gpu):
 
 
 def test_a_sentence_that_was_cut_off_is_dropped():
-    assert _without_loose_end("A dog runs. It is 2.5 m from the") == "A dog runs."
-    assert _without_loose_end("a dog runs") == "a dog runs"
+    text = " A dog runs.\nIt is 2.5 m long. It is from the"
+    assert Captioner(model="").shortened(text) == "A dog runs."
+    assert Captioner(model="", sentences=3).shortened(text) == "A dog runs. It is 2.5 m long."
+    assert Captioner(model="").shortened("a dog runs") == "a dog runs"
 
 
 def record_of(extractor, model):

@@ -86,7 +86,10 @@ def changed(before, after):
 
 def current_fingerprints(files):
     recipes = ("light", "mcr", "hcrn", "pacs")
-    found = {f"{r} {n}": f for r in recipes for n, f in fingerprints(r, files).items()}
+    first = {"light": {"detections.min_score": 0.5}}  # which datasets made with it keep
+    found = {
+        f"{r} {n}": f for r in recipes for n, f in fingerprints(r, files, first.get(r, {})).items()
+    }
     others = ["motion torchvision/r3d_18", "motion owner/videomae", "text glove", "audio log-mel"]
     for other in others:
         stage, model = other.split()

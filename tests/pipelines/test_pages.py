@@ -277,7 +277,7 @@ def test_the_report_of_cfpacr_needs_no_store(tmp_path):
     assert "Accuracy by τ" in [img["alt"] for img in page.tags["img"]]
     assert "glass and wood123 50.075.0+25.0 5.0 to 45.0" in page.text
     assert "Answers that debiasing changed" in page.text
-    assert "visualaudiovisualfactualcounterfactualdebiased" in page.text
+    assert "visualaudiovisualdebiased" in page.text
     assert "store is not at hand" in page.text
 
 

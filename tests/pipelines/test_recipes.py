@@ -33,6 +33,12 @@ def test_a_bare_key_reaches_every_stage_that_has_it_unless_one_is_named():
     assert frames == {"appearance": 4, "motion": 8}
 
 
+def test_a_threshold_does_not_outlive_its_detector():
+    assert load_recipe("light", "media")["detections"]["min_score"] == 0.95
+    other = load_recipe("light", "media", None, {"detections.model": "owner/other"})
+    assert "min_score" not in other["detections"]
+
+
 def test_at_a_fixed_rate_objects_is_left_out():
     specs = load_recipe("light", "media", None, {"fps": "2"})
     assert {name: spec.get("fps") for name, spec in specs.items()} == {

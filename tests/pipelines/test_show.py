@@ -5,6 +5,7 @@ import pytest
 
 import reelcache
 from reelcache.features.captions import captions_from_row
+from reelcache.features.common.spreadsheets import write_csv
 from tests.extract import models
 from tests.extract.seeded import RATE, chirp, write_media
 from tests.pipelines.test_pages import Page
@@ -43,3 +44,14 @@ def test_captions_and_rows_of_varying_length(clips, tmp_path):
         assert f"{caption.start:.1f} s to {caption.end:.1f} s {caption.text}" in page.text
     assert "*×1×32" in page.text and "Nearest by appearance b.mkv" in page.text
     assert len(page.images("Spectrogram")) == 1
+
+
+@pytest.mark.parametrize("stage", ["appearance", "captions"])
+def test_a_segment_shows_its_own_frames_and_its_silence(clips, tmp_path, stage):
+    write_csv(clips / "x.csv", ["video", "start", "end"], [("a.mkv", 1, 1.8)])
+    settings = {"clips": 2, "frames": 1, "captions.most_tokens": 4}
+    page = shown(tmp_path, clips / "x.csv", stages=[stage], settings=settings)
+    levels = [frame.mean() for frame in page.images("Frame")]
+    assert levels and all(GREYS[10] - 3 < level < GREYS[17] + 3 for level in levels)
+    assert "digital silence from 1.00 to 1.80 s" in page.text
+    assert not page.images("Spectrogram")

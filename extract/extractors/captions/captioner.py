@@ -1,5 +1,6 @@
 """Any vision-language model of transformers: one caption for each equal stretch of a video."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, ClassVar
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runtime
     from reelcache.extract.extractors.captions.writer import CaptionWriter
 
+_SENTENCE_END = re.compile(r"""[.!?]['"]?(?= |$)""")
+
 
 class Captioner(ReadsFrames):
     stored_as: ClassVar = "captions"
@@ -29,8 +32,9 @@ class Captioner(ReadsFrames):
     count: Count = 4  # captions of each video
     stills: Annotated[int, Field(ge=1, le=64)] = 1  # frames that the model sees for each
     longest_side: Pixels = 512  # of those frames, before the model's processor has them
-    prompt: Annotated[str, Field(min_length=1)] = "Describe what is happening in one sentence."
+    prompt: Annotated[str, Field(min_length=1)] = "Write a short caption for this image."
     most_tokens: Count = 48
+    sentences: Count = 1  # that are kept; small models invent more as they go on
 
     def locate(self, library: Library) -> Weights:
         companions = [*PROCESSOR_FILES, "chat_template.*", "generation_config.json"]
@@ -52,9 +56,15 @@ class Captioner(ReadsFrames):
                 video.positions.reshape(self.count, self.stills), axis=0, return_index=True
             )
             spans = _stretches(video.times.reshape(self.count, self.stills)[firsts_C].mean(1))
-            texts = model.write(video.pixels[positions_CS])
+            texts = [self.shortened(text) for text in model.write(video.pixels[positions_CS])]
             captions = [Caption(t, *span) for t, span in zip(texts, spans, strict=True) if t]
             yield captions_to_row(captions) if captions else Failure(f"{self.model} wrote nothing")
+
+    def shortened(self, text: str) -> str:
+        """A sentence that the limit of tokens cut off is dropped, unless it is the only one."""
+        text = " ".join(text.split())
+        ends = [end.end() for end in _SENTENCE_END.finditer(text)][: self.sentences]
+        return text[: ends[-1]] if ends else text
 
 
 def _stretches(middles_C: Array) -> list[tuple[float, float] | tuple[None, None]]:

@@ -1,6 +1,5 @@
 """A vision-language model with its own processor, writing greedily."""
 
-import re
 from typing import Any
 
 import torch
@@ -12,8 +11,6 @@ from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
 from reelcache.features.weights.library import Weights
 from reelcache.features.weights.transformers_files import load_companion, load_model
-
-_WHOLE_SENTENCES = re.compile(r".*[.!?](?=\s|$)")
 
 
 class CaptionWriter:
@@ -62,11 +59,4 @@ class CaptionWriter:
         )
         if self._prompt and not self._model.config.is_encoder_decoder:
             ids_CL = ids_CL[:, inputs["input_ids"].shape[1] :]
-        texts = self._processor.batch_decode(ids_CL, skip_special_tokens=True)
-        return [_without_loose_end(" ".join(text.split())) for text in texts]
-
-
-def _without_loose_end(text: str) -> str:
-    """A sentence that the limit of tokens cut off is dropped, unless it is the only one."""
-    whole = _WHOLE_SENTENCES.match(text)
-    return whole[0] if whole else text
+        return list(self._processor.batch_decode(ids_CL, skip_special_tokens=True))
