@@ -39,7 +39,7 @@ def open_sheet(path: Path, fitness: Callable[[list[str]], int]) -> Sheet:
     suffix = path.suffix.lower()
     if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
         raise UsageError(f'{path} is a workbook. Save its sheet as "CSV UTF-8".')
-    if not path.is_file():
+    if not path.exists():
         raise UsageError(f"There is no file {path}.")
     if path.stat().st_size > _MAX_BYTES:
         raise UsageError(f"{path} is over 1 GB, the limit for a table.")

@@ -15,12 +15,13 @@ from reelcache.features.annotations import Annotations, Media
 from reelcache.features.common.errors import Error, UsageError
 from reelcache.features.common.folders import new_folder
 from reelcache.features.common.rows import Absent
-from reelcache.features.datasets import read_questions, read_source
+from reelcache.features.datasets import read_questions
 from reelcache.features.exchange import zarr_export
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.exchange import export_features, import_features
 from tests.features.published import touch, write_nextqa, write_rows
 from tests.pipelines.feature_files import VIDEOS, causal_vidqa_files, noise, write_h5
+from tests.pipelines.toy import write_files, write_recipe
 
 
 def halves(*shape):
@@ -172,13 +173,15 @@ def test_empty_rows_survive_the_zarr_layout(tmp_path):
 
 
 def test_an_import_keeps_the_paths_that_an_extraction_found(source, tmp_path):
-    touch(source, "videos/77.mkv")
-    fill(tmp_path / "store", read_source(source).annotations)
+    write_files(source / "videos", ["77"])
+    reelcache.extract_features(source, tmp_path / "store", name="d", recipe=write_recipe(tmp_path))
+    before = reelcache.open(tmp_path / "store").dataset("d")
     tags = write_h5(tmp_path / "ROI_text.h5", **{"77/cup_1": noise(4)})
     import_features(source, tags, tmp_path / "store", "d")
     data = reelcache.open(tmp_path / "store").dataset("d")
-    assert data.annotations.media["77"].path == "videos/77.mkv"
-    assert (data["tags"].ids, len(data["motion"]), len(data["text"])) == (["77"], 4, 40)
+    assert data.annotations.media["77"].path == "videos/77.mp4"
+    assert data["tags"].ids == ["77"] and data.annotations == before.annotations
+    assert all(data.keys(stage) == before.keys(stage) for stage in before.stages)
 
 
 def test_nothing_is_overwritten_and_a_failed_export_leaves_nothing(data, tmp_path):
