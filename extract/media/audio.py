@@ -11,11 +11,11 @@ import numpy as np
 import soxr
 
 from reelcache.extract.media.container import ffmpeg_errors, naming
+from reelcache.extract.media.formats.survey import NoStreamError, Survey
+from reelcache.extract.media.passes.spans import bounds, check_inside, describe
 from reelcache.extract.media.readers.opening import may_have_sound
+from reelcache.extract.media.readers.sound import MonoStream
 from reelcache.extract.media.requests import Sound, SoundRequest, Span
-from reelcache.extract.media.samples import MonoStream
-from reelcache.extract.media.spans import bounds, check_inside, describe
-from reelcache.extract.media.survey import NoStreamError, Survey
 from reelcache.features.common.errors import AbsentError, MediaError
 from reelcache.features.common.rows import Array
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from reelcache.extract.media.audio import Soundtrack
 from reelcache.extract.media.container import ffmpeg_errors
-from reelcache.extract.media.gathering import Gatherer, failure
+from reelcache.extract.media.formats.survey import NoStreamError
+from reelcache.extract.media.passes.gathering import Gatherer, failure
 from reelcache.extract.media.readers.opening import open_reader
 from reelcache.extract.media.requests import (
     Decoded,
@@ -22,7 +23,6 @@ from reelcache.extract.media.requests import (
     SoundRequest,
     Span,
 )
-from reelcache.extract.media.survey import NoStreamError
 from reelcache.features.common.errors import MediaError
 from reelcache.features.common.rows import Absent, Failure
 from reelcache.features.datasets.files import AUDIO_EXTENSIONS

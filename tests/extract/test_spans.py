@@ -8,9 +8,10 @@ import av
 import numpy as np
 import pytest
 
-from reelcache.extract.media import audio, schedule
+from reelcache.extract.media import audio
 from reelcache.extract.media.audio import read_sound
 from reelcache.extract.media.decoding import decode, pieces
+from reelcache.extract.media.passes import schedule
 from reelcache.extract.media.readers import timeline
 from reelcache.extract.media.readers.cursor import Cursor
 from reelcache.extract.media.requests import FrameRequest, Frames, Sound, SoundRequest

@@ -1,1 +1,1 @@
-"""Readers of frames: from a video stream, a picture or animation, or a folder of frames."""
+"""Readers of frames: from a video stream, an animation or a folder; and the reader of sound."""

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from reelcache.extract.media.container import KEPT_PIXELS, check_duration
-from reelcache.extract.media.pictures import images, upright_rgb
+from reelcache.extract.media.formats.pictures import images, upright_rgb
 from reelcache.extract.media.pixels.geometry import Geometry
 from reelcache.extract.media.readers.interface import RATE_WITHOUT_CLOCK, Reader
 from reelcache.features.common.errors import MediaError

@@ -18,7 +18,7 @@ from reelcache.extract.media.container import (
     open_media,
     strict_decoder,
 )
-from reelcache.extract.media.survey import Survey
+from reelcache.extract.media.formats.survey import Survey
 from reelcache.features.common.errors import MediaError
 
 Numbered: TypeAlias = Iterator[tuple[int, VideoFrame]]

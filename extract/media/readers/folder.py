@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from reelcache.extract.media.pictures import first_frame
+from reelcache.extract.media.formats.pictures import first_frame
 from reelcache.extract.media.pixels.geometry import Geometry
 from reelcache.extract.media.readers.interface import RATE_WITHOUT_CLOCK, Reader
 from reelcache.features.common.errors import MediaError, UsageError

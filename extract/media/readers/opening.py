@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from reelcache.extract.media.pictures import picture_format
+from reelcache.extract.media.formats.pictures import picture_format
 from reelcache.extract.media.readers.animation import AnimationReader
 from reelcache.extract.media.readers.folder import FolderReader
 from reelcache.extract.media.readers.interface import Reader

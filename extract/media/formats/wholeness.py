@@ -10,7 +10,7 @@ import numpy as np
 from av.container import InputContainer
 
 from reelcache.extract.media.container import BROADCAST_FORMATS, damaged, format_name, open_file
-from reelcache.extract.media.packets import Packets
+from reelcache.extract.media.formats.packets import Packets
 from reelcache.features.common.errors import MediaError
 
 _ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")

@@ -16,8 +16,8 @@ from reelcache.extract.media.container import (
     format_name,
     strict_decoder,
 )
-from reelcache.extract.media.packets import WRAP
-from reelcache.extract.media.survey import Survey
+from reelcache.extract.media.formats.packets import WRAP
+from reelcache.extract.media.formats.survey import Survey
 from reelcache.features.common.errors import MediaError
 from reelcache.features.common.rows import Array
 

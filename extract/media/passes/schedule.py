@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from reelcache.extract.media.container import MAX_PACKETS
+from reelcache.extract.media.passes.spans import bounds, check_inside, frames_within
 from reelcache.extract.media.pixels.resizing import Resizer
 from reelcache.extract.media.readers.interface import Reader
 from reelcache.extract.media.requests import Decoded, FrameRequest, Span
 from reelcache.extract.media.sampling import Rate, on_screen
-from reelcache.extract.media.spans import bounds, check_inside, frames_within
 from reelcache.features.common.errors import MediaError
 from reelcache.features.common.rows import Array
 

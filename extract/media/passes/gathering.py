@@ -8,11 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from reelcache.extract.media.container import ffmpeg_errors
+from reelcache.extract.media.passes.schedule import (
+    Share,
+    SpanPlan,
+    check_request,
+    passes,
+    plan_pieces,
+)
 from reelcache.extract.media.pixels.resizing import Resizer
 from reelcache.extract.media.readers.decord_check import CheckedDecord
 from reelcache.extract.media.readers.interface import Reader
 from reelcache.extract.media.requests import Decoded, FrameRequest, Frames, Piece, Span
-from reelcache.extract.media.schedule import Share, SpanPlan, check_request, passes, plan_pieces
 from reelcache.features.common.errors import MediaError
 from reelcache.features.common.rows import Array, Failure
 

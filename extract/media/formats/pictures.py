@@ -10,7 +10,8 @@ from typing import IO, Any
 import numpy as np
 from PIL import ExifTags, Image, ImageSequence
 
-from reelcache.extract.media import container, jpeg
+from reelcache.extract.media import container
+from reelcache.extract.media.formats import jpeg
 from reelcache.extract.media.pixels.colours import over_white
 from reelcache.extract.media.pixels.geometry import Geometry
 from reelcache.extract.media.pixels.tones import HDR_CURVES, tone_map

@@ -25,9 +25,9 @@ from reelcache.extract.media.container import (
     main_stream,
     open_media,
 )
+from reelcache.extract.media.formats.packets import Packets
+from reelcache.extract.media.formats.wholeness import check_complete, check_flagged, check_no_hole
 from reelcache.extract.media.nal import BrokenUnitError, UnitInspector
-from reelcache.extract.media.packets import Packets
-from reelcache.extract.media.wholeness import check_complete, check_flagged, check_no_hole
 from reelcache.features.common.errors import MediaError
 
 

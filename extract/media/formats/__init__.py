@@ -1,0 +1,1 @@
+"""What containers and picture formats hold, and whether a file is whole."""
