@@ -2,7 +2,15 @@
 
 import typer
 
-from reelcache.pipelines.cli import exchange, extraction, pages, stores, studies, training
+from reelcache.pipelines.cli import (
+    exchange,
+    extraction,
+    pages,
+    predicting,
+    stores,
+    studies,
+    training,
+)
 
 app = typer.Typer(
     help="Extract video features once into a zarr store, then train MCR and CF-PACR on them.",
@@ -11,5 +19,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (extraction, training, studies, exchange, pages, stores):
+for module in (extraction, training, predicting, studies, exchange, pages, stores):
     app.add_typer(module.app)

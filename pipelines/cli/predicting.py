@@ -7,8 +7,10 @@ import typer
 
 from reelcache.pipelines.cli.output import (
     Assignments,
+    Gpus,
     Json,
     Names,
+    print_failures,
     print_json,
     print_table,
     say,
@@ -70,3 +72,49 @@ def ask(
         say(f"WARNING: {warning}")
     if out:
         say(f"Wrote {out}.")
+
+
+@app.command()
+def predict(
+    run: RunArgument,
+    source: Annotated[Path, typer.Argument(help="A folder of videos, or a table of new items.")],
+    out: Annotated[Path, typer.Option(help="The file to write: .csv, .json or .jsonl.")],
+    store: Annotated[
+        str | None, typer.Option(help="Keeps the features. By default, one in the cache folder.")
+    ] = None,
+    videos: Annotated[Path | None, typer.Option(help="Where a table's videos lie.")] = None,
+    column: Annotated[
+        Names, typer.Option(metavar="OURS=THEIRS", help="The table's heading for a column.")
+    ] = None,
+    assignments: Assignments = None,
+    code: Code = None,
+    gpus: Gpus = None,
+    json: Json = False,
+) -> None:
+    """Apply a run to new items, and write its answers with their probabilities."""
+    from reelcache.features.common.settings import parse_assignments
+    from reelcache.pipelines.predicting import predict
+
+    result = predict(
+        run,
+        source,
+        out,
+        store=store,
+        videos=videos,
+        columns=parse_assignments(column or (), "--column"),
+        settings=parse_assignments(assignments or ()),
+        code=code or (),
+        gpus=gpus,
+    )
+    if json:
+        print_json(result)
+    else:
+        for stage, counts in result["stages"].items():
+            say(f"{stage}: {counts['computed']:,} computed, {counts['cached']:,} cached")
+        print_failures(result["failures"])
+        for warning in result["warnings"]:
+            say(f"WARNING: {warning}")
+        if result["out"]:
+            say(f"Wrote {len(result['predictions']):,} predictions to {result['out']}.")
+    if result["failures"]:
+        raise typer.Exit(1)

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import typer
 
 from reelcache.features.common.progress import notify
-from reelcache.pipelines.cli import predicting
 from reelcache.pipelines.cli.output import (
     Assignments,
     DatasetOption,
@@ -19,7 +18,6 @@ from reelcache.pipelines.cli.output import (
 )
 
 app = typer.Typer()
-app.add_typer(predicting.app)
 
 _MOST_ROWS = 60  # the report and --json have them all
 

@@ -90,6 +90,8 @@ def test_a_clip_without_sound_is_judged_by_its_picture(tmp_path):
     store = write_labelled(tmp_path / "store", stages={"appearance": showing, "audio": sound})
     result = train(store, tmp_path / "run")
     assert (result["accuracy"], result["count"]) == (100, 12)
+    with pytest.raises(UsageError, match="it has no sound"):
+        train(store, tmp_path / "deaf", stages="audio")
 
 
 def test_two_encoders_are_compared_in_one_sweep(tmp_path):
@@ -126,3 +128,12 @@ def test_the_solver_finds_where_the_penalised_loss_is_flat(has_vectors):
     start = np.zeros(solver._size(design))
     slopes = [approx_fprime(x, loss, 1e-3) for x in (start, solver._fit(design, 2, start))]
     assert np.linalg.norm(slopes[1]) < np.linalg.norm(slopes[0]) / 20
+
+
+@pytest.mark.hub
+@pytest.mark.long
+def test_real_sounds_are_labelled_as_well_as_by_scikit_learn(shared, tmp_path):
+    from benchmarks.evidence import probe_sounds
+
+    found = probe_sounds.accuracies(shared / "esc10", tmp_path / "store", tmp_path)
+    assert np.mean(found["probe"]) >= max(80, np.mean(found["scikit-learn"]) - 2)

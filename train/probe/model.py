@@ -43,7 +43,8 @@ class Probe(Model):
         names = self.settings.stages
         if names is None:
             names = tuple(name for name in _ROLES if name in own) or tuple(own)
-        inputs = {name: Input((name,), convert=_pooled, may_be_absent=True) for name in names}
+        either = "audio" in names and len(names) > 1  # a file may lack picture or sound, not both
+        inputs = {name: Input((name,), convert=_pooled, may_be_absent=either) for name in names}
         if self.target == "choice":
             arrays = (TEXT, f"{TEXT}.spans") if f"{TEXT}.spans" in stages else (TEXT,)
             return inputs | {TEXT: Input(arrays, "text", _question_and_candidate)}

@@ -1,0 +1,131 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import reelcache
+from reelcache.features.common.errors import UsageError
+from reelcache.pipelines.predicting import predict
+from reelcache.train.runs.folder import Run
+from tests.train.pairs import in_process
+
+EXTRACTORS = """
+import numpy as np
+import reelcache
+from reelcache.features.common.rows import Failure
+
+WORDS = ("cat", "dog")
+
+class Seen(reelcache.Extractor):
+    fps: float | None = None
+    inner: tuple[int, ...] = ()
+
+    def extract(self, model, samples):
+        for sample in samples:
+            content = sample.item.files.video.read_bytes()
+            vector = np.float32([b"cat" in content, b"dog" in content, len(content) / 50])
+            shape = (len(content) if self.fps else 2, *self.inner, 3)
+            yield {"features": vector + np.zeros(shape, "f4")} if content else Failure("empty")
+
+class Read(reelcache.Extractor):
+    reads = "text"
+
+    def extract(self, model, samples):
+        for sample in samples:
+            yield {"features": np.float32([[word in sample.text.joined for word in WORDS]])}
+"""
+RECIPE = """
+stages:
+  appearance: {extractor: 'own.py:Seen', inner: [1], fps: 1}
+  motion: {extractor: 'own.py:Seen'}
+  text: {extractor: 'own.py:Read', tasks: [pairs, open, choices]}
+"""
+ANIMALS = ["cat", "dog"] * 6
+TABLES = {
+    "classification": ("label", lambda n, animal: animal),
+    "open": ("question,answer", lambda n, animal: f"what is it,{animal}"),
+    "choices": ("question,a0,a1,answer", lambda n, animal: f"which,cat,dog,{animal}"),
+    "pairs": ("video2,question,answer", lambda n, animal: f"{n ^ 1}.mp4,which is a cat,{n % 2}"),
+}
+
+
+@pytest.fixture
+def trained(tmp_path, monkeypatch):
+    """Trains on files that name an animal, and leaves two more in new/."""
+    monkeypatch.chdir(tmp_path)
+    Path("own.py").write_text(EXTRACTORS)
+    Path("own.yaml").write_text(RECIPE)
+    Path("new").mkdir()
+    for number, animal in enumerate(ANIMALS):
+        Path(f"{number}.mp4").write_text(animal + "." * number)
+    Path("new/a.mp4").write_text("cat..........")  # the bytes of 10.mp4
+    Path("new/=b.mp4").write_text("a dog")
+
+    def train(task, model="probe", **settings):
+        header, cells = TABLES[task]
+        rows = (
+            f"{n}.mp4,{'train' if n < 8 else 'val'},{cells(n, a)}" for n, a in enumerate(ANIMALS)
+        )
+        Path("table.csv").write_text("\n".join([f"video,split,{header}", *rows]))
+        stages = ["appearance", "motion", "text"][: 2 if task == "classification" else 3]
+        reelcache.extract_features(
+            "table.csv", "store", recipe="own.yaml", stages=stages, gpus="none"
+        )
+        reelcache.train_model(model, "store", "table", "run", settings=settings, report=False)
+
+    return train
+
+
+def test_a_folder_is_labelled_and_its_features_are_kept(trained):
+    trained("classification")
+    command = ["predict", "run", "new", "--out", "said.csv", "--code", "own.py", "--store", "kept"]
+    assert "appearance: 2 computed, 0 cached" in in_process(*command)
+    Path("new/empty.mp4").write_bytes(b"")
+    again = json.loads(in_process(*command, "--json", status=1))
+    assert again["stages"]["appearance"]["cached"] == 2
+    assert [failure["id"] for failure in again["failures"]] == ["empty.mp4"]
+    dog, cat = csv.DictReader(Path("said.csv").read_text("utf-8-sig").splitlines())
+    assert (dog["video"], dog["prediction"], cat["prediction"]) == ("'=b.mp4", "dog", "cat")
+    assert cat["probability"] == cat["p_cat"]
+    assert float(cat["p_cat"]) + float(cat["p_dog"]) == pytest.approx(1)
+    shown = in_process("ask", "run", "new/a.mp4", "--code", "own.py")
+    assert f"{float(cat['p_cat']):.3f}" in shown and "Answer: cat" in shown
+
+
+@pytest.mark.parametrize(
+    ("task", "table", "answer"),
+    [
+        ("open", "video,question\nnew/a.mp4,what is it", "cat"),
+        ("choices", "video,question,a0,a1\nnew/=b.mp4,which,cat,dog", "dog"),
+        ("pairs", "video,video2,question\nnew/=b.mp4,new/a.mp4,which is a cat", "new/a.mp4"),
+    ],
+)
+def test_a_table_of_questions_needs_no_answers(trained, task, table, answer):
+    trained(task)
+    Path("asked.csv").write_text(table)
+    result = predict("run", "asked.csv", "said.json", code=["own.py"])
+    [row] = json.loads(Path("said.json").read_text())
+    assert [row] == result["predictions"] and row["prediction"] == answer
+    assert row["choices"][np.argmax(row["probabilities"])] == answer
+    with pytest.raises(UsageError, match=r"was trained on|two videos"):
+        predict("run", "new", code=["own.py"])
+
+
+def test_rows_as_long_as_their_videos_train_a_backbone_and_score_alike_later(trained):
+    trained("classification", "hga", width=16, epochs=2, probe=False)
+    run = Run.open("run")
+    assert run.record.shapes["appearance"] == (2, 1, 3)
+    scores = run.scored().scores[[q.id for q in run.scored().questions].index("10.mp4")]
+    row = predict("run", "new", code=["own.py"])["predictions"][1]
+    assert row["probabilities"] == pytest.approx(np.exp(scores) / np.exp(scores).sum(), abs=1e-4)
+
+
+@pytest.mark.parametrize("out", ["table.csv", "said.txt"])
+def test_only_earlier_predictions_are_replaced(trained, out):
+    trained("classification")
+    before = Path("table.csv").read_text()
+    with pytest.raises(UsageError, match="--out"):
+        predict("run", "new", out, code=["own.py"])
+    assert Path("table.csv").read_text() == before
