@@ -8,12 +8,12 @@ from PIL import Image, ImageOps, PngImagePlugin
 from reelcache.extract.media import container
 from reelcache.extract.media.decoding import decode
 from reelcache.extract.media.readers import animation
-from reelcache.extract.media.requests import FrameRequest, SoundRequest
+from reelcache.extract.media.requests import FrameRequest, Frames, SoundRequest
 from reelcache.extract.media.revision import misread, picture_revision
 from reelcache.extract.media.sampling import Rate, Spread
 from reelcache.extract.media.video import Video
 from reelcache.features.common.errors import MediaError
-from reelcache.features.common.rows import Absent
+from reelcache.features.common.rows import Absent, Failure
 
 pillow_heif.register_heif_opener()
 
@@ -173,6 +173,21 @@ def test_an_overwritten_picture_is_refused(tmp_path, name):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(MediaError, match="damaged"):
         Video(tmp_path / name)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.gif", "a.webp", "a.tif", "a.bmp"])
+def test_any_header_gives_frames_or_a_reason(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(container, "MAX_PIXELS", 10**5)
+    (first, *rest), path, random = greys(3), tmp_path / name, np.random.default_rng(0)
+    first.save(path, **({} if name in ("a.jpg", "a.bmp") else {"append_images": rest}))
+    whole, request = np.frombuffer(path.read_bytes(), np.uint8), FrameRequest(Spread(3), (8, 8))
+    for _ in range(40):
+        data = whole.copy()
+        data[random.integers(4, min(len(data), 200), 3)] = random.integers(256, size=3)
+        path.write_bytes(data.tobytes())
+        assert picture_revision(path) in (0, 1)
+        assert isinstance(decode(path, [request])[request], Frames | Failure)
 
 
 def test_a_picture_past_the_limit(tmp_path, monkeypatch):

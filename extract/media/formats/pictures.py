@@ -31,7 +31,10 @@ _SIGNATURES = {  # by Pillow's names
 _COLOUR_TAGS = {"PNG": rb"\0\0\0\x04cICP(.)(.)", "AVIF": rb"colrnclx\0(.)\0(.)"}
 _HEAD = 2**14  # bytes
 # What Pillow and its plug-ins raise for bad data.
-_BAD_DATA = (OSError, SyntaxError, ValueError, EOFError, IndexError, RuntimeError, struct.error)
+_BAD_DATA = (
+    *(OSError, SyntaxError, ValueError, EOFError, LookupError, TypeError, RuntimeError),
+    struct.error,
+)
 
 
 def picture_format(path: Path) -> str | None:
@@ -141,7 +144,7 @@ def _colour_tags(file: IO[bytes], name: str) -> dict[Any, Any]:
 def _orientation(image: Image.Image) -> int:
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (*_BAD_DATA, TypeError):  # viewers show such a photo as it is stored
+    except _BAD_DATA:  # viewers show such a photo as it is stored
         return 1
 
 
