@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -16,9 +16,8 @@ from reelcache.features.common.digests import cache_folder
 from reelcache.features.common.errors import StoreError, UsageError
 from reelcache.features.common.rows import Array
 from reelcache.features.store.layout import checked_blocks
-from reelcache.features.store.storage import BLOCK_BYTES, Blocks, FileDigest, LocalStorage, ReadAt
-
-DEFAULT_CACHE_GB = 50
+from reelcache.features.store.part_cache import PartCache
+from reelcache.features.store.storage import BLOCK_BYTES, Blocks, FileDigest, ReadAt
 
 
 class S3Storage:
@@ -67,9 +66,17 @@ class S3Storage:
             read_at: ReadAt = partial(self._read_range, path)
             # With no room, a damaged file or a copy evicted meanwhile, read just the ranges.
             with suppress(StoreError, OSError):
-                cached = self._fetch(path, expected)
-                read_at = stack.enter_context(cached.reader(expected.digest, expected))
+                cached = self._cache()
+                if cached.fetch(
+                    expected, lambda: checked_blocks(self.blocks(path), expected, path)
+                ):
+                    read_at = stack.enter_context(cached.storage.reader(expected.digest, expected))
             yield read_at
+
+    def forget(self, expected: FileDigest) -> bool:
+        with suppress(StoreError, OSError):
+            self._cache().storage.remove(expected.digest)
+        return True
 
     def write(self, path: str, blocks: Blocks) -> None:
         with self._bucket() as bucket:
@@ -89,31 +96,8 @@ class S3Storage:
             position += len(piece)
         return position
 
-    def _fetch(self, path: str, expected: FileDigest) -> LocalStorage:
-        """Put the file in the cache under its digest, if there is room."""
-        folder = cache_folder() / "parts"
-        cached = LocalStorage(folder)
-        try:
-            os.utime(folder / expected.digest)
-        except FileNotFoundError:
-            if self._make_room(folder, expected.size):
-                cached.write(expected.digest, checked_blocks(self.blocks(path), expected, path))
-        return cached
-
-    def _make_room(self, folder: Path, size: int) -> bool:
-        """Evict the least recently used, but none that this reader uses: epochs would thrash."""
-        files = sorted((f.stat().st_mtime, f.stat().st_size, f) for f in folder.glob("*"))
-        excess = sum(file_size for _, file_size, _ in files) + size - _cache_limit_bytes()
-        idle = [
-            (file_size, file) for used_at, file_size, file in files if used_at < self._opened_at
-        ]
-        if excess > sum(file_size for file_size, _ in idle):
-            return False
-        for file_size, file in idle:
-            if excess > 0:
-                file.unlink(missing_ok=True)
-                excess -= file_size
-        return True
+    def _cache(self) -> PartCache:
+        return _part_cache(cache_folder() / "parts", self._opened_at, os.getpid())
 
     @contextmanager
     def _bucket(self) -> Iterator[S3Store]:
@@ -139,9 +123,7 @@ def _connect(location: str, process_id: int, environment: tuple[tuple[str, str],
     return S3Store.from_url(location, client_options={"allow_http": plain_http, "timeout": "10m"})
 
 
-def _cache_limit_bytes() -> int:
-    limit = os.environ.get("REELCACHE_CACHE_GB", DEFAULT_CACHE_GB)
-    try:
-        return int(float(limit) * 10**9)
-    except ValueError:
-        raise UsageError(f"REELCACHE_CACHE_GB must be a number, not {limit!r}.") from None
+@lru_cache(maxsize=16)
+def _part_cache(folder: Path, opened_at: float, process_id: int) -> PartCache:
+    """Kept apart from the storage, which is pickled and forked, as a lock cannot be."""
+    return PartCache(folder, opened_at)

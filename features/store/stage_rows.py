@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import filterfalse, groupby
 from operator import itemgetter
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 
 from reelcache.features.common.errors import StoreError
 from reelcache.features.common.rows import Absent, Array, Row
-from reelcache.features.store.layout import damaged, is_name, stage_folder
+from reelcache.features.store.layout import DamageError, damaged, is_name, stage_folder
 from reelcache.features.store.part_writer import Schema
 from reelcache.features.store.parts import Part, list_parts, marked_keys, read_part
 from reelcache.features.store.records import StageRecord
@@ -21,6 +21,8 @@ from reelcache.features.store.storage import Storage, map_reads
 
 _BYTES_PER_THREAD = 4 * 2**20
 _MAX_THREADS = 8
+
+_Read: TypeAlias = tuple[int, int, int, int]  # a part's index, a row's number, and its bytes' place
 
 
 def stage_folders(storage: Storage, stage: str, fingerprint: str, any_name: bool) -> list[str]:
@@ -123,12 +125,21 @@ class StageRows:
             if count
         )
 
-        def read_share(share: Sequence[tuple[int, int, int, int]]) -> None:
-            for index, in_part in groupby(share, itemgetter(0)):
-                first = self._first_numbers[index]
-                with self.parts[index].open(self._storage, array) as shard:
-                    for _, number, start, end in in_part:
-                        shard.read_into(number - first, out_bytes[start:end])
+        def read_some(index: int, in_part: Iterable[_Read]) -> None:
+            first = self._first_numbers[index]
+            with self.parts[index].open(self._storage, array) as shard:
+                for _, number, start, end in in_part:
+                    shard.read_into(number - first, out_bytes[start:end])
+
+        def read_share(share: Sequence[_Read]) -> None:
+            for index, group in groupby(share, itemgetter(0)):
+                part, in_part = self.parts[index], list(group)
+                try:
+                    read_some(index, in_part)
+                except DamageError:  # it may be only the cached copy
+                    if not self._storage.forget(part.files[part.arrays[array].shard_path]):
+                        raise
+                    read_some(index, in_part)
 
         threads = min(out.nbytes // _BYTES_PER_THREAD, os.cpu_count() or 1, _MAX_THREADS)
         # Threads repay only large rows: small ones spend their time in Python, under its lock.

@@ -51,6 +51,9 @@ class Storage(Protocol):
 
     def reader(self, path: str, expected: FileDigest) -> AbstractContextManager[ReadAt]: ...
 
+    def forget(self, expected: FileDigest) -> bool:
+        """Drop any local copy of a file, and say whether reading again may give other bytes."""
+
     def write(self, path: str, blocks: Blocks) -> None:
         """Make the file appear whole and durably, or not at all."""
 
@@ -102,6 +105,9 @@ class LocalStorage:
             yield partial(os.preadv, descriptor)
         finally:
             os.close(descriptor)
+
+    def forget(self, expected: FileDigest) -> bool:
+        return False
 
     def write(self, path: str, blocks: Blocks) -> None:
         target = self._inside(path)

@@ -13,7 +13,10 @@ import pytest
 
 import reelcache
 from reelcache.features.common.errors import UsageError
-from reelcache.features.store import removal
+from reelcache.features.store import Store, removal
+from reelcache.features.store.part_cache import PartCache
+from reelcache.features.store.storage import FileDigest
+from tests.conftest import ROOT
 from tests.features.stores import files_of, fill, served, true_row
 from tests.pipelines.toy import check_rows, write_files, write_recipe
 from tests.train.pairs import train, write_pairs
@@ -115,6 +118,36 @@ def test_the_cache_stays_within_its_limit_without_thrashing(
         read_epochs(bucket, ids)
         assert sum(map(len, files_of(tmp_path / "cache" / "parts").values())) == 2 * 4824
     assert len(downloads) == 4
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:100], lambda data: b"x" + data[1:]])
+def test_a_damaged_copy_in_the_cache_is_fetched_again(bucket, downloads, tmp_path, damage):
+    fill(bucket, "ab")
+    read_epochs(bucket, "ab")
+    [(path, data)] = files_of(tmp_path / "cache" / "parts").items()
+    path.write_bytes(damage(data))
+    read_epochs(bucket, "ab")
+    assert (len(downloads), path.read_bytes()) == (2, data)
+
+
+def test_filling_the_cache_lists_it_once(tmp_path, monkeypatch):
+    listings, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listings.append(path) or scandir(path))
+    cache = PartCache(tmp_path, 0)
+    assert all(cache.fetch(FileDigest(1, str(n)), lambda: [b"x"]) for n in range(20))
+    assert len(listings) == 1
+
+
+def test_a_format_1_store_on_s3_opens_and_can_be_extended(bucket):
+    released = ROOT / "tests" / "fixtures" / "format-1" / "store"
+    storage, local = Store(bucket).storage, reelcache.open(released).dataset("My clips")
+    for path, data in files_of(released).items():
+        if path.relative_to(released).parts[0] in ("zarr.json", "datasets", "audio"):
+            storage.write(str(path.relative_to(released)), [data])
+    fill(bucket, "a", name="My clips", stage="further")
+    assert served(bucket, "a", name="My clips", stage="further") == {"a"}
+    audio, expected = reelcache.open(bucket).dataset("My clips")["audio"], local["audio"]
+    np.testing.assert_array_equal(audio.batch(audio.ids), expected.batch(expected.ids))
 
 
 def test_extraction_writes_to_s3_and_training_reads_from_it(bucket, downloads, tmp_path):
