@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from reelcache.pipelines.pages import report as report
     from reelcache.pipelines.pages import show as show
     from reelcache.pipelines.scoring import score as score
+    from reelcache.pipelines.search import search as search
     from reelcache.pipelines.sweep.command import sweep as sweep
     from reelcache.pipelines.training import evaluate as evaluate
     from reelcache.pipelines.training import train_model as train_model
@@ -59,6 +60,7 @@ _MODULES = {
     "ls": "features.store.listing",
     "report": "pipelines.pages",
     "score": "pipelines.scoring",
+    "search": "pipelines.search",
     "show": "pipelines.pages",
     "sweep": "pipelines.sweep.command",
     "torch_dataset": "features.adapters",

@@ -80,10 +80,19 @@ class Dataset:
                 lacking -= self.keys(stage).keys()
         return [id for id in self.catalog.media if id not in lacking]
 
-    @property
+    @cached_property
     def digests(self) -> Mapping[str, Mapping[str, str]]:
-        """By media id and role ("video", "image", "audio"), the digests of the item's files."""
-        return self.catalog.digests
+        """By media id and role ("video", "image", "audio"), the digests of the item's files.
+
+        Where features were imported without the files, equal rows stand in for equal bytes.
+        """
+        digests = self.catalog.digests
+        for stage in ("appearance", "motion"):  # not tags or captions, which videos may share
+            if stage in self.stages and self.stages[stage].info.get("imported"):
+                digests = {
+                    i: {"video": key} for i, key in self.catalog.keys(stage).items()
+                } | digests
+        return digests
 
     def content(self, id: str) -> str:
         """What is equal for copies of a file under any name, and for its boxes and segments."""

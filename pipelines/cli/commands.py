@@ -7,6 +7,7 @@ from reelcache.pipelines.cli import (
     extraction,
     pages,
     predicting,
+    search,
     stores,
     studies,
     training,
@@ -19,5 +20,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (extraction, training, predicting, studies, exchange, pages, stores):
+for module in (extraction, search, training, predicting, studies, exchange, pages, stores):
     app.add_typer(module.app)
