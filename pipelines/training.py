@@ -14,6 +14,7 @@ from reelcache.features.common.progress import notify
 from reelcache.features.datasets.splitting import SPLIT_NAMES
 from reelcache.features.store import Store
 from reelcache.features.tasks.metrics import bootstrap_interval
+from reelcache.pipelines.extraction.hashing import check_pictures
 from reelcache.train.runs.folder import RECORD, Run, RunRecord, run_folders, seed_folder
 from reelcache.train.runs.results import verdict
 from reelcache.train.settings import MACHINE_SETTINGS, ScoringSettings
@@ -65,7 +66,7 @@ def prepare(
         check_vacant(out)
     elif seeds > 1 and earlier[0].folder == out:
         raise UsageError(f"{out} holds a single run, not a folder for each seed. {_WAY_OUT}")
-    store.dataset(dataset)  # a mistyped name need not wait for torch
+    data = store.dataset(dataset)  # a mistyped name need not wait for torch
 
     from reelcache.train.experiment import Experiment
 
@@ -76,6 +77,8 @@ def prepare(
     by_seed = seeds > 1 or any(run.folder != out for run in earlier)
     for run in earlier:
         _check_same(run, experiment.record(run.settings["seed"]) if by_seed else record)
+    if not earlier:
+        check_pictures(data, [*record.stages, *record.upstream])
     if before and before.pin != record.pin:  # two copies of a row may differ slightly
         experiment = Experiment(model, store, dataset, values, before.pin, before)
     return experiment, [
@@ -130,7 +133,8 @@ def _over_seeds(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """The means, with each seed's own result under "runs"."""
     first = results[0]
     shared = ("model", "split", "count", "selected_on", "trained_on", "dropped")
-    combined = {key: first[key] for key in shared} | {"accuracy": None, "deviation": None}
+    combined: dict[str, Any] = {key: first[key] for key in shared}
+    combined |= {"accuracy": None, "deviation": None}
     if first["accuracy"] is not None:
         accuracies = [result["accuracy"] for result in results]
         combined["accuracy"], combined["deviation"] = mean_and_deviation(accuracies)

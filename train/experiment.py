@@ -1,6 +1,5 @@
 """A model on a dataset: checked, split, loaded once, and trained for each seed."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -23,25 +22,19 @@ from reelcache.train.data.splits import (
     by_split,
     can_choose,
     check_roles,
-    labelled,
     links_in,
     make_splits,
 )
 from reelcache.train.interface import Network
 from reelcache.train.loop.fitting import fit, score
 from reelcache.train.loop.machine import feature_budget, find_device, on_device
-from reelcache.train.probe.beside import probe_predictions
+from reelcache.train.probe.fitting import fit_probe
 from reelcache.train.probe.model import Probe
-from reelcache.train.probe.network import ProbeNetwork
 from reelcache.train.runs import cautions, checkpoints
 from reelcache.train.runs import folder as runs
-from reelcache.train.runs.folder import Epoch, Run, RunRecord
-from reelcache.train.runs.inference import explain_stored
-from reelcache.train.runs.results import Judge
-from reelcache.train.runs.scored import Scored
+from reelcache.train.runs.finishing import finish
+from reelcache.train.runs.folder import Run, RunRecord
 from reelcache.train.settings import MACHINE_SETTINGS, TrainSettings
-
-_EXPLAINED = 12  # of the worst mistakes, and as many other rows
 
 
 class Experiment:
@@ -84,6 +77,7 @@ class Experiment:
         self._questions = self._complete(questions, report_split)
         self._splits = self._split(report_split, is_new=not earlier)
         if not earlier:
+            cautions.refuse_untraceable_tuning(read.stages, data.annotations)
             derived = self._model.derived_settings(self._splits.train, read.shown)
             self._change({key: value for key, value in derived.items() if key not in values})
         self.warnings[:0] = cautions.feature_warnings(
@@ -137,14 +131,16 @@ class Experiment:
             if len(run.history) == settings.epochs:
                 network = build()
             elif isinstance(self._model, Probe):
-                network = self._solve(run, build())
+                network = fit_probe(run, build(), self._loaded[0], links_in(self._data))
             else:
                 train, rows = self._loaded
                 select = partial(self._selection_accuracy, rows) if rows else None
                 lengths_N = self._model.batch_lengths(train.questions)
                 network, _ = fit(run, build, settings, train, select, self._weights_N, lengths_N)
             checkpoints.load_best(run, network)
-            self._finish(run, network)
+            finish(
+                run, self._model, network, self._data, self._splits, self._dropped, self.warnings
+            )
 
     def _change(self, values: Mapping[str, Any]) -> None:
         self._model.settings = self.settings.parse(
@@ -186,35 +182,19 @@ class Experiment:
             notify(f"The epoch is chosen on {splits.selected_on}: too few to tell epochs apart.")
         return splits
 
-    def _solve(self, run: Run, network: Network) -> Network:
-        assert isinstance(network, ProbeNetwork)
-        started, (rows, _) = time.perf_counter(), self._loaded
-        found = network.solve(rows, list(map(links_in(self._data), rows.questions)))
-        epoch = Epoch(
-            epoch=1,
-            lr=0,
-            loss=found.loss,
-            losses={"answer": found.loss},
-            accuracy=found.accuracy,
-            seconds=time.perf_counter() - started,
-            data_wait_seconds=rows.wait_seconds,
-        )
-        checkpoints.save_epoch(run, network, None, [epoch])
-        return network
-
     def _selection_accuracy(self, rows: Batches, network: Network) -> float:
-        scored = score(network, rows, self._data.annotations.kind, self.settings.batch_size)
+        scored = score(
+            network,
+            rows,
+            self._data.annotations.kind,
+            self.settings.batch_size,
+            self._model.batch_lengths(rows.questions),
+        )
         return network.calibrate(scored).accuracy()
 
     def _build(self, seed: int) -> Network:
         torch.manual_seed(seed)
         return self._model.build(self._train.shapes, self._reading.shown)
-
-    def _to_score(self, questions: Sequence[Question]) -> Batches:
-        read, shapes, classes = self._reading, self._train.shapes, self._model.classes
-        return Batches(
-            questions, read.scoring, self._data, read.index, self._device, shapes, classes
-        )
 
     @cached_property
     def _loaded(self) -> tuple[Batches, Batches | None]:
@@ -224,7 +204,10 @@ class Experiment:
             notify(f"Too large for memory, so streamed: {', '.join(self._train.streamed)}.")
         if not self._splits.select:
             return self._train, None
-        select = self._to_score(self._splits.select)
+        read, shapes, classes = self._reading, self._train.shapes, self._model.classes
+        select = Batches(
+            self._splits.select, read.scoring, self._data, read.index, self._device, shapes, classes
+        )
         select.keep_on_device(budget)
         return self._train, select
 
@@ -252,38 +235,3 @@ class Experiment:
     @cached_property
     def _data_digest(self) -> str:
         return self._reading.digest(self._questions, self._data)
-
-    def _score(self, network: Network, questions: Sequence[Question]) -> Scored:
-        batches = self._to_score(questions)
-        return score(network, batches, self._data.annotations.kind, self.settings.batch_size)
-
-    def _finish(self, run: Run, network: Network) -> None:
-        splits, data, annotations = self._splits, self._data, self._data.annotations
-        training = by_split(self._questions)[self.settings.train_split]
-        judged = [s for s in splits.scored if not cautions.tuned_stage(run.stages, annotations, s)]
-        asked = [question for split in judged for question in labelled(splits.scored[split])]
-        probe = probe_predictions(self._model, data, labelled(training), asked)
-        run.write(runs.PROBE_PREDICTIONS, probe, indent=None)
-        judge, figures = Judge(run, labelled(training), links_in(data), probe), {}
-        for split, questions in splits.scored.items():
-            scored = self._score(network, questions)
-            run.write(runs.scores_file(split), scored.to_json(), indent=None)
-            run.write_predictions(scored, split)
-            if split in judged:
-                own = self._model.summarise(network, scored, annotations)
-                figures[split] = judge.figures(scored) | own
-            if split == splits.report_split:
-                report = scored
-        select = self._score(network, splits.select) if splits.select else None
-        analysis = self._model.analyse(network, report, select, training, annotations)
-        run.write(runs.ANALYSIS, analysis)
-
-        spread = range(0, len(report.questions), -(-len(report.questions) // _EXPLAINED))
-        shown = [report.questions[row] for row in (*report.worst_mistakes(_EXPLAINED), *spread)]
-        shown += [q for q in report.questions if q.id in analysis.get("cases", ())]
-        run.write(runs.EXPLANATIONS, explain_stored(run, network, self._reading, shown, data))
-
-        main = figures.pop(splits.report_split)
-        result = judge.result(splits.report_split, main, self._dropped, self.warnings)
-        intervals = {group: report.interval(group) for group in main["groups"]}
-        run.write(runs.RESULT, result | {"group_intervals": intervals, "splits": figures})

@@ -13,7 +13,6 @@ from reelcache.pipelines.cluster.opening import open_cluster
 from reelcache.pipelines.sweep.file import Trial, read_sweep
 from reelcache.pipelines.sweep.table import summarise, write_tables
 from reelcache.pipelines.training import check_vacant, prepare, refuse_linked_folders, train_runs
-from reelcache.train.experiment import Experiment
 from reelcache.train.loop.fitting import NonFiniteError
 from reelcache.train.registry import create_model, with_files_in
 from reelcache.train.runs.folder import Run, run_folders, seed_folder
@@ -83,20 +82,16 @@ def sweep(
     return result | write_tables(result, out)
 
 
-def check_rows(rows: list[Trial], store: Store, file: str | Path, out: Path | None = None) -> None:
+def check_rows(rows: list[Trial], store: Store, file: str | Path, out: Path) -> None:
     """A mistake in the last row should not wait for the others to train."""
     kinds: dict[object, str] = {}
     for row in rows:
-        values = {**row.settings, "device": "cpu"}
+        # The combinations of a grid read the same rows, unless they name other stages.
+        alike = row.grid or row.name, *(v for v in row.settings.values() if isinstance(v, str))
+        folder, values = out / _RUNS / row.folder, {**row.settings, "device": "cpu"}
         try:
-            if begun := run_folders(out / _RUNS / row.folder) if out else []:
-                values["seed"] = Run.open(begun[0]).settings["seed"]
-                prepare(row.model, store, row.dataset, begun[0], values)
-                continue
-            # The combinations of a grid differ only in settings, unless those name other stages.
-            alike = row.grid or row.name, *(v for v in row.settings.values() if isinstance(v, str))
-            if alike not in kinds:
-                kinds[alike] = Experiment(row.model, store, row.dataset, values).record(0).kind
+            if alike not in kinds or run_folders(folder):
+                kinds[alike] = prepare(row.model, store, row.dataset, folder, values)[1][0].kind
             create_model(row.model, row.settings, kinds[alike])
         except UsageError as error:
             raise UsageError(f"{file}, row {row.name!r}: {error}") from None

@@ -9,6 +9,7 @@ import torch
 
 import reelcache
 from reelcache.features.common.errors import Error, UsageError
+from reelcache.features.common.hashing import digest_json
 from reelcache.features.store import Dataset, Store
 from reelcache.train.experiment import Experiment
 from reelcache.train.pacs.networks import Alone
@@ -82,6 +83,19 @@ def test_an_encoder_is_refused_on_a_question_that_it_saw(tmp_path, renamed):
     with pytest.raises(UsageError, match="tuned on the answers of val"):
         pairs.train(store_tuned_on("grown", [*now.split("train"), then]), tmp_path / "run")
     assert pairs.train(store_tuned_on("same", now.split("train")), tmp_path / "run")["count"] == 24
+
+
+def test_an_encoder_of_version_0_1_is_refused_once_its_questions_are_no_split(tmp_path):
+    now = pairs.pair_annotations("pairs")
+    ids = sorted(question.id for question in now.split("train"))
+
+    def store_tuned_on(ids):
+        info = {"tuned_on": {"kind": "pairs", "split": "train", "ids_digest": digest_json(ids)}}
+        return pairs.write_pairs(tmp_path / str(len(ids)), now, info={"text": info})
+
+    with pytest.raises(UsageError, match="tune-text` again"):
+        pairs.train(store_tuned_on(ids[1:]), tmp_path / "run")
+    assert pairs.train(store_tuned_on(ids), tmp_path / "run")["count"] == 24
 
 
 def test_resuming_never_writes_through_links(store, tmp_path):

@@ -119,10 +119,10 @@ def test_mistakes_are_found_before_any_training(store, tmp_path, changes, messag
 
 
 @pytest.mark.parametrize("file", SHIPPED, ids=lambda file: file.stem)
-def test_the_shipped_sweeps_are_valid(store, file):
+def test_the_shipped_sweeps_are_valid(store, file, tmp_path):
     rows = read_sweep(file, "pairs").rows
     assert len({row.folder for row in rows}) == len(rows) >= 8
-    check_rows(rows, Store.open(store), file)
+    check_rows(rows, Store.open(store), file, tmp_path)
 
 
 def test_the_documented_sweep_is_valid(store, tmp_path):
@@ -131,4 +131,4 @@ def test_the_documented_sweep_is_valid(store, tmp_path):
     file.write_text(page.split("```yaml\n")[1].split("```")[0], encoding="utf-8")
     rows = read_sweep(file, "pairs", {"epochs": 1}).rows
     assert rows[2].settings == {"epochs": 1, "fusion": "hm", "beta": 1}
-    check_rows(rows, Store.open(store), file)
+    check_rows(rows, Store.open(store), file, tmp_path)

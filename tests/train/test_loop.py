@@ -15,12 +15,12 @@ from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError
 from reelcache.pipelines.training import evaluate
 from reelcache.train.data.splits import check_roles, make_splits
-from reelcache.train.loop.fitting import NonFiniteError
+from reelcache.train.loop.fitting import NonFiniteError, score
 from reelcache.train.loop.schedule import epoch_batches, learning_rate, rate_shares
 from reelcache.train.pacs.networks import Cfpacr
 from reelcache.train.runs.folder import Run
 from reelcache.train.settings import TrainSettings
-from tests.train.pairs import outcome, pair_annotations, stopped_after, train, write_pairs
+from tests.train.pairs import built, outcome, pair_annotations, stopped_after, train, write_pairs
 
 RESUMED = {"model": "cfpacr+late-fusion", "epochs": 3, "rebalance": 0.5, "decay_every": 1}
 RESUMED |= {"form": "paper"}
@@ -202,3 +202,10 @@ def test_batches_of_like_lengths_still_hold_every_row():
     assert sorted(np.concatenate(batches)) == list(range(400))
     firsts = [lengths[batch[0]] for batch in batches]
     assert all(len(set(lengths[batch])) == 1 for batch in batches) and firsts != sorted(firsts)
+
+
+def test_scoring_by_length_puts_the_rows_back(store):
+    network = built(store, "late-fusion", {})[0]
+    rows = built(store, "late-fusion", {}, as_batches=True)
+    plain, by_length = (score(network, rows, "pacs", 1, n) for n in (None, np.arange(9) % 4))
+    np.testing.assert_allclose(by_length.scores, plain.scores, atol=1e-5)

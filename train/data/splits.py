@@ -19,7 +19,8 @@ _FEWEST_QUESTIONS, _FEWEST_VIDEOS = 100, 20
 
 @dataclass(frozen=True)
 class Splits:
-    train: list[Question]
+    training: list[Question]  # all labelled rows of the training split
+    train: list[Question]  # those of them that steps are taken on
     select: list[Question]  # empty when the last epoch is kept
     scored: dict[str, list[Question]]  # every split but the training one
     report_split: str
@@ -92,7 +93,7 @@ def make_splits(
         trained_on += f"; {bridges:,} more pair a held-out object with another and are unused"
     if len(train) < 2:
         raise UsageError(f"Training needs at least two labelled questions, not {trained_on}.")
-    return Splits(train, select, scored, report_split, trained_on, selected_on)
+    return Splits(rows, train, select, scored, report_split, trained_on, selected_on)
 
 
 def describe_slice(split: str, held: Sequence[Question]) -> str:

@@ -119,15 +119,21 @@ def _stopped(run: Run | None, history: list[Epoch], error: NonFiniteError) -> No
     )
 
 
-def score(network: Network, batches: Batches, kind: Kind, batch_size: int) -> Scored:
-    """Without half precision, and without labels."""
+def score(
+    network: Network, batches: Batches, kind: Kind, batch_size: int, lengths_N: Array | None = None
+) -> Scored:
+    """Without half precision, and without labels. `lengths_N` lets like lengths share a batch."""
+    count, size = len(batches.questions), _WITHOUT_GRADIENTS * batch_size
+    order_N = np.arange(count) if lengths_N is None else np.argsort(lengths_N, kind="stable")
     network.eval()
     pieces: dict[str, list[Tensor]] = defaultdict(list)
     with torch.no_grad():
-        for batch in batches.in_order(_WITHOUT_GRADIENTS * batch_size):
+        for batch in batches.load(np.split(order_N, range(size, count, size))):
             for name, values_BK in network.outputs(batch).items():
                 pieces[name].append(values_BK.masked_fill(~batch["valid"], 0))
     outputs = {name: torch.cat(values).cpu().numpy() for name, values in pieces.items()}
+    if lengths_N is not None:
+        outputs = {name: values_NK[order_N.argsort()] for name, values_NK in outputs.items()}
     finite_N = np.isfinite(outputs["scores"]).all(1)
     if not finite_N.all():
         question = batches.questions[finite_N.argmin()]

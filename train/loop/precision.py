@@ -36,7 +36,10 @@ def bfloat16_fault(network: Network, batch: Batch, phase: Hashable) -> str | Non
     """
     rows = max(8, len(batch["answer"]) // 2)  # float32 takes twice the memory
     batch = {name: tensor[:rows] for name, tensor in batch.items()}
-    loss, gradients = trial_step(network, batch, phase, half=False)
+    try:
+        loss, gradients = trial_step(network, batch, phase, half=False)
+    except RuntimeError:  # it fits, or runs, only in bfloat16; any other fault shows in the step
+        return None
     noise = distance(trial_step(network, batch, phase, half=False, seed=1)[1], gradients)
     try:
         half_loss, half_gradients = trial_step(network, batch, phase, half=True)

@@ -119,4 +119,4 @@ def harmless_tau(selection: Scored) -> float:
         [100 * p_NK[rows_N, (logits_NK2 @ [1, -tau]).argmax(1)].mean() for tau in _HARMLESS_TAUS]
     )
     is_harmless_T = np.maximum.accumulate(expected_T[0] - expected_T) <= _AFFORDABLE_POINTS
-    return _HARMLESS_TAUS[is_harmless_T.sum() - 1]
+    return _HARMLESS_TAUS[int(is_harmless_T.sum()) - 1]

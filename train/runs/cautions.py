@@ -45,6 +45,23 @@ def refuse_tuned_split(stages: Stages, annotations: Annotations, split: str) -> 
         )
 
 
+def refuse_untraceable_tuning(stages: Stages, annotations: Annotations) -> None:
+    """Version 0.1 kept one digest of all questions, which says nothing once the file changes."""
+    for stage, tuning in _tunings(stages):
+        is_own = (
+            tuning.get("kind") == annotations.kind
+            and not dataset_kind(annotations.kind).is_published
+        )
+        if is_own and "seen" not in tuning:
+            splits = {question.split for question in annotations.questions.values()}
+            if tuning.get("ids_digest") not in (_ids_digest(annotations, s) for s in splits):
+                raise UsageError(
+                    f"The encoder of the {stage} stage was tuned by reelcache 0.1 on questions "
+                    "that are no split of this dataset as it is now, so it may have seen reported "
+                    f"ones. Run `reelcache tune-text` again, and extract {stage} with the result."
+                )
+
+
 def tuned_stage(stages: Stages, annotations: Annotations, split: str) -> str | None:
     """The stage whose encoder is known to have seen the answers of `split`."""
     for stage, tuning in _tunings(stages):
@@ -52,9 +69,8 @@ def tuned_stage(stages: Stages, annotations: Annotations, split: str) -> str | N
             if _saw_any(tuning["seen"], annotations, split):
                 return stage
             continue
-        ids = sorted(question.id for question in _answered(annotations, split))
         is_published = dataset_kind(annotations.kind).is_published
-        if tuning.get("ids_digest") == digest_json(ids) or (
+        if tuning.get("ids_digest") == _ids_digest(annotations, split) or (
             is_published and _same_name(tuning, annotations, split)
         ):
             return stage
@@ -83,6 +99,10 @@ def feature_warnings(
             f"that choice may be poor. The accuracy on {split} is not inflated by it."
         )
     return warnings
+
+
+def _ids_digest(annotations: Annotations, split: str) -> str:
+    return digest_json(sorted(question.id for question in _answered(annotations, split)))
 
 
 def _answered(annotations: Annotations, split: str) -> list[Question]:

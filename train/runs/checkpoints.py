@@ -57,7 +57,10 @@ def resume(run: Run, network: Network, optimizer: Optimizer) -> list[Epoch]:
     for name, weight in network.named_parameters():
         if f"{name}/steps" in tensors:
             state = {part: tensors.pop(f"{name}/{ours}") for part, ours in _MOMENTS.items()}
-            optimizer.state[weight] = {part: t.to(weight.device) for part, t in state.items()}
+            optimizer.state[weight] = {  # the fused kernel needs the weight's own layout
+                part: t.to(weight.device) if part == "step" else torch.empty_like(weight).copy_(t)
+                for part, t in state.items()
+            }
     _load(network, tensors, path)
     history: list[Epoch] = json.loads(metadata["history"])
     return history

@@ -20,7 +20,7 @@ from reelcache.train.data.splits import by_split, check_roles, labelled, links_i
 from reelcache.train.interface import Batch, Model, Network
 from reelcache.train.loop.fitting import score
 from reelcache.train.loop.machine import find_device, on_device
-from reelcache.train.probe.beside import probe_predictions
+from reelcache.train.probe.fitting import probe_predictions
 from reelcache.train.registry import restore_model, trusted_files
 from reelcache.train.runs import cautions
 from reelcache.train.runs.checkpoints import load_best
@@ -117,7 +117,8 @@ def score_stored(
     with on_device(found):
         shapes, classes = run.record.shapes, run.record.classes
         batches = Batches(questions, read.scoring, data, read.index, found, shapes, classes)
-        return score(network.to(found), batches, run.kind, model.settings.batch_size)
+        lengths_N = model.batch_lengths(questions)
+        return score(network.to(found), batches, run.kind, model.settings.batch_size, lengths_N)
 
 
 def load_run(run: Run, code: Sequence[str | Path] | None = None) -> tuple[Model, Network]:

@@ -1,5 +1,6 @@
-"""The probe's answers, to set beside another model's."""
+"""Fits the probe: as a run of its own, or to set its answers beside another model's."""
 
+import time
 from collections.abc import Sequence
 
 import torch
@@ -11,16 +12,37 @@ from reelcache.features.corrections import check_rows
 from reelcache.features.store import Dataset
 from reelcache.train.data.batches import Batches
 from reelcache.train.data.reading import Reading
-from reelcache.train.data.splits import by_split, links_in
-from reelcache.train.interface import Model
+from reelcache.train.data.splits import Links, by_split, links_in
+from reelcache.train.interface import Model, Network
 from reelcache.train.loop.fitting import score
 from reelcache.train.loop.machine import feature_budget
 from reelcache.train.probe.model import PROBE, Probe
+from reelcache.train.probe.network import ProbeNetwork
 from reelcache.train.registry import create_model
 from reelcache.train.runs.cautions import tuned_stage
+from reelcache.train.runs.checkpoints import save_epoch
+from reelcache.train.runs.folder import Epoch, Run
 
 _CPU = torch.device("cpu")
 _latest: dict[str, dict[str, int]] = {}  # so that the seeds and rows of a sweep share one fit
+
+
+def fit_probe(run: Run, network: Network, rows: Batches, links: Links) -> Network:
+    """The whole fit counts as one epoch."""
+    assert isinstance(network, ProbeNetwork)
+    started = time.perf_counter()
+    found = network.solve(rows, list(map(links, rows.questions)))
+    epoch = Epoch(
+        epoch=1,
+        lr=0,
+        loss=found.loss,
+        losses={"answer": found.loss},
+        accuracy=found.accuracy,
+        seconds=time.perf_counter() - started,
+        data_wait_seconds=rows.wait_seconds,
+    )
+    save_epoch(run, network, None, [epoch])
+    return network
 
 
 def probe_predictions(
