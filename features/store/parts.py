@@ -124,7 +124,7 @@ def list_parts(storage: Storage, stage_folder: str) -> dict[str, dict[str, int]]
     folders: dict[str, dict[str, int]] = {}
     for path, size in sorted(storage.sizes(stage_folder).items()):
         name, _, file = path.partition("/")
-        if file:
+        if file and name.isalnum():  # not a file server's own folder, such as @eaDir
             folders.setdefault(f"{stage_folder}/{name}", {})[file] = size
     return folders
 

@@ -104,7 +104,10 @@ def _abandoned(store: Store, skipped: Sequence[str]) -> Iterator[str]:
     ]
     for folder in {stage_folder(*pair) for pair in store.fingerprints()} - set(skipped):
         parts = list_parts(storage, folder)
-        for path in (f"{folder}/{name}" for name in storage.children(folder) if name != METADATA):
+        names = (
+            n for n in storage.children(folder) if n.isalnum() or n.startswith(TEMPORARY_PREFIX)
+        )
+        for path in (f"{folder}/{name}" for name in names):
             if METADATA not in parts.get(path, {}):
                 leftovers.append(path)
     for path in sorted(leftovers):

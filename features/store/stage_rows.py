@@ -13,7 +13,7 @@ import numpy as np
 
 from reelcache.features.common.errors import StoreError
 from reelcache.features.common.rows import Absent, Array, Row
-from reelcache.features.store.layout import DamageError, damaged, is_name, stage_folder
+from reelcache.features.store.layout import METADATA, DamageError, damaged, is_name, stage_folder
 from reelcache.features.store.part_writer import Schema
 from reelcache.features.store.parts import Part, list_parts, marked_keys, read_part
 from reelcache.features.store.records import StageRecord
@@ -48,7 +48,12 @@ class StageRows:
         self._first_numbers = [0]
         self._lengths: dict[str, Array] = {}
         listings = map_reads(storage, partial(list_parts, storage), folders)
-        listed = {folder: sizes for listing in listings for folder, sizes in listing.items()}
+        listed = {
+            folder: sizes
+            for listing in listings
+            for folder, sizes in listing.items()
+            if METADATA in sizes
+        }
         parts = filter(None, map_reads(storage, partial(read_part, storage), list(listed)))
         # Later entries overwrite earlier ones: the lowest name wins, and a pinned part before it.
         preferred = set(pinned)
