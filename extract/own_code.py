@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import inspect
 import site
 import sys
 import sysconfig
@@ -43,7 +44,8 @@ def load_own_code(where: str) -> OwnCode:
     imports.pop(module.__name__, None)
     _loaded[where] = imports | {module.__name__: (path, source)}
     digests = {name: digest_bytes(code) for name, (_, code) in sorted(imports.items())}
-    return OwnCode(module, digest_bytes(source), digests)
+    text = source if is_file else inspect.getsource(module).encode()
+    return OwnCode(module, digest_bytes(text), digests)
 
 
 def _forget_if_edited(modules: dict[str, tuple[Path, bytes]]) -> None:

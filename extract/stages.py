@@ -16,7 +16,7 @@ from reelcache.features.common.digests import remembered_digest
 from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.hashing import digest_json
-from reelcache.features.corrections import fault
+from reelcache.features.weights.faults import fault
 from reelcache.features.weights.library import RANDOM, DownloadNeeded, Library, Weights
 
 __all__ = ["Job", "MediaItem", "Outcome", "Stage", "resolve_stages", "stages_without_weights"]

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 
 from reelcache.extract.extractors.text.encoder import misfit
-from reelcache.extract.stages import resolve_stages
+from reelcache.extract.stages import Stage, resolve_stages
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
 from reelcache.features.store import StageRecord
-from reelcache.features.weights.library import Library
+from reelcache.features.weights.library import Library, Weights
 from reelcache.features.weights.text_models import locate_text_model
 from reelcache.pipelines.extraction.plan import recorded_revisions
 
@@ -24,6 +24,12 @@ def has_text_tower(record: StageRecord) -> bool:
     return bool(re.match("(?!timm/).*(clip|siglip|clap)", str(record.recipe.get("model")).lower()))
 
 
+def locate_text_tower(stage: Stage) -> Weights:
+    """Downloads the tokenizer, which the stage itself has no use for."""
+    library = Library(stage.name, stage.weights.revisions, may_download=True, own_code=False)
+    return locate_text_model(library, stage.recipe["model"], stage.recipe["weights"], companions=())
+
+
 def embed_texts(record: StageRecord, texts: Sequence[str]) -> Array:
     """Unit vectors (N, D), whose cosines with the stage's "features" say how well they fit."""
     name, model = record.recipe.get("extractor", "stage"), record.recipe.get("model")
@@ -32,15 +38,15 @@ def embed_texts(record: StageRecord, texts: Sequence[str]) -> Array:
             f"These rows are not from a model that also reads text, as SigLIP, CLIP and CLAP do"
             f"{f', but from {model}' if model else ''}. Extract --recipe modern, or use --like."
         )
-    revisions = recorded_revisions([record])
-    stage = resolve_stages({name: record.recipe}, revisions, own_code=False)[name]
+    stage = resolve_stages({name: record.recipe}, recorded_revisions([record]), own_code=False)[
+        name
+    ]
     if record.fingerprint not in (stage.fingerprint, stage.info.get("corrects")):
         raise UsageError(
             f"The files of {model} are not those that the rows were extracted with. Restore them, "
             "or extract again with --replace."
         )
-    library = Library(name, revisions, may_download=True, own_code=False)
-    weights = locate_text_model(library, model, record.recipe.get("weights"), companions=())
+    weights = locate_text_tower(stage)
 
     import torch
 

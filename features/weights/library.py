@@ -132,7 +132,7 @@ class Library:
     def _fetch(self, url: str) -> Path:
         """Into torch's own cache, so that a file which torchvision fetched is not fetched again."""
         caches = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
-        home = Path(os.environ.get("TORCH_HOME", caches / "torch")).expanduser().absolute()
+        home = user_path(os.environ.get("TORCH_HOME", caches / "torch")).absolute()
         path = home / "hub" / "checkpoints" / url.rpartition("/")[2]
         if not path.is_file():
             self._start_download(path.name)

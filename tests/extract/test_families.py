@@ -1,6 +1,6 @@
 """Every family of timm and transformers is run as its library runs it, or is refused.
 
-For each, the sweep also repeats what version 0.1 did, to see that `corrections.fault` is right.
+For each, the sweep also repeats what version 0.1 did, to see that `faults.fault` is right.
 """
 
 import contextlib
