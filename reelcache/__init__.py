@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from reelcache.pipelines.extraction.command import fetch_weights as fetch_weights
     from reelcache.pipelines.pages import report as report
     from reelcache.pipelines.pages import show as show
+    from reelcache.pipelines.predicting import predict as predict
     from reelcache.pipelines.scoring import score as score
     from reelcache.pipelines.search import search as search
     from reelcache.pipelines.sweep.command import sweep as sweep
@@ -58,6 +59,7 @@ _MODULES = {
     "gc": "features.store.removal",
     "import_features": "pipelines.exchange",
     "ls": "features.store.listing",
+    "predict": "pipelines.predicting",
     "report": "pipelines.pages",
     "score": "pipelines.scoring",
     "search": "pipelines.search",

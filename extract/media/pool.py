@@ -10,16 +10,18 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from reelcache.extract.media import channel
 from reelcache.extract.media.requests import Decoded, Piece, Request, Span
 from reelcache.features.common.errors import MediaError
 from reelcache.features.common.rows import Failure
 
+_SMALLEST_PICTURE_BYTES = 26  # a GIF of one pixel
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -61,6 +63,10 @@ class DecoderPool:
         """Calls `deliver` on a thread of the pool. While that call blocks, so does the decoder."""
         return self._threads.submit(self._decode, Path(path).absolute(), tuple(requests), deliver)
 
+    def picture_revisions(self, paths: Iterable[Path]) -> Iterator[int | Failure]:
+        """`revision.picture_revision` of each file, in order."""
+        return self._threads.map(self._picture_revision, paths)
+
     def close(self) -> None:
         """Stop at once, abandoning unfinished files."""
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -91,26 +97,42 @@ class DecoderPool:
         unanswered: dict[Span | None, list[Request]] = {}
         for request in requests:
             unanswered.setdefault(request.span, []).append(request)
+
+        def receive(piece: Piece) -> None:
+            deliver(piece)
+            if piece.last:
+                del unanswered[piece.span]
+
+        reason = self._ask((path, requests), receive)
+        for span, asked in unanswered.items():
+            deliver(Piece(span, dict.fromkeys(asked, Failure(reason)), True))
+
+    def _picture_revision(self, path: Path) -> int | Failure:
+        with suppress(OSError):
+            if path.is_dir() or path.stat().st_size < _SMALLEST_PICTURE_BYTES:
+                return 0
+        answers: list[int] = []
+        reason = self._ask((path.absolute(), None), answers.append)
+        return answers[0] if answers else Failure(reason)
+
+    def _ask(self, question: tuple[Path, Any], receive: Callable[[Any], None]) -> str:
+        """Hands on each answer. Returns why they stopped short, or nothing."""
         worker = self._worker()
         try:
-            channel.send(worker.connection, (path, requests))
+            channel.send(worker.connection, question)
             while not isinstance(sent := channel.receive(worker.connection, self._allocate), str):
                 if sent is not None:  # more than a sign of progress
-                    deliver(sent)
-                    if sent.last:
-                        del unanswered[sent.span]
+                    receive(sent)
                 del sent
-            reason = sent
+            return sent
         except BlockingIOError:
             worker.stop()
-            reason = f"the decoder hung: no progress in {self._patience:g} s"
+            return f"the decoder hung: no progress in {self._patience:g} s"
         except (EOFError, ConnectionError):
-            reason = f"the decoder crashed ({worker.stop()})"
+            return f"the decoder crashed ({worker.stop()})"
         except BaseException:
             worker.stop()  # it is in the middle of this file
             raise
-        for span, asked in unanswered.items():
-            deliver(Piece(span, dict.fromkeys(asked, Failure(reason)), True))
 
     def _worker(self) -> "_Worker":
         """This thread's process. No file is to blame if it cannot start."""

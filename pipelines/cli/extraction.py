@@ -42,10 +42,14 @@ def demo(
     if json:
         return print_json(result)
     rows = [
-        (run["task"], run["model"], f"{run['accuracy']:.1f}", f"{run['chance']:.0f}", run["count"])
+        (
+            *(run["task"], run["model"]),
+            *(f"{run[figure]:.1f}" for figure in ("accuracy", "probe", "chance")),
+            run["count"],
+        )
         for run in result["runs"]
     ]
-    print_table(["task", "model", "accuracy %", "chance %", "questions"], rows)
+    print_table(["task", "model", "accuracy %", "probe %", "chance %", "questions"], rows)
     say(f"\nExtracted {result['computed']:,} rows; {result['cached']:,} were cached.")
     say(result["note"])
     say(f"Open {result['page']} to see the features, and each run's report.html.")

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from PIL import Image, ImageCms
 
 from reelcache.extract.media.decoding import decode
 from reelcache.extract.media.pool import DecoderPool
@@ -172,3 +173,26 @@ def test_decoders_of_a_plain_script_load_no_torch_and_die_with_it(awkward, tmp_p
         while worker.status() != psutil.STATUS_ZOMBIE:
             assert time.monotonic() < deadline
             time.sleep(0.05)
+
+
+def test_revisions_are_read_in_the_pool_where_a_crash_costs_one_file(awkward, tmp_path):
+    Image.new("RGBA", (8, 8)).save(tmp_path / "clear.png")
+    paths = [awkward("plain.mp4"), tmp_path / "clear.png", awkward("empty.mp4"), tmp_path]
+    with DecoderPool(1, patience=3) as pool:
+        assert list(pool.picture_revisions(paths)) == [0, 1, 0, 0]
+        [worker] = decoders()
+        worker.suspend()
+        hung, after = pool.picture_revisions(paths[:2])
+        assert "hung" in hung.reason and after == 1
+
+
+def test_frames_with_a_colour_profile_do_not_crash_the_process(awkward, tmp_path):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    Image.new("RGB", (64, 48), "red").save(tmp_path / "0.png", icc_profile=profile)
+    subprocess.run(["ffmpeg", "-i", "0.png", "-c", "copy", "a.mov"], cwd=tmp_path, check=True)
+    program = """import gc, sys, reelcache
+for _ in range(5):
+    with reelcache.Video(sys.argv[1]) as video:
+        assert video.frames([0])[0, 0, 0].tolist() == [255, 0, 0]
+    gc.collect()"""
+    subprocess.run([sys.executable, "-c", program, tmp_path / "a.mov"], check=True)

@@ -1,5 +1,6 @@
 """How a file says that its stored pixels are to be shown."""
 
+import ctypes
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Self
@@ -25,6 +26,10 @@ class Geometry:
         """`size` is what is left of the frame after cropping."""
         height, width = size[0], max(round(size[1] * (pixel_aspect or 1)), 1)
         check_pixels(height, width)
+        # PyAV frees a side datum's dictionary, such as an ICC profile's, and so does its frame.
+        for side_datum in frame.side_data.values():
+            if dictionary := getattr(side_datum, "metadata", None):
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(dictionary))
         matrix = frame.side_data.get("DISPLAYMATRIX")
         if matrix is None:
             return cls((height, width))
