@@ -7,16 +7,20 @@ a failure, and a run of each method.
 import hashlib
 import json
 import shutil
+import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import reelcache
+from reelcache.features.common.hashing import canonical_json, digest_bytes
 from reelcache.features.common.rows import Absent, Failure
+from reelcache.features.store import DatasetWriter, Store
 from reelcache.train.runs.folder import Run
 from reelcache.train.runs.inference import predict
 from tests.conftest import ROOT
-from tests.features.stores import fill, served
+from tests.features.stores import files_of, fill, served
 
 
 @pytest.fixture
@@ -42,6 +46,48 @@ def test_a_format_1_store_opens_whole_and_can_be_extended(released):
     fill(store.location, ["0.mp4"], name="My clips")
     assert served(store.location, ["0.mp4"], name="My clips")
     assert reelcache.verify(store.location)["ok"]
+
+
+def with_another_file(store):
+    """The dataset "choices" as 0.1 left it after more.csv, which repeats the questions' rows."""
+    [path] = (store / "datasets" / "choices").iterdir()
+    line, _, body = path.read_bytes().partition(b"\n")
+    header, blocks = json.loads(line), []
+    for name, entry in header["tables"].items():
+        table = json.loads(zlib.decompress(body[entry["start"] :][: entry["size"]]))
+        if name in ("questions", "origins") or name.startswith("keys/text"):
+            table |= {f"more-{i}": "more.csv" if name == "origins" else v for i, v in table.items()}
+        start, block = sum(map(len, blocks)), zlib.compress(json.dumps(table).encode())
+        entry.update(start=start, size=len(block), digest=digest_bytes(block), count=len(table))
+        blocks.append(block)
+    line = canonical_json(header | {"ancestors": [path.name]})
+    path.with_name(digest_bytes(line)).write_bytes(b"".join([line, b"\n", *blocks]))
+
+
+def test_editing_one_file_of_a_format_1_dataset_keeps_the_others_and_every_row(released):
+    store = released / "store"
+    with_another_file(store)
+    older, before = shutil.copytree(store, released / "older"), files_of(store)
+    annotations = reelcache.open(store).dataset("choices").annotations
+    deleted, *own = [q for q in annotations.questions.values() if q.origin == "choices.csv"]
+    edited = replace(annotations, questions={question.id: question for question in own})
+    with DatasetWriter(Store.open(store), "choices", edited, source=released / "choices.csv"):
+        pass
+    assert before.items() <= files_of(store).items()
+    reelcache.copy(older, store, stages=["text"])
+    reelcache.copy(store, older, stages=["motion"])
+    for location in (store, older):
+        data = reelcache.open(location).dataset("choices")
+        assert data.annotations.questions.keys() == annotations.questions.keys() - {deleted.id}
+        assert set(data["text"].ids) == {text.id for text in data.annotations.texts()}
+        assert set(data["appearance"].ids) == set(annotations.media)
+
+
+def test_the_released_reader_finds_heads_that_it_refuses(tmp_path):
+    """It reads the files named by a digest alone, and stops at heads of two kinds."""
+    fill(tmp_path, "a")
+    files = [path for path in (tmp_path / "datasets" / "clips").iterdir() if not path.suffix]
+    assert len({json.loads(path.read_bytes())["kind"] for path in files} - {"media"}) == 2
 
 
 @pytest.mark.parametrize("name", ["mcr", "cfpacr"])

@@ -48,27 +48,27 @@ def carry_outcomes(
     earlier: Sequence[SourceRecord],
     version: Version,
     first_wins: bool = False,
+    yielding: Sequence[SourceRecord] = (),
 ) -> list[str]:
-    """The same for what the stages made of the items that have not changed."""
+    """The same for what the stages made of the unchanged items. `yielding` only fill gaps."""
     disputed = []
-    stale = [(old, outdated_ids(old, source)) for old in earlier]
+    stale = [(old, outdated_ids(old, source)) for old in (*yielding, *earlier)]
     for stage, record in version.stages.items():
         stored, failures = record.tables(stage)
-        for name in (stored, failures):
-            tables = [_without(old.table(name), ids[record.per]) for old, ids in stale]
+        for name in (failures, stored):
+            tables = [(old, _without(old.table(name), ids[record.per])) for old, ids in stale]
             source.tables[name] = {}
-            for table in tables:
+            for _, table in tables:
                 source.tables[name] |= table
-            if name == stored and not record.sources:
-                keys = source.tables[name]
-                changed = {id for table in tables for id in table if table[id] != keys[id]}
-                changed.update(*(old.table(past_table(name)).keys() & keys for old in earlier))
-                holders = list(zip(earlier, tables, strict=True))
-                histories = {
-                    id: [old.values(name, id) for old, table in holders if id in table]
-                    for id in sorted(changed)
-                }
-                disputed += _settle_entries(source, name, histories, first_wins)
+        if not record.sources:  # an imported row's key can change, as a file's digest can
+            keys, rivals = source.table(stored), tables[len(yielding) :]
+            changed = {id for _, table in rivals for id in table if table[id] != keys[id]}
+            changed.update(*(old.table(past_table(stored)).keys() & t for old, t in rivals))
+            histories = {
+                id: [old.values(stored, id) for old, table in rivals if id in table]
+                for id in sorted(changed)
+            }
+            disputed += _settle_entries(source, stored, histories, first_wins)
     return disputed
 
 

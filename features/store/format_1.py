@@ -6,6 +6,7 @@ Such a file is a JSON header line, whose digest is its name, and then its compre
 import json
 import zlib
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -115,6 +116,27 @@ def read_version(
         fingerprints = [s.stages[stage].fingerprint for s in line if stage in s.stages]
         version.histories[stage] = [f for f, _ in groupby([*fingerprints, record.fingerprint])]
     return version, conflicts
+
+
+def other_files(old: SourceRecord, new: SourceRecord) -> SourceRecord | None:
+    """Format 1 kept all its sources as one. This is that one, without what `new` was."""
+    origins, questions, media = old.table(ORIGINS), old.table(QUESTIONS), old.table(MEDIA)
+    read_now = {"", *new.table(ORIGINS).values()}
+    if not questions:
+        return None
+    if read_now.isdisjoint(origins.values()):  # the file has been renamed
+        read_now.update(origins.values())
+    rest = {id: entry for id, entry in questions.items() if origins.get(id, "") not in read_now}
+    unasked = media.keys() - {id for entry in questions.values() for id in entry["media"]}
+    ids = [id for entry in rest.values() for id in entry["media"]]
+    ids += [id for id in media if id in unasked and id not in new.table(MEDIA)]
+    tables = {
+        QUESTIONS: rest,
+        ORIGINS: {id: origins[id] for id in rest},
+        MEDIA: {id: media.get(id, {}) for id in ids},
+    }
+    kind = old.kind if rest else "media"
+    return replace(old, kind=kind, tables=tables, read=None) if ids else None
 
 
 def _resolve(

@@ -9,7 +9,7 @@ from typing import Any
 
 from reelcache.features.store.records import SourceRecord
 
-REPLACED = "replaced"  # in a source's history: what stands before this was another source
+_REPLACED = "replaced"  # in a source's history: what stands before this was another source
 
 
 def is_within(older: Sequence[Any], newer: Sequence[Any]) -> bool:
@@ -36,7 +36,13 @@ def settle(histories: Sequence[list[Any]], first_wins: bool = False) -> tuple[li
 
 def succeed(replaced: Sequence[SourceRecord], history: list[str]) -> list[str]:
     """The history of a source that takes the place of other sources."""
-    return [*joined([s.history for s in replaced]), REPLACED, *history] if replaced else history
+    return [*joined([s.history for s in replaced]), _REPLACED, *history] if replaced else history
+
+
+def was_replaced(old: SourceRecord, new: SourceRecord) -> bool:
+    """Whether `old` is another source that `new` replaced, rather than an earlier edit of it."""
+    cut = max((n for n, edit in enumerate(new.history) if edit == _REPLACED), default=0)
+    return is_within(old.history, new.history[:cut])
 
 
 def _unsurpassed(histories: Sequence[list[Any]]) -> list[list[Any]]:

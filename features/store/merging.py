@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from reelcache.features.store.carrying import carry_digests, carry_outcomes
-from reelcache.features.store.lineage import REPLACED, is_within, joined, settle, succeed
+from reelcache.features.store.lineage import is_within, joined, settle, succeed, was_replaced
 from reelcache.features.store.records import MEDIA, ORIGINS, PATHS, QUESTIONS, SourceRecord, Version
 
 
@@ -38,10 +38,11 @@ def merge(versions: Sequence[Version], first_wins: bool = False) -> tuple[Versio
             continue
         source = _newest(alike)
         source.history = succeed(others, joined([s.history for s in alike]))
-        # Format 1 kept no history of files, so it counts only while it is the newest.
+        # Format 1 kept no history of its files, so an older record of it disputes nothing.
         known = [*alike, *(s for s in older if not s.is_format_1)]
         disputed = carry_digests(source, known, first_wins)
-        disputed += carry_outcomes(source, known, merged, first_wins)
+        yielding = [s for s in older if s.is_format_1]
+        disputed += carry_outcomes(source, known, merged, first_wins, yielding)
         merged.sources.append(source)
         conflicts += [f"item {id}" for id in disputed]
     merged.sources.sort(key=lambda source: bool(source.key))
@@ -68,7 +69,7 @@ def _lineages(
             if len(other.history) > len(source.history) and is_within(source.history, other.history)
         ]
         if newer:
-            surpassed.append((source, max(newer, key=lambda other: len(other.history))))
+            surpassed.append((source, newer))
             continue
         marks = [("key", source.key), *[("path", source.path)] * bool(source.path)]
         place = next((places[mark] for mark in marks if mark in places), len(lineages))
@@ -76,10 +77,11 @@ def _lineages(
         if place == len(lineages):
             lineages.append(([], []))
         lineages[place][0].append(source)
-    for source, newest in surpassed:
-        cut = max((n for n, edit in enumerate(newest.history) if edit == REPLACED), default=0)
-        if not is_within(source.history, newest.history[:cut]):
-            lineages[places["key", newest.key]][1].append(source)
+    place_of = {id(s): place for place, (newest, _) in enumerate(lineages) for s in newest}
+    for source, newer in surpassed:
+        heirs = (s for s in newer if id(s) in place_of and not was_replaced(source, s))
+        for place in {place_of[id(heir)] for heir in heirs}:
+            lineages[place][1].append(source)
     return lineages
 
 

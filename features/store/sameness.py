@@ -10,7 +10,6 @@ from reelcache.features.store.records import (
     DIGESTS,
     MEDIA,
     ORIGINS,
-    PATHS,
     QUESTIONS,
     ROLES,
     Entries,
@@ -86,16 +85,3 @@ def _rows_kept(old: SourceRecord, new: SourceRecord, recut: set[str]) -> int:
         )
 
     return max((rows(old, by_bytes) & rows(new, by_bytes)).total() for by_bytes in (True, False))
-
-
-def other_files(old: SourceRecord, new: SourceRecord) -> SourceRecord | None:
-    """Format 1 kept all its sources as one. This is that one, with the rows of the other files."""
-    origins, read_now = old.table(ORIGINS), {"", *new.table(ORIGINS).values()}
-    if read_now.isdisjoint(origins.values()):
-        return None
-    rest = {id: q for id, q in old.table(QUESTIONS).items() if origins.get(id, "") not in read_now}
-    media = {id: old.table(MEDIA).get(id, {}) for q in rest.values() for id in q["media"]}
-    origins = {id: origins[id] for id in rest}
-    paths = {id: path for id, path in old.table(PATHS).items() if id in media}
-    tables = {QUESTIONS: rest, MEDIA: media, ORIGINS: origins, PATHS: paths}
-    return replace(old, tables=tables, read=None) if rest else None

@@ -9,7 +9,7 @@ from reelcache.extract.engine.settings import settings_by_stage, split_settings
 from reelcache.extract.media.pool import usable_cores
 from reelcache.extract.stages import Stage, resolve_stages
 from reelcache.features.annotations import Source
-from reelcache.features.common.errors import Error
+from reelcache.features.common.errors import Error, some
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.progress import notify
 from reelcache.features.datasets import read_source, task_of
@@ -18,7 +18,7 @@ from reelcache.features.store import Store
 from reelcache.features.store.catalog import Catalog
 from reelcache.features.store.commits import Draft
 from reelcache.features.store.layout import check_name
-from reelcache.features.store.records import SourceRecord
+from reelcache.features.store.records import DIGESTS, SourceRecord
 from reelcache.pipelines.cluster.devices import parse_gpus
 from reelcache.pipelines.cluster.opening import open_cluster
 from reelcache.pipelines.extraction.execution import Tally, execute
@@ -128,6 +128,13 @@ class _Extraction:
         places = (str(path.resolve()), str(found.videos.absolute()))
         draft.set_source(SourceRecord.of(found.annotations, *places), self._hashed.digests)
         self.plan = self._plan()
+        known = draft.source.table(DIGESTS)
+        if absent := [
+            id for id in found.annotations.media if id in known and id not in found.files
+        ]:
+            notify(
+                f"Not found, and kept as they were extracted ({len(absent):,}): {some(absent, 3)}."
+            )
 
     def run(
         self,

@@ -264,7 +264,7 @@ def test_daily_extensions_take_little_room_and_few_reads(desk):
     history = History(reelcache.open(desk.store).storage, "d")
     tables = Tables(history.storage, history.folder)
     assert len(list(tables.chain(history.snapshots[history.heads[0]].tables["questions"]))) <= 5
-    assert sizes[16] < 12 * sizes[2]
+    assert sizes[16] < 16 * sizes[2]  # whole copies would take 45 times as much
     assert desk.words == sorted(numbered("why", 16 * 80))
 
 
