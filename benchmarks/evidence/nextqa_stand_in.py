@@ -47,7 +47,7 @@ class StandIn:
     def dataset(self, name: str) -> str:
         """`choices`, `open`, or `more-choices`, which adds NExT-OE's training questions."""
         store = Store.open(self.store) if self.store.exists() else Store.create(self.store)
-        if name not in store.datasets():
+        if name not in store.datasets:
             annotations = self.choices if name != "open" else self._open()
             self._write(store, name, self._more() if name == "more-choices" else annotations)
         return name

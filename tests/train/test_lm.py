@@ -82,6 +82,16 @@ def test_a_shared_context_is_read_at_the_model_s_own_positions(tmp_path, kind):
     assert_close(*found, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("share", [True, False])
+def test_a_candidate_apart_is_the_model_s_own_reading_of_it(bert, share):
+    model = create_model("lm", {"lm": bert, "evidence": "none", "share_context": share}, "choices")
+    [batch] = Batches(QUESTIONS, model.inputs({}), {}, {}, torch.device("cpu")).in_order(2)
+    reader = model.build({}, {}).backbone.reader.eval()
+    ids = torch.tensor([[VOCABULARY[word] for word in ("[CLS]", "a", "ball", "[SEP]")]])
+    expected = reader.model(ids).last_hidden_state.mean(1)[0]
+    assert_close(reader.apart(reader.words(batch, 2))[0, 0], expected, atol=1e-5, rtol=0)
+
+
 def test_long_texts_are_cut_to_fit(tmp_path):
     folder = write_text_model(tmp_path, max_position_embeddings=32)
     long = Question("q", "", "why " * 99, ("v",), ("dog " * 99, "cat " * 99))
@@ -108,7 +118,7 @@ def test_it_learns_from_features_in_bfloat16(store, bert, tmp_path, model, devic
     answer = predict(run, question, rows)
     assert np.argmax(answer["scores"]) == 1
     if model == "mcr+lm":
-        assert len(run.history[0]["losses"]) == 7
+        assert len(run.history[0]["losses"]) == 8
         assert len(answer["explanation"]["keywords"]) == 2
 
 

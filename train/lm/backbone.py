@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from reelcache.features.annotations import Kind, Question
 from reelcache.features.common.rows import Array
 from reelcache.train.interface import Batch, Input, Rows, Stages
 from reelcache.train.lm import inputs, pretrained
-from reelcache.train.lm.reader import Evidence, Match, Reader
+from reelcache.train.lm.match import Match
+from reelcache.train.lm.reader import Evidence, Reader, Reading
 from reelcache.train.lm.settings import DEFAULTS, LanguageSettings
 from reelcache.train.videoqa.backbone import ClipFeatures, Encoding, RawTextBackbone, Sizes, Words
 from reelcache.train.videoqa.layers.basic import normalise
@@ -21,7 +23,7 @@ _CLIP_STAGES = ("appearance", "motion")  # what the methods alter
 
 
 class LMSettings(VideoQASettings, LanguageSettings):
-    pass
+    contrast: NonNegativeFloat = 0.5  # see `Match.contrast`; with 0 no candidate is read apart
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Unread(Encoding):
     """The model reads text and video together, so a text stays its word vectors until then."""
 
     words: Words
+    apart: Tensor | None  # (B, K, W), of candidates
 
 
 class LM(RawTextBackbone[Evidence, Unread]):
@@ -61,7 +64,7 @@ class LM(RawTextBackbone[Evidence, Unread]):
         super().__init__(sizes, settings)
         evidence = {n: shape for n, shape in sizes.shapes.items() if "/" in n or n in _CLIP_STAGES}
         self.reader, self._evidence = Reader(settings, evidence), evidence
-        self.match = Match(self.reader)
+        self.match, self._contrast = Match(self.reader), settings.contrast
         self.word_width = self.reader.word_width
 
     def words(self, batch: Batch) -> Words:
@@ -84,13 +87,29 @@ class LM(RawTextBackbone[Evidence, Unread]):
     def encode_text(self, words: Words) -> Unread:
         vectors_BKLW = normalise(words.vectors) * words.mask[..., None]
         means_BKW = vectors_BKLW.sum(2) / words.lengths[..., None]
-        return Unread(vectors_BKLW, means_BKW, words.lengths, words)
+        is_needed = self._contrast and words.lengths.shape[1] > 1
+        apart_BKW = self.reader.apart(words) if is_needed else None
+        return Unread(vectors_BKLW, means_BKW, words.lengths, words, apart_BKW)
 
     def fuse(self, video: Evidence, text: Unread) -> Tensor:
         views_BKVW: Tensor = self.reader(video, text.words).views
         return normalise(views_BKVW).flatten(2).expand(*text.lengths.shape, -1)
 
     def score(self, video: Evidence, candidates: Unread, question: Unread, valid: Tensor) -> Tensor:
-        reading = self.reader(video, candidates.words)
-        scores_BK: Tensor = self.match(reading.candidates, reading.views)
+        return self._scores(self.reader(video, candidates.words), candidates)
+
+    def score_with_losses(
+        self, video: Evidence, candidates: Unread, question: Unread, batch: Batch
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        reading, losses = self.reader(video, candidates.words), {}
+        if candidates.apart is not None:
+            loss = self.match.contrast(
+                candidates.apart, reading.views, batch["valid"], batch["answer"]
+            )
+            losses["contrast"] = self._contrast * loss
+        return self._scores(reading, candidates), losses
+
+    def _scores(self, reading: Reading, candidates: Unread) -> Tensor:
+        apart_BKW = reading.candidates if candidates.apart is None else candidates.apart
+        scores_BK: Tensor = self.match(reading.candidates, apart_BKW, reading.views)
         return scores_BK

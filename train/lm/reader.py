@@ -18,7 +18,7 @@ from reelcache.train.lm.inputs import tokens_for
 from reelcache.train.lm.settings import LanguageSettings
 from reelcache.train.pacs.scorers import Standardise
 from reelcache.train.videoqa.backbone import Words
-from reelcache.train.videoqa.layers.basic import in_float32, normalise
+from reelcache.train.videoqa.layers.basic import in_float32
 
 # The models that take any attention mask and any positions, and whether they are causal.
 SHARING = {
@@ -27,8 +27,6 @@ SHARING = {
 }
 _PROMPT = Text("", "What is this?")  # where the task has no question
 _PADDING, _FEATURE, _CAPTION, _QUESTION, _FIRST_CANDIDATE = range(5)  # a token's part
-_SHARPNESS = 10  # of a cosine, as a logit
-_GAIN = 4  # so that the head, which starts at zero, learns faster than the pretrained weights
 
 
 class Evidence(NamedTuple):
@@ -106,46 +104,46 @@ class Reader(nn.Module):
         return Evidence(torch.cat(tokens, 1), torch.cat(parts, 1), means_BSW)
 
     def forward(self, evidence: Evidence, words: Words) -> Reading:
-        shape = words.lengths.shape
-        shared_B = words.lengths[:, 0] if words.shared is None else words.shared
-        vectors, lengths = words.vectors, words.lengths
-        if not self._shares:
-            evidence = Evidence(*(part.repeat_interleave(shape[1], 0) for part in evidence))
-            shared_B = shared_B.repeat_interleave(shape[1])
-            vectors, lengths = vectors.flatten(0, 1)[:, None], lengths.reshape(-1, 1)
-        tokens_BTW, parts_BT = self._sequence(evidence, vectors, lengths, shared_B)
-        pooled_P = torch.arange(_CAPTION, _FIRST_CANDIDATE + lengths.shape[1]).to(parts_BT.device)
-        means_BPW = _means(
-            self._states(tokens_BTW, parts_BT), parts_BT[:, None] == pooled_P[:, None]
-        )
-        views_BVW = torch.cat([means_BPW[:, :2].flip(1), evidence.means], 1)
-        return Reading(
-            views_BVW.view(shape[0], -1, self.views, self.width),
-            means_BPW[:, 2:].reshape(*shape, -1),
-        )
+        asked_BL, own_BKL = _divide(words)
+        return self._read(evidence, words.vectors, asked_BL, own_BKL, self._candidate_type)
 
-    def _sequence(
-        self, evidence: Evidence, vectors_BKLW: Tensor, lengths_BK: Tensor, shared_B: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The tokens in reading order, with all padding at the end, and each one's part."""
-        time_L = torch.arange(vectors_BKLW.shape[2], device=lengths_BK.device)
-        asked_BL = time_L < shared_B[:, None]
-        own_BKL = ~asked_BL[:, None] & (time_L < lengths_BK[..., None])
-        numbers_K1 = torch.arange(own_BKL.shape[1], device=lengths_BK.device)[:, None]
+    def apart(self, words: Words) -> Tensor:
+        """(B, K, W): each candidate's mean state, when it is read as a sentence of its own."""
+        asked_BL, own_BKL = _divide(words)
+        own_BKL[..., : self._before] = True
+        nothing = self.evidence({}, len(asked_BL))
+        return self._read(nothing, words.vectors, torch.zeros_like(asked_BL), own_BKL, 0).candidates
+
+    def _read(
+        self, evidence: Evidence, vectors_BKLW: Tensor, asked_BL: Tensor, own_BKL: Tensor, type: int
+    ) -> Reading:
+        """One sequence a row, with its padding at the end. `type` is the candidates' type id."""
+        rows, count, _ = own_BKL.shape
+        if not self._shares:
+            evidence = Evidence(*(part.repeat_interleave(count, 0) for part in evidence))
+            asked_BL = asked_BL.repeat_interleave(count, 0)
+            vectors_BKLW, own_BKL = (t.flatten(0, 1)[:, None] for t in (vectors_BKLW, own_BKL))
+        numbers_P1 = torch.arange(_FIRST_CANDIDATE + own_BKL.shape[1], device=own_BKL.device)[
+            :, None
+        ]
 
         def in_order(question: Tensor, seen: Tensor, candidates: Tensor) -> Tensor:
             opening, rest = question[:, : self._before], question[:, self._before :]
             return torch.cat([opening, seen, rest, candidates.flatten(1, 2)], 1)
 
         tokens_BTW = in_order(vectors_BKLW[:, 0], evidence.tokens, vectors_BKLW)
-        parts_BT = in_order(
-            asked_BL * _QUESTION, evidence.parts, own_BKL * (_FIRST_CANDIDATE + numbers_K1)
-        )
-        longest = int((parts_BT != _PADDING).sum(1).max())
+        own_parts_BKL = own_BKL * numbers_P1[_FIRST_CANDIDATE:]
+        parts_BT = in_order(asked_BL * _QUESTION, evidence.parts, own_parts_BKL)
+        longest = max(1, int((parts_BT != _PADDING).sum(1).max()))
         order_BT = (parts_BT == _PADDING).byte().argsort(dim=1, stable=True)[:, :longest]
-        return tokens_BTW.take_along_dim(order_BT[..., None], 1), parts_BT.gather(1, order_BT)
+        parts_BT = parts_BT.gather(1, order_BT)
+        states_BTW = self._states(tokens_BTW.take_along_dim(order_BT[..., None], 1), parts_BT, type)
+        means_BPW = _means(states_BTW, parts_BT[:, None] == numbers_P1)
+        views_BVW = torch.cat([means_BPW[:, [_QUESTION, _CAPTION]], evidence.means], 1)
+        candidates_BKW = means_BPW[:, _FIRST_CANDIDATE:].reshape(rows, count, -1)
+        return Reading(views_BVW.view(rows, -1, self.views, self.width), candidates_BKW)
 
-    def _states(self, tokens_BTW: Tensor, parts_BT: Tensor) -> Tensor:
+    def _states(self, tokens_BTW: Tensor, parts_BT: Tensor, type: int) -> Tensor:
         real_BT, own_BT = parts_BT != _PADDING, parts_BT >= _FIRST_CANDIDATE
         options = {"attention_mask": real_BT.long()}
         if self._shares:
@@ -155,29 +153,17 @@ class Reader(nn.Module):
             hidden_BTT = ~(earlier_BTT if self._causal else sees_BTT)
             mask_B1TT = (hidden_BTT * torch.finfo(torch.bfloat16).min)[:, None]
             options = {"attention_mask": mask_B1TT, "position_ids": positions_BT}
-        if self._candidate_type:
-            options["token_type_ids"] = own_BT * self._candidate_type
+        if type:
+            options["token_type_ids"] = own_BT * type
         states_BTW: Tensor = self.model(inputs_embeds=tokens_BTW, **options).last_hidden_state
         return states_BTW
 
 
-class Match(nn.Module):
-    """Scores a text by its state, and by how like each view it is.
-
-    The cosines put what a sentence encoder already knows to use from the first step.
-    """
-
-    def __init__(self, reader: Reader) -> None:
-        super().__init__()
-        self.head = nn.Parameter(torch.zeros(reader.width))
-        self.weights = nn.Parameter(torch.tensor([1.0, 1.0] + [0.5] * len(reader.features)))
-
-    def forward(self, texts_BKW: Tensor, views_BKVW: Tensor) -> Tensor:
-        with in_float32(texts_BKW):
-            cosines_BKV = functional.cosine_similarity(texts_BKW[:, :, None], views_BKVW, -1, 1e-4)
-            return (
-                _GAIN * normalise(texts_BKW) @ self.head + _SHARPNESS * cosines_BKV @ self.weights
-            )
+def _divide(words: Words) -> tuple[Tensor, Tensor]:
+    """Which tokens are the question's (B, L), and which each candidate's own (B, K, L)."""
+    real_BKL = words.mask
+    asked_BL = real_BKL[:, 0] if words.shared is None else _real(real_BKL[:, 0], words.shared)
+    return asked_BL, real_BKL & ~asked_BL[:, None]
 
 
 def _projection(width_in: int, width: int) -> nn.Linear:

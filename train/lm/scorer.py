@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from reelcache.features.common.errors import UsageError
 from reelcache.train.interface import Batch, Input, Shapes
 from reelcache.train.lm import inputs, pretrained
-from reelcache.train.lm.reader import Match, Reader
+from reelcache.train.lm.match import Match
+from reelcache.train.lm.reader import Reader
 from reelcache.train.lm.settings import DEFAULTS, LanguageSettings
 from reelcache.train.pacs.scorers import Scorer, Setup
 from reelcache.train.videoqa.layers.basic import normalise
@@ -58,5 +59,6 @@ class PairLM(Scorer):
         if self.classes:
             scores_BK: Tensor = self.head(normalise(views_R1VW).flatten(1))
             return scores_BK
-        scores_B2: Tensor = self.head(views_R1VW[:, :, 0], views_R1VW).view(-1, 2)
+        asked_R1W = views_R1VW[:, :, 0]
+        scores_B2: Tensor = self.head(asked_R1W, asked_R1W, views_R1VW).view(-1, 2)
         return scores_B2 - scores_B2.mean(1, keepdim=True)  # an offset would saturate CF-PACR

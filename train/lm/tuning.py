@@ -20,7 +20,7 @@ from reelcache.train.loop.machine import feature_budget, find_device, on_device
 from reelcache.train.videoqa.models import VideoQA
 
 # The text stage encodes each candidate with its own copy of the question, so tuning does too.
-_FIXED = {"evidence": (), "share_context": False}
+_FIXED = {"evidence": (), "share_context": False, "contrast": 0}
 _DEFAULTS = {"epochs": 3, "dropout_scale": 1}
 RECORDED = ("epochs", "batch_size", "lr", "warmup", "weight_decay", "max_tokens", "lora", "seed")
 _SETTABLE = (*RECORDED, "dropout_scale", "device", "precision")

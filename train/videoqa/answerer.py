@@ -77,7 +77,20 @@ class Answerer(Network):
         return self.score_clips(self.clips(batch), self.texts(batch), batch["valid"])
 
     def losses(self, batch: Batch, phase: Any) -> dict[str, Tensor]:
-        return {"answer": self.answer_loss(self(batch), batch)}
+        video = self.backbone.encode_video(self.clips(batch))
+        return self.main_pass(video, self.texts(batch), batch)[1]
+
+    def main_pass(self, video: Any, texts: Texts, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """The scores that are trained to answer, and their losses."""
+        own: dict[str, Tensor] = {}
+        if self.classifier is not None:
+            scores_BK = self.score(video, texts, batch["valid"])
+        else:
+            question = texts.question if self.backbone.reads_question else texts.candidates
+            scores_BK, own = self.backbone.score_with_losses(
+                video, texts.candidates, question, batch
+            )
+        return scores_BK, {"answer": self.answer_loss(scores_BK, batch), **own}
 
     def outputs(self, batch: Batch) -> dict[str, Tensor]:
         """Beside the scores, marks for the questions that a result must count."""

@@ -127,6 +127,12 @@ class Backbone(nn.Module, ABC, Generic[EncodedVideo, EncodedText]):
         `question` is the question alone if `reads_question`, and otherwise `candidates` again.
         """
 
+    def score_with_losses(
+        self, video: EncodedVideo, candidates: EncodedText, question: EncodedText, batch: Batch
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """`score` in training's main pass, and any weighted losses of the backbone's own."""
+        return self.score(video, candidates, question, batch["valid"]), {}
+
 
 class RawTextBackbone(Backbone[EncodedVideo, EncodedText]):
     """Brings its own word vectors, and chooses its own inputs, in the place of the text stage."""

@@ -48,14 +48,13 @@ class IGV(Answerer):
             kept.appearance + filling.appearance, kept.motion + filling.motion, kept.others
         )
 
-        kept_BK = self.score_clips(kept, texts, valid_BK)
+        kept_BK, losses = self.main_pass(self.backbone.encode_video(kept), texts, batch)
         with untracked_statistics(self.backbone):
             dropped = _weigh(ClipFeatures(clips.appearance, clips.motion), 1 - chosen_BC)
             dropped_BK = self.score_clips(dropped, texts, valid_BK & has_gaps_B[:, None])
             refilled_BK = self.score_clips(refilled, texts, valid_BK)
         from_uniform_B = divergence(dropped_BK, valid_BK, torch.zeros_like(dropped_BK))
-        return {
-            "answer": self.answer_loss(kept_BK, batch),
+        return losses | {
             "dropped_clips": mean_where(from_uniform_B, has_gaps_B),
             "refilled_clips": divergence(refilled_BK, valid_BK, kept_BK).mean(),
         }

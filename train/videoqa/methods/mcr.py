@@ -91,8 +91,7 @@ class MCR(Answerer):
         """Eq. 13, with the modules that are active in this epoch."""
         texts, settings = self.texts(batch, with_question=True), self.settings
         video = self.backbone.encode_video(self.clips(batch))
-        scores_BK = self.score(video, texts, batch["valid"])
-        losses = {"answer": self.answer_loss(scores_BK, batch)}
+        scores_BK, losses = self.main_pass(video, texts, batch)
         with torch.set_grad_enabled(torch.is_grad_enabled() and phase != "textual"):
             sets = self._divide(batch, texts)
         with untracked_statistics(self.backbone):
