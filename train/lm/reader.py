@@ -4,11 +4,13 @@ A context is a question with its evidence. Where the model allows, all candidate
 of it, each at the same positions and unseen by the others.
 """
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from reelcache.features.annotations import Text
 from reelcache.features.common.errors import UsageError
@@ -86,7 +88,7 @@ class Reader(nn.Module):
     def evidence(self, batch: Batch, rows: int) -> Evidence:
         """Inputs that `batch` lacks give no tokens."""
         empty = self.prompt.new_zeros(rows, 0)
-        tokens, parts = [self.model.get_input_embeddings()(empty)], [empty]
+        tokens, parts = [torch.zeros(rows, 0, self.word_width, device=empty.device)], [empty]
         means_BSW = tokens[0].new_zeros(rows, len(self.features), self.width)
         for number, name in enumerate(self.features):
             if name in batch:
@@ -155,7 +157,9 @@ class Reader(nn.Module):
             options = {"attention_mask": mask_B1TT, "position_ids": positions_BT}
         if type:
             options["token_type_ids"] = own_BT * type
-        states_BTW: Tensor = self.model(inputs_embeds=tokens_BTW, **options).last_hidden_state
+        # A CPU's fused attention is several times slower in bfloat16 than the plain one.
+        with sdpa_kernel(SDPBackend.MATH) if torch.is_autocast_enabled("cpu") else nullcontext():
+            states_BTW: Tensor = self.model(inputs_embeds=tokens_BTW, **options).last_hidden_state
         return states_BTW
 
 
