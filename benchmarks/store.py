@@ -37,7 +37,7 @@ def _write(folder: Path, items: int, shape: tuple[int, ...]) -> None:
         h5py.File(folder / "features.h5", "w") as file,
     ):
         writer.add_stage("appearance", {})
-        published = file.create_dataset("features", (items, *shape), np.float32)
+        published = file.create_dataset("features", (items, *shape), np.float16)
         for number, id in enumerate(ids):
             published[number] = row = random.random(shape, np.float32).astype(np.float16)
             writer.add("appearance", id, {"features": row})
@@ -48,12 +48,17 @@ def _shuffled_reads(folder: Path) -> Comparison:
     batches = np.random.default_rng(1).permutation(len(feature)).reshape(-1, BATCH).tolist()
     with h5py.File(folder / "features.h5") as file:
         published = file["features"]
+        buffer = np.empty((BATCH, *published.shape[1:]), np.float16)
+
+        def read_directly(batch: list[int]) -> np.ndarray:
+            for place, number in enumerate(batch):
+                published.read_direct(buffer, np.s_[number], np.s_[place])
+            return buffer
+
         return compare(
             f"{len(feature):,} shuffled items of {feature['0'].nbytes // 1024} KB, {BATCH} a batch",
-            "h5py, float32, kept open",
-            lambda: [
-                np.stack([published[i] for i in batch])[..., ::512].copy() for batch in batches
-            ],
+            "h5py, float16, `read_direct` into one buffer, no checksums",
+            lambda: [read_directly(batch)[..., ::512].copy() for batch in batches],
             lambda: [feature.batch(map(str, batch))[..., ::512].copy() for batch in batches],
             np.testing.assert_array_equal,
             repeats=5,

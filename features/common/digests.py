@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from errno import EACCES
+from itertools import islice
 from pathlib import Path
 from stat import S_ISDIR
 
@@ -14,6 +15,7 @@ from platformdirs import user_cache_path
 
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.hashing import digest_file, digest_json
+from reelcache.features.common.rows import Failure
 
 _SAVE_EVERY = 1000  # files, so that an interrupted first pass is not wasted
 
@@ -71,19 +73,22 @@ def remembered_digests(
     return digests
 
 
-def remembered_numbers(paths: Mapping[str, Path], read: Callable[[Path], int]) -> dict[str, int]:
+def remembered_numbers(
+    paths: Mapping[str, Path], read: Callable[[list[Path]], Iterable[int | Failure]]
+) -> dict[str, int | Failure]:
     """What `read` says of each file, remembered under a key that must change when that may."""
     numbers, query = {}, "SELECT number FROM numbers WHERE key = ?"
     with closing(_open_memory()) as memory:
         with suppress(sqlite3.Error):
             rows = ((key, memory.execute(query, (key,)).fetchone()) for key in paths)
             numbers = {key: row[0] for key, row in rows if row}
-        unread = [key for key in paths if key not in numbers]
-        for start in range(0, len(unread), _SAVE_EVERY):
-            batch = {key: read(paths[key]) for key in unread[start : start + _SAVE_EVERY]}
-            with suppress(sqlite3.Error), memory:
-                memory.executemany("INSERT OR REPLACE INTO numbers VALUES (?, ?)", batch.items())
-            numbers |= batch
+        if unread := [key for key in paths if key not in numbers]:
+            results = zip(unread, read([paths[key] for key in unread]), strict=True)
+            while batch := dict(islice(results, _SAVE_EVERY)):
+                known = [entry for entry in batch.items() if isinstance(entry[1], int)]
+                with suppress(sqlite3.Error), memory:
+                    memory.executemany("INSERT OR REPLACE INTO numbers VALUES (?, ?)", known)
+                numbers |= batch
     return numbers
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from reelcache.features.common.errors import AbsentError, Error, NotFoundError
 from reelcache.features.common.rows import Absent, Array, Failure
+from reelcache.features.store import buffers
 from reelcache.features.store.layout import damaged
 from reelcache.features.store.stage_rows import StageRows
 
@@ -77,14 +78,14 @@ class Feature:
         """The items stacked. Shorter ones are padded with zeros; `lengths` says from where."""
         numbers, lengths = self._locate(ids)
         longest = int(lengths.max()) if numbers else self.shape[0] or 0
-        allocate = np.empty if (lengths == longest).all() else np.zeros
+        allocate = buffers.empty if (lengths == longest).all() else np.zeros
         out = allocate((len(numbers), longest, *self._inner_shape), self.dtype)
         return self._fill(out, numbers, np.arange(len(numbers)) * longest, lengths)
 
     def concatenated(self, ids: Iterable[str]) -> Array:
         """The items end to end on their first axis."""
         numbers, lengths = self._locate(ids)
-        out = np.empty((lengths.sum(), *self._inner_shape), self.dtype)
+        out = buffers.empty((int(lengths.sum()), *self._inner_shape), self.dtype)
         return self._fill(out, numbers, lengths.cumsum() - lengths, lengths)
 
     def gaps(self, ids: Iterable[str]) -> dict[str, Absent | Failure]:

@@ -41,6 +41,7 @@ class PartWriter:
     ) -> None:
         self._storage, self._folder, self._provenance = storage, stage_folder, provenance
         self._schema = schema
+        self._forms: object = None  # the schema in NumPy's terms, which are quicker to compare
         self._rows: dict[str, Row] = {}
         self._absent: dict[str, str] = {}
         self._bytes = 0
@@ -55,11 +56,8 @@ class PartWriter:
         if isinstance(result, Absent):
             self._absent[key] = result.reason
         else:
-            # A copy, since the caller may reuse its buffer, and a view keeps its whole batch alive.
-            row = {name: np.array(array, order="C") for name, array in result.items()}
-            self._check(row)
-            self._rows[key] = row
-            self._bytes += sum(array.nbytes for array in row.values())
+            self._rows[key], size = self._checked_copy(result)
+            self._bytes += size
         if (
             self._bytes >= PART_BYTES
             or len(self._rows) + len(self._absent) >= PART_ROWS
@@ -85,25 +83,27 @@ class PartWriter:
             )
             self._rows, self._absent, self._bytes = {}, {}, 0
 
-    def _check(self, row: Row) -> None:
-        schema = [(name, _dtype_name(array), array.shape[1:]) for name, array in row.items()]
-        if schema != self._schema:
-            if self._schema is not None:
+    def _checked_copy(self, result: Row) -> tuple[Row, int]:
+        """A copy, since the caller may reuse its buffer, and a view keeps its whole batch alive."""
+        row, forms, size = {}, [], 0
+        for name, given in result.items():
+            array = row[name] = np.array(given, order="C")
+            forms.append((name, array.dtype, array.shape[1:]))
+            size += array.nbytes
+            if not array.ndim:
+                raise BadRowError(f"array {name!r} has no axis")
+            if array.dtype.kind == "f" and not _is_finite(array):
+                raise BadRowError(f"array {name!r} holds values that are not finite")
+        if forms != self._forms:
+            schema = [(name, _DTYPE_NAMES.get(t, t.str), shape) for name, t, shape in forms]
+            if self._schema not in (None, schema):
                 raise BadRowError(f"its arrays are {schema}, but the stage's are {self._schema}")
             _check_schema(schema)
-        for name, array in row.items():
-            if array.ndim == 0:
-                raise BadRowError(f"array {name!r} has no axis")
-            if not _is_finite(array):
-                raise BadRowError(f"array {name!r} holds values that are not finite")
-        self._schema = schema
+            self._schema, self._forms = schema, forms
+        return row, size
 
 
 _DTYPE_NAMES = {np.dtype(name): name for name in DTYPES}
-
-
-def _dtype_name(array: Array) -> str:
-    return _DTYPE_NAMES.get(array.dtype) or array.dtype.str  # dtype.name takes microseconds
 
 
 def _check_schema(schema: Schema) -> None:
@@ -120,5 +120,5 @@ def _check_schema(schema: Schema) -> None:
 
 def _is_finite(array: Array) -> bool:
     if array.dtype == np.float16:  # NumPy has no fast float16 loop, so look at the exponent bits
-        return bool((array.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7C00)
-    return array.dtype.kind != "f" or bool(np.isfinite(array).all())
+        return bool(np.maximum.reduce(array.view(np.uint16) & 0x7FFF, None, initial=0) < 0x7C00)
+    return bool(np.isfinite(array).all())

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from reelcache.features.common.errors import StoreError
@@ -77,7 +77,7 @@ def write_part(
     contents = {
         "keys": list(rows),
         "absent": absent,
-        "arrays": [asdict(layout) for layout in layouts],
+        "arrays": [layout.to_json() for layout in layouts],
         "files": files,
         "provenance": provenance,
     }

@@ -5,7 +5,7 @@ A row's place follows from its number, so reading needs neither zarr nor the sha
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Self
 
@@ -49,11 +49,14 @@ class ArrayLayout:
         return cls(name, first.dtype.name, shape, chunk_rows, offsets)
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        layout = cls(**{**fields, "shape": tuple(fields["shape"])})
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        layout = cls(**{**stored, "shape": tuple(stored["shape"])})
         if not (is_name(layout.name) and layout.dtype in DTYPES and layout.chunk_bytes > 0):
             raise ValueError(f"not an array of this format: {layout.name!r}")
         return layout
+
+    def to_json(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @property
     def inner_shape(self) -> tuple[int, ...]:

@@ -152,8 +152,12 @@ class StageRows:
             read_share(reads)
             return
         step = max(1, -(-len(reads) // threads))
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(read_share, (reads[i : i + step] for i in range(0, len(reads), step))))
+        with ThreadPoolExecutor(threads - 1) as pool:
+            others = pool.map(
+                read_share, [reads[i : i + step] for i in range(step, len(reads), step)]
+            )
+            read_share(reads[:step])
+            list(others)
 
     def _add(self, part: Part, bad: set[str]) -> None:
         first = self._first_numbers[-1]

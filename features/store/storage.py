@@ -16,6 +16,7 @@ from reelcache.features.common.rows import Array
 
 BLOCK_BYTES = 8 * 2**20
 TEMPORARY_PREFIX = ".tmp-"
+_WRITE_BUFFER_BYTES = 2**18  # gathers small chunks, and lets large ones pass
 _REQUESTS_AT_ONCE = 32
 
 Read = TypeVar("Read")
@@ -114,7 +115,7 @@ class LocalStorage:
         temporary = target.with_name(TEMPORARY_PREFIX + secrets.token_hex(8))
         try:
             self._make_folder(target.parent)
-            with temporary.open("xb") as file:
+            with temporary.open("xb", _WRITE_BUFFER_BYTES) as file:
                 self._share(temporary, 0o666)
                 file.writelines(blocks)
                 file.flush()

@@ -9,7 +9,7 @@ from reelcache.extract.engine.settings import settings_by_stage, split_settings
 from reelcache.extract.media.pool import usable_cores
 from reelcache.extract.stages import Stage, resolve_stages
 from reelcache.features.annotations import Source
-from reelcache.features.common.errors import Error, some
+from reelcache.features.common.errors import Error, UsageError, some
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.progress import notify
 from reelcache.features.datasets import read_source, task_of
@@ -28,6 +28,7 @@ from reelcache.pipelines.extraction.outcomes import has_lost_rows, record_outcom
 from reelcache.pipelines.extraction.plan import Plan, Shard, make_plan, stage_records, stored_rows
 from reelcache.pipelines.extraction.recall import choose_stages
 from reelcache.pipelines.recipes import load_for_any_source
+from reelcache.pipelines.text_embedding import locate_text_tower
 
 
 def extract_features(
@@ -208,4 +209,8 @@ def fetch_weights(
 ) -> dict[str, Any]:
     """Download a recipe's weights, so that `extract` needs no network later."""
     resolved = resolve_stages(load_for_any_source(recipe, stages, settings))
+    for stage in resolved.values():  # for `search --text`
+        if stage.info.get("text_tower") and not stage.weights.random:
+            with suppress(UsageError):  # a model without a tokenizer still extracts
+                locate_text_tower(stage)
     return {"stages": {name: stage.recipe for name, stage in resolved.items()}}

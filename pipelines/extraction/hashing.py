@@ -1,15 +1,17 @@
 """The digests of a source's files, with a second one where 0.1 misread a file's pictures."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from reelcache.extract.media.pool import DecoderPool
 from reelcache.features.annotations import MediaFiles, Source
 from reelcache.features.common.digests import file_stamp, remembered_digests, remembered_numbers
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.progress import progress
+from reelcache.features.common.rows import Failure
 from reelcache.features.store import Dataset
 
 _PICTURE_ROLES = ("video", "image")
@@ -43,10 +45,14 @@ def hash_files(source: Source, ids: Collection[str]) -> Hashed:
         (i, role) for i, files in hashed.digests.items() for role in _PICTURE_ROLES if role in files
     ]
     by_digest = {hashed.digests[id][role]: paths[id][role] for id, role in pictures}
-    revisions = remembered_numbers(by_digest, _picture_revision)
+    revisions = remembered_numbers(by_digest, _picture_revisions)
     for id, role in pictures:
-        if revision := revisions[digest := hashed.digests[id][role]]:
+        revision = revisions[digest := hashed.digests[id][role]]
+        if isinstance(revision, Failure):
+            hashed.unreadable[id] = revision.reason
+        elif revision:
             hashed.digests[id][f"{role}.picture"] = digest_json([digest, revision])
+    hashed.digests = {id: d for id, d in hashed.digests.items() if id not in hashed.unreadable}
     return hashed
 
 
@@ -66,7 +72,7 @@ def check_pictures(data: Dataset, used: Iterable[str]) -> None:
     from reelcache.extract.media.revision import misread
 
     here = {digest_json([str(p), file_stamp(p)]): p for p in paths if os.path.isfile(p)}  # noqa: PTH113
-    wrong = [here[key] for key, n in remembered_numbers(here, _picture_revision).items() if n]
+    wrong = [here[key] for key, n in remembered_numbers(here, _picture_revisions).items() if n == 1]
     wrong += misread(Path(os.devnull, path.name) for path in paths - {*here.values()})  # by name
     if wrong:
         raise UsageError(
@@ -76,7 +82,8 @@ def check_pictures(data: Dataset, used: Iterable[str]) -> None:
         )
 
 
-def _picture_revision(path: Path) -> int:
-    from reelcache.extract.media.revision import picture_revision
-
-    return picture_revision(path)
+def _picture_revisions(paths: list[Path]) -> Iterator[int | Failure]:
+    with DecoderPool() as pool, progress("Opening", len(paths), "files", transient=True) as advance:
+        for revision in pool.picture_revisions(paths):
+            advance()
+            yield revision

@@ -69,6 +69,16 @@ def test_large_rows_are_read_rightly_by_several_threads(tmp_path):
     np.testing.assert_array_equal(write(tmp_path, rows)["s"].batch(ids), [rows[id] for id in ids])
 
 
+def test_a_batchs_memory_is_reused_only_once_no_view_of_it_is_left(tmp_path):
+    feature = write(tmp_path, {str(i): np.full((8, 2**18), i, np.float16) for i in range(2)})["s"]
+    view = feature.batch("0")[0, 1:].T
+    address = view.ctypes.data - 2**19
+    assert feature.batch("1").ctypes.data != address
+    assert not view.any()
+    del view
+    assert feature.batch("1").ctypes.data == address
+
+
 def test_zeros_are_stored_but_absent_and_unknown_ids_raise(tmp_path):
     feature = write(tmp_path, {"zero": np.zeros(3, "f2"), "mute": Absent("it has no sound")})["s"]
     assert feature["zero"].tolist() == [0, 0, 0]
