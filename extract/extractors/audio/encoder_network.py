@@ -56,6 +56,11 @@ class AudioNetwork(nn.Module):
         steps_BTD: Tensor = self.model(**inputs).last_hidden_state
         return steps_BTD
 
+    def check(self, batch: Tensor, own_inputs: Any) -> None:
+        """`own_inputs` are the processor's for the batch's first sound."""
+        found = next(iter(self(batch).values()))
+        check_same(found[:1], self.plain(own_inputs)[:, : found.shape[1]])
+
 
 class _Ast(AudioNetwork):
     fixed_shape = True
@@ -104,6 +109,8 @@ class _Clap(AudioNetwork):
 class _Whisper(AudioNetwork):
     """Its padding is silence, so one column of the spectrogram stands for all of it."""
 
+    pads = True
+
     @property
     def window_seconds(self) -> float:
         return float(self.processor.chunk_length)
@@ -117,40 +124,42 @@ class _Whisper(AudioNetwork):
         return super().prepare(samples, max_length=round(seconds * self.rate), **options)
 
     def forward(self, inputs: Tensor) -> dict[str, Tensor]:
+        if not self.pads:
+            return {"steps": self._unpadded_steps(inputs)}
+        steps_BTD = self.model(self._padded(inputs)).last_hidden_state
+        return {"steps": steps_BTD[:, : inputs.shape[2] // 2]}
+
+    def check(self, batch: Tensor, own_inputs: Any) -> None:
+        """The library's encoder gets the library's input. Passes over 30 s would take too long."""
+        check_same(self._padded(batch[:1]), own_inputs["input_features"])
+        check_same(self._unpadded_steps(batch)[:1], self._unpadded_steps(batch[:1]))
+
+    def _padded(self, inputs: Tensor) -> Tensor:
         silence = 2 * self.model.max_source_positions - inputs.shape[2]
-        padded = functional.pad(inputs, (0, silence), mode="replicate")
-        return {"steps": self.model(padded).last_hidden_state[:, : inputs.shape[2] // 2]}
+        return functional.pad(inputs, (0, silence), mode="replicate")
 
-
-class _UnpaddedWhisper(_Whisper):
-    """The library's encoder refuses a short input, but its layers take one."""
-
-    def forward(self, inputs: Tensor) -> dict[str, Tensor]:
+    def _unpadded_steps(self, inputs: Tensor) -> Tensor:
+        """The library's encoder refuses a short input, but its layers take one."""
         encoder = self.model
         steps_BTD = functional.gelu(encoder.conv2(functional.gelu(encoder.conv1(inputs)))).mT
         steps_BTD = steps_BTD + encoder.embed_positions.weight[: steps_BTD.shape[1]]
         for layer in encoder.layers:
             steps_BTD = layer(steps_BTD, None)
-        return {"steps": encoder.layer_norm(steps_BTD)}
-
-    def plain(self, inputs: Any) -> Tensor:
-        """The library has no such way, so only the batch is checked."""
-        columns = math.ceil(_PROBE_SECONDS) * self.rate // self.processor.hop_length
-        return self.forward(inputs["input_features"][..., :columns])["steps"]
+        normed_BTD: Tensor = encoder.layer_norm(steps_BTD)
+        return normed_BTD
 
 
 def build_audio_network(weights: Weights, device: torch.device, pad: bool) -> AudioNetwork:
     processor, model = load_companion(AutoFeatureExtractor, weights), load_model(weights)
-    families = {"audio-spectrogram-transformer": _Ast, "clap": _Clap}
-    families["whisper"] = _Whisper if pad else _UnpaddedWhisper
+    families = {"audio-spectrogram-transformer": _Ast, "clap": _Clap, "whisper": _Whisper}
     network = families.get(model.config.model_type, AudioNetwork)(model, processor)
-    if network.fixed_shape and not pad:
+    if isinstance(network, _Whisper):
+        network.pads = pad
+    elif network.fixed_shape and not pad:
         raise UsageError("it needs its padding; leave pad=false out.")
     sounds_2S = noise(2, round(_PROBE_SECONDS * network.rate)).astype(np.float32) / 255 - 0.5
     sounds_2S[1] /= 10
     with probing(network, device, "sound"):
         batch = torch.tensor(np.concatenate([network.prepare(s) for s in sounds_2S]), device=device)
-        found = next(iter(network(batch).values()))
-        expected = network.plain(network.process(sounds_2S[0]).to(device))
-        check_same(found[:1], expected[:, : found.shape[1]])
+        network.check(batch, network.process(sounds_2S[0]).to(device))
     return network
