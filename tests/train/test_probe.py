@@ -110,6 +110,29 @@ def test_two_encoders_are_compared_in_one_sweep(tmp_path):
         train(store, tmp_path / "run", appearance="beter")
 
 
+def test_a_large_problem_is_solved_in_one_pass_with_honest_probabilities(monkeypatch):
+    rng = np.random.default_rng(0)
+    answers = rng.integers(5, size=3000)
+    context = np.c_[np.ones(3000), np.eye(5)[answers] + rng.normal(0, 0.6, (3000, 5))].astype("f4")
+    design, links = (
+        solver.Design(answers, np.ones((3000, 5), bool), context),
+        [*zip(map(str, range(3000)))],
+    )
+    iterated = solver.solve(design, links)
+    monkeypatch.setattr(solver, "_MOST_PRODUCTS", 0)
+    monkeypatch.setattr(solver, "_fit", None)
+    direct = solver.solve(design, links)
+    assert direct.accuracy == pytest.approx(iterated.accuracy, abs=1.5)
+    assert direct.loss == pytest.approx(iterated.loss, abs=0.03)
+
+
+def test_a_run_ends_without_the_probe_if_that_does_not_fit(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(solver, "solve", lambda *_: np.empty(2**58))
+    result = pairs.train(pairs.write_pairs(tmp_path / "store"), tmp_path / "run", probe=True)
+    assert list(result["baselines"]) == ["chance", "majority"]
+    assert "no probe beside it" in capsys.readouterr().err
+
+
 def test_one_class_is_refused(tmp_path):
     with pytest.raises(UsageError, match="nothing can be learned"):
         train(write_labelled(tmp_path / "store", labelled_clips(train=1)), tmp_path / "run")

@@ -15,7 +15,7 @@ from reelcache.train.data.reading import Reading
 from reelcache.train.data.splits import Links, by_split, links_in
 from reelcache.train.interface import Model, Network
 from reelcache.train.loop.fitting import score
-from reelcache.train.loop.machine import feature_budget
+from reelcache.train.loop.machine import feature_budget, is_out_of_memory
 from reelcache.train.probe.model import PROBE, Probe
 from reelcache.train.probe.network import ProbeNetwork
 from reelcache.train.registry import create_model
@@ -81,7 +81,9 @@ def probe_predictions(
             rows = Batches(asked, inputs, data, reading.index, _CPU, rows.shapes, model.classes)
             _latest.clear()
             _latest[key] = score(network, rows, kind, model.settings.batch_size).predictions
-    except UsageError as error:
+    except Exception as error:
+        if not (isinstance(error, UsageError) or is_out_of_memory(error)):
+            raise
         notify(f"The result has no probe beside it: {error}")
         return {}
     return _latest[key]

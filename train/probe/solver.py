@@ -1,16 +1,20 @@
 """Softmax regression with a ridge penalty, whose strength is chosen by cross-validation.
 
 A candidate's score is `context · weights · candidate + similarities · gains`. Classes are
-candidates without vectors: each has a column of the weights.
+candidates without vectors: each has a column of the weights. Where those are so many that
+iterating would take minutes, they are fitted by least squares, which takes one pass.
 
 Axes: N questions, K candidates, C context, A a candidate's width, S similarities.
 """
 
+import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import minimize, minimize_scalar
+from scipy.sparse import csr_array
 from scipy.special import log_softmax
 
 from reelcache.features.common.rows import Array
@@ -21,6 +25,8 @@ _UNVALIDATED_STRENGTH = 0.01
 _FOLDS = 5
 _ENOUGH_HELD_OUT = 2000  # questions; further folds would not change the choice
 _MOST_STEPS = 100
+_MOST_PRODUCTS = 5e8  # questions times weights, above which classes are fitted by least squares
+_LEAST_SQUARES_STRENGTHS = (100, 30, 10, 3, 1, 0.3, 0.1, 0.01)
 
 
 class Design(NamedTuple):
@@ -38,13 +44,15 @@ class Solution(NamedTuple):
     weights_CA: Array
     gains_S: Array
     strength: float
-    loss: float  # on the training questions
+    loss: float
     accuracy: float | None  # in percent, on those that were held out
 
 
 def solve(design: Design, links: Sequence[tuple[str, ...]]) -> Solution:
     """Questions that have one of their `links` in common are never on both sides of a fold."""
     folds = [(design.take(kept), design.take(held)) for kept, held in _folds(links)]
+    if folds and design.candidates_NKA is None and len(links) * _size(design) > _MOST_PRODUCTS:
+        return _by_least_squares(design, folds)
     starts = [np.zeros(_size(design))] * max(1, len(folds))
     strength, least, accuracy = _UNVALIDATED_STRENGTH, np.inf, None
     for weaker in _STRENGTHS if folds else ():
@@ -58,6 +66,40 @@ def solve(design: Design, links: Sequence[tuple[str, ...]]) -> Solution:
     best = _fit(design, strength, starts[0])
     training_loss = float(_judge(design, best)[0].mean())
     return Solution(*_unpack(design, best), strength, training_loss, accuracy)
+
+
+def _by_least_squares(design: Design, folds: Sequence[tuple[Design, Design]]) -> Solution:
+    """Its scores are no logits, so the held-out questions also set their scale."""
+    answers_N = np.concatenate([held.answers_N for _, held in folds])
+    sums = [(_normal_equations(kept), held.context_NC) for kept, held in folds]
+
+    def held_out(strength: float) -> Array:
+        return np.concatenate([context_NC @ _ridge(*kept, strength) for kept, context_NC in sums])
+
+    def loss(scores_NK: Array, log_scale: float) -> float:
+        log_p_NK = log_softmax(math.exp(log_scale) * scores_NK, axis=1)
+        return -float(log_p_NK[np.arange(len(answers_N)), answers_N].mean())
+
+    right = {s: (held_out(s).argmax(1) == answers_N).mean() for s in _LEAST_SQUARES_STRENGTHS}
+    strength = max(right, key=right.__getitem__)
+    best = minimize_scalar(
+        partial(loss, held_out(strength)), bounds=(0, 7), options={"xatol": 0.02}
+    )
+    weights_CK = math.exp(best.x) * _ridge(*_normal_equations(design), strength)
+    accuracy = round(100 * float(right[strength]), 2)
+    return Solution(weights_CK, np.empty(0, np.float32), strength, float(best.fun), accuracy)
+
+
+def _normal_equations(design: Design) -> tuple[Array, Array]:
+    count = len(design.answers_N)
+    places = design.answers_N, np.arange(count)
+    right_KN = csr_array((np.ones(count, np.float32), places), design.valid_NK.shape[::-1])
+    return design.context_NC.T @ design.context_NC, (right_KN @ design.context_NC).T
+
+
+def _ridge(gram_CC: Array, sums_CK: Array, strength: float) -> Array:
+    weights_CK: Array = np.linalg.solve(gram_CC + strength * np.eye(len(gram_CC)), sums_CK)
+    return weights_CK.astype(np.float32)
 
 
 def _folds(links: Sequence[tuple[str, ...]]) -> Iterator[tuple[Array, Array]]:
@@ -114,7 +156,7 @@ def _fit(design: Design, strength: float, start: Array) -> Array:
 
     def loss_and_gradient(x: Array) -> tuple[float, Array]:
         log_p_NK = _log_probabilities(design, x)
-        errors_NK = np.exp(log_p_NK)
+        errors_NK = np.exp(log_p_NK.clip(min=-30))  # subnormal numbers are slow to multiply
         errors_NK[right] -= 1
         errors_NA, by_gain_S = errors_NK, np.empty(0)
         if design.candidates_NKA is not None and design.similarities_NKS is not None:

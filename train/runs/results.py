@@ -75,9 +75,13 @@ class Judge:
         """The choice whose words were most often right. Ties go to the commonest position."""
         words, places = self._times_right
         if not question.choices:
-            return places.most_common(1)[0][0]
+            return self._commonest
         ranks = [(words[choice], places[place]) for place, choice in enumerate(question.choices)]
         return ranks.index(max(ranks))
+
+    @cached_property
+    def _commonest(self) -> int:
+        return self._times_right[1].most_common(1)[0][0]
 
     @cached_property
     def _times_right(self) -> tuple[Counter[str], Counter[int]]:

@@ -124,9 +124,10 @@ def _packed(values_NK: Array) -> Any:
         return values_NK.tolist()
     rows = []
     for values_K in values_NK:
-        order_K = np.argsort(-values_K, kind="stable")
-        best, others = order_K[:BEST_KEPT], values_K[order_K[BEST_KEPT:]]
-        rest = others[0] + np.log(np.exp(others - others[0]).mean())
+        # With the answer, however many tie with it.
+        best = np.union1d(np.argpartition(values_K, -BEST_KEPT)[-BEST_KEPT:], values_K.argmax())
+        others = np.delete(values_K, best)
+        rest = others.max() + np.log(np.exp(others - others.max()).mean())
         rows.append({"at": best.tolist(), "values": values_K[best].tolist(), "rest": float(rest)})
     return rows
 
