@@ -1,12 +1,17 @@
-"""Whole commands on 27,000 cached videos."""
+"""Whole commands at Causal-VidQA's size, and opening a dataset that has grown daily."""
 
 import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
+import reelcache
 from benchmarks.harness import Comparison, command, measure
-from benchmarks.support.large_store import extract_many
+from benchmarks.support.large_store import extend_daily, extract_many
+from reelcache.features.annotations import Annotations, Media
+from reelcache.features.store import DatasetWriter, Store
 
 
 def run(device: str, quick: bool = False) -> Iterator[Comparison]:
@@ -14,9 +19,37 @@ def run(device: str, quick: bool = False) -> Iterator[Comparison]:
         return
     videos = 500 if quick else 27_000
     with tempfile.TemporaryDirectory() as name:
-        for texts in (0, videos * 5):
+        for texts in (0, videos * 5 if quick else 807_000):
             folder = Path(name, str(texts))
             yield from _commands(folder, videos, texts)
+        yield _search(Path(name, "search"), videos)
+        yield _daily(Path(name, "daily"), 30 if quick else 3 * 365)
+
+
+def _search(store: Path, videos: int) -> Comparison:
+    """Generated rows of the shape of `light`'s appearance."""
+    random, ids = np.random.default_rng(0), [f"{number}.mp4" for number in range(videos)]
+    pool = random.normal(size=(4096, 16, 512)).astype(np.float16)
+    annotations = Annotations("media", {id: Media(id) for id in ids})
+    with DatasetWriter(Store.create(store), "clips", annotations) as writer:
+        writer.add_stage("appearance", {})
+        for id in ids:
+            writer.add("appearance", id, {"features": pool[random.integers(len(pool), size=8)]})
+    words = ["search", store, "--dataset", "clips", "--like", ids[0]]
+    return measure(
+        f"`reelcache search --like`, {videos:,} rows of 128 KB", lambda: command(*words), 3
+    )
+
+
+def _daily(folder: Path, days: int) -> Comparison:
+    store = extend_daily(folder, days)
+
+    def open_and_read() -> None:
+        data = reelcache.open(store).dataset("clips")
+        assert len(data.annotations.questions) == len(data.ids) * 5 == days * 10
+        data["tiny-motion"][data.ids[-1]]
+
+    return measure(f"Opening a dataset that was extended {days:,} times", open_and_read, 3)
 
 
 def _commands(folder: Path, videos: int, texts: int) -> Iterator[Comparison]:

@@ -38,8 +38,28 @@ def extract_many(folder: Path, videos: int, texts: int) -> tuple[Path, Path, Pat
             for number in range(texts // CHOICES)
         )
         source.write_text("video,question,a0,a1,a2,a3,a4,answer,split\n" + "".join(lines))
-    stages = {f"tiny-{name}": {"extractor": f"{__file__}:Tiny"} for name in _MEDIA_STAGES}
-    stages["tiny-text"] = {"extractor": f"{__file__}:TinyText"}
-    recipe.write_text(yaml.safe_dump({"stages": stages}))
+    _write_recipe(recipe)
     reelcache.extract_features(source, store, recipe=recipe, name="clips", gpus="none")
     return source, store, recipe
+
+
+def extend_daily(folder: Path, days: int) -> Path:
+    """A store whose dataset, "clips", got two videos and ten questions by each extraction."""
+    source, store, recipe = folder / "questions.csv", folder / "store", folder / "tiny.yaml"
+    folder.mkdir(parents=True)
+    _write_recipe(recipe)
+    source.write_text("video,question,a0,a1,answer,split\n")
+    for day in range(days):
+        for name in (f"{day}-a.mp4", f"{day}-b.mp4"):
+            (folder / name).write_text(name)
+            with source.open("a") as file:
+                file.writelines(f"{name},why {name} {n},yes,no,yes,train\n" for n in range(5))
+        options: dict[str, Any] = {"stages": ["tiny-motion"], "name": "clips", "gpus": "none"}
+        reelcache.extract_features(source, store, recipe=recipe, **options)
+    return store
+
+
+def _write_recipe(path: Path) -> None:
+    stages = {f"tiny-{name}": {"extractor": f"{__file__}:Tiny"} for name in _MEDIA_STAGES}
+    stages["tiny-text"] = {"extractor": f"{__file__}:TinyText"}
+    path.write_text(yaml.safe_dump({"stages": stages}))

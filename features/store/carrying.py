@@ -1,7 +1,7 @@
 """What a source keeps from its earlier records: all that is known of its unchanged items."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from reelcache.features.annotations import text_ids
@@ -93,12 +93,16 @@ def outdated_ids(before: SourceRecord, after: SourceRecord) -> dict[str, set[str
     """By what a stage reads, the ids whose rows in `before` do not hold for `after`."""
     media, digests, questions = after.table(MEDIA), after.table(DIGESTS), after.table(QUESTIONS)
     media_ids = {id for id, files in before.table(DIGESTS).items() if files != digests.get(id)}
-    for id, entry in before.table(MEDIA).items():
+    for id, entry in _not_shared(before.table(MEDIA), media):
         if id not in media or entry | {"labels": ()} != media[id] | {"labels": ()}:
             media_ids.add(id)
     texts: set[str] = set()
-    for id, entry in before.table(QUESTIONS).items():
+    for id, entry in _not_shared(before.table(QUESTIONS), questions):
         now, choices = questions.get(id, {}), entry.get("choices", ())
         if now.get("text") != entry["text"] or now.get("choices", ()) != choices:
             texts.update([id, *text_ids(id, len(choices))])
     return {"media": media_ids, "text": texts}
+
+
+def _not_shared(before: Entries, after: Entries) -> Iterable[tuple[str, Any]]:
+    return () if before is after else before.items()

@@ -86,7 +86,8 @@ class Draft:
 
     def commit(self) -> None:
         """Write the version, together with whatever others have written meanwhile."""
-        version, history = self.version, History.sound(self._history.storage, self.name)
+        version = self.version
+        history = History.sound(self._history.storage, self.name, self._history.tables)
         if dropped := version.drop_orphaned_stages():
             notify(f"Left out {some(dropped)}, made from the replaced features: extract it again.")
         if meanwhile := [head for head in history.heads if head not in self._history.heads]:

@@ -12,6 +12,7 @@ from itertools import groupby
 from typing import Any
 
 from reelcache.features.common.hashing import canonical_json, digest_bytes
+from reelcache.features.common.heap import collector_paused
 from reelcache.features.store.carrying import outdated_ids
 from reelcache.features.store.layout import check_plain, damaged, ensure_file
 from reelcache.features.store.records import (
@@ -64,6 +65,7 @@ class OldSnapshot:
         source = SourceRecord(self._kind, videos=self._videos, read=self.read_table)
         return Version([source], dict(self.stages))
 
+    @collector_paused()
     def read_table(self, name: str) -> Entries:
         if name not in self._tables:
             return {}

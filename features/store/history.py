@@ -18,9 +18,10 @@ _SET_ASIDE = ".damaged"
 class History:
     """The snapshots under one name, as they were when listed."""
 
-    def __init__(self, storage: Storage, name: str) -> None:
+    def __init__(self, storage: Storage, name: str, tables: Tables | None = None) -> None:
+        """`tables` are those that an earlier listing has read."""
         self.storage, self.name, self.folder = storage, name, dataset_folder(name)
-        self.tables = Tables(storage, self.folder)
+        self.tables = tables or Tables(storage, self.folder)
         self.snapshots: dict[str, Snapshot | OldSnapshot] = {}
         self.notices: list[str] = []
         self.damaged: dict[str, DamageError] = {}
@@ -35,9 +36,9 @@ class History:
                 self.snapshots[file] = read
 
     @classmethod
-    def sound(cls, storage: Storage, name: str) -> "History":
+    def sound(cls, storage: Storage, name: str, tables: Tables | None = None) -> "History":
         """What a writer builds on: every head is read whole, and passed over if it is damaged."""
-        history, checked = cls(storage, name), set[str]()
+        history, checked = cls(storage, name, tables), set[str]()
         while unchecked := set(history.heads) - checked:
             history.check_tables(unchecked)
             checked |= unchecked

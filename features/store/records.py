@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 from reelcache.features.annotations import Annotations, Kind, Media, Per, Question
+from reelcache.features.common.heap import collector_paused
 
 Entries: TypeAlias = dict[str, Any]  # by id. Shared between versions, so never changed in place
 Annotation = TypeVar("Annotation", Media, Question)
@@ -84,6 +85,7 @@ class SourceRecord:
             return not self.table(QUESTIONS)
         return Path(self.path).is_dir() and not self.table(ORIGINS)
 
+    @collector_paused()
     def decode(self, kind: type[Annotation]) -> dict[str, Annotation]:
         """Fields that a later version has added are passed over."""
         field_apart, table_apart, table = _APART[kind]

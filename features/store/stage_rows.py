@@ -161,10 +161,10 @@ class StageRows:
 
     def _add(self, part: Part, bad: set[str]) -> None:
         first = self._first_numbers[-1]
-        numbers = dict(zip(part.keys, range(first, first + len(part.keys)), strict=True))
-        for key in bad:
-            numbers.pop(key, None)
-        self.numbers.update(numbers)
+        numbered = zip(part.keys, range(first, first + len(part.keys)), strict=True)
+        self.numbers.update(
+            (entry for entry in numbered if entry[0] not in bad) if bad else numbered
+        )
         self.absent.update(part.absent)
         self.parts.append(part)
         self._first_numbers.append(first + len(part.keys))

@@ -33,6 +33,10 @@ class Succession:
         kept, replaced = self._others(source, same)
         if same and source.is_listing and not self.prune:
             _keep_absent_files(source, same[0])
+        for name in (MEDIA, QUESTIONS) if same else ():
+            old, new = same[0].table(name), source.table(name)
+            if old == new and list(old) == list(new):
+                source.tables[name] = old  # which makes each later comparison quick
         _update_digests(source, same, found)
         # What was imported for another source holds only for the very same bytes and words.
         carry_outcomes(source, same or [s for s in replaced if s.table(DIGESTS)], self.before)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from reelcache.features.common.hashing import canonical_json, digest_bytes
+from reelcache.features.common.heap import collector_paused
 from reelcache.features.store.layout import DamageError, damaged, ensure_file, is_digest
 from reelcache.features.store.records import Entries
 from reelcache.features.store.storage import Storage
@@ -32,6 +33,7 @@ class Tables:
         self._files: dict[str, _File] = {}
         self._tables: dict[str, Table] = {}
 
+    @collector_paused()
     def read(self, name: str) -> Table:
         if name not in self._tables:
             table: dict[str, Entries] = {}
@@ -57,6 +59,7 @@ class Tables:
         """The rows that a file does not take from its base."""
         return [row for piece in self._pieces(name) for row in piece.get("rows", ())]
 
+    @collector_paused()
     def write(self, table: Table, previous: str | None) -> str:
         """The name of a file that holds the table, which follows on `previous`."""
         change, base = 0, None

@@ -11,6 +11,7 @@ from reelcache.extract.stages import Stage, resolve_stages
 from reelcache.features.annotations import Source
 from reelcache.features.common.errors import Error, UsageError, some
 from reelcache.features.common.folders import user_path
+from reelcache.features.common.heap import collector_paused
 from reelcache.features.common.progress import notify
 from reelcache.features.datasets import read_source, task_of
 from reelcache.features.datasets.splitting import split_notes
@@ -57,7 +58,8 @@ def extract_features(
     returned under "failures", and does not stop the others.
     """
     share, target, path = Shard.parse(shard), _open(store, gpus), user_path(source)
-    found = read_source(path, videos, labels, columns)
+    with collector_paused():
+        found = read_source(path, videos, labels, columns)
     for note in found.notes:
         notify(note)
     name = (path.resolve().name if path.is_dir() else path.stem) if name is None else name
@@ -110,6 +112,7 @@ def _open(store: str | Path, gpus: str | None) -> Store:
 class _Extraction:
     """Making one refuses what is wrong and plans the work. Only `run` writes."""
 
+    @collector_paused()
     def __init__(
         self,
         found: Source,

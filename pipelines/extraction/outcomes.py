@@ -56,7 +56,8 @@ def record_outcomes(
 def _failures(plan: Plan, name: str, rows: StageRows, tally: Tally) -> dict[str, str]:
     """The reason for each item without a row."""
     keys, stage = plan.keys[name], plan.stages[name]
-    lacking = rows.lacking(keys.values())
+    is_complete = name in plan.complete and rows is plan.stored[name]
+    lacking = set() if is_complete else rows.lacking(keys.values())
     # Equal items, and equal stages, shared one job, and so share its failure.
     twins = [other for other, s in plan.stages.items() if s.fingerprint == stage.fingerprint]
     by_key = {keys[id]: why for twin in twins for id, why in tally.failures.get(twin, {}).items()}

@@ -60,6 +60,7 @@ class Plan:
     keys: dict[str, dict[str, str]] = field(default_factory=dict)  # stage -> id -> key
     unreadable: dict[str, str] = field(default_factory=dict)  # media id -> reason
     todo: dict[str, set[str]] = field(default_factory=dict)  # stage -> keys to compute
+    complete: set[str] = field(default_factory=set)  # the stages whose keys were all stored
     jobs: dict[str, list[Job]] = field(default_factory=dict)  # by what they read
 
 
@@ -160,6 +161,7 @@ def _plan_jobs(plan: Plan, per: str, items: Iterable[MediaItem | Text]) -> None:
         stage.fingerprint: plan.stored[name].lacking(plan.keys[name].values())
         for name, stage in stages.items()
     }
+    plan.complete |= {name for name, stage in stages.items() if not lacking[stage.fingerprint]}
     jobs = plan.jobs[per] = []
     shared_sets: dict[tuple[str, ...], frozenset[str]] = {}
     for item in items if any(lacking.values()) else ():
