@@ -5,12 +5,14 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from reelcache.features.common.errors import UsageError
 from reelcache.features.common.hashing import canonical_json, digest_bytes
 from reelcache.features.store.layout import check_plain, damaged
 from reelcache.features.store.records import Entries, SourceRecord, StageRecord, Version
 from reelcache.features.store.storage import Storage
 from reelcache.features.store.tables import Table, Tables
 
+FORMAT = 2
 SUFFIX = ".snapshot"
 _SOURCES, _HISTORIES = "sources", "histories"
 _ABOUT = ("kind", "path", "videos", "is_format_1", "is_partial")
@@ -27,6 +29,8 @@ class Snapshot:
             raise damaged(f"snapshot {path} does not match its name")
         try:
             header = json.loads(content)
+            if header.get("format", FORMAT) > FORMAT:
+                raise UsageError(f"A newer reelcache wrote {path}. Upgrade reelcache.")
             self.parents, self.depth = frozenset(header["parents"]), int(header["depth"])
             self.contents: dict[str, Any] = header["contents"]
             self.tables: dict[str, str] = dict(self.contents["tables"])
@@ -83,5 +87,7 @@ def write_tables(version: Version, files: Tables, previous: Mapping[str, str]) -
 def write_snapshot(
     storage: Storage, folder: str, contents: Mapping[str, Any], parents: Iterable[str], depth: int
 ) -> None:
-    header = canonical_json({"contents": contents, "parents": sorted(parents), "depth": depth})
+    header = canonical_json(
+        {"format": FORMAT, "contents": contents, "parents": sorted(parents), "depth": depth}
+    )
     storage.write(f"{folder}/{digest_bytes(header)}{SUFFIX}", [header])

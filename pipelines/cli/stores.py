@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
+from reelcache.features.common.errors import some
 from reelcache.pipelines.cli.output import (
     Json,
     Names,
@@ -36,6 +37,8 @@ def ls(store: StoreArgument, json: Json = False) -> None:
             continue
         counts = f"{dataset['media']:,} media, {dataset['questions']:,} questions"
         say(f"{name} ({dataset['kind']}): {counts}")
+        if dataset["sources"]:
+            say(f"  from {some(dataset['sources'])}")
         for stage, entry in dataset["stages"].items():
             _print_stage(stage, entry, folders.get((stage, entry["fingerprint"])))
         say("")
