@@ -1,6 +1,7 @@
 """Cosines between a stage's items. An item's moments are the vectors on its row's last axis."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -34,36 +35,34 @@ def scan(feature: Feature, ids: Sequence[str], query_D: Array | None = None) -> 
     """Reads a few megabytes at a time, or one row if that is longer."""
     width, lengths_N = feature.shape[-1] or 1, feature.lengths(ids)
     moments_N = lengths_N * math.prod(size or 1 for size in feature.shape[1:]) // width
-    ends_N = moments_N.cumsum()
-    per_batch, per_block = (
-        _BATCH_BYTES // (width * feature.dtype.itemsize),
-        _BLOCK_VALUES // width + 1,
-    )
-    block_KD, first = np.empty((per_block, width), np.float32), 0
+    edges = [0, *moments_N.cumsum().tolist()]
+    per_batch, first = _BATCH_BYTES // (width * feature.dtype.itemsize), 0
+    block_KD = np.empty((max(_BLOCK_VALUES // width, 1), width), np.float32)
     while first < len(ids):
-        offset = ends_N[first] - moments_N[first]
-        last = max(int(np.searchsorted(ends_N, offset + per_batch, "right")), first + 1)
-        rows_MD = feature.concatenated(ids[first:last]).reshape(-1, width)
-        ends_B = ends_N[first:last] - offset
-        owners_M = np.repeat(np.arange(last - first), moments_N[first:last])
-        sums_BD = np.zeros((last - first, width), np.float32)
-        cosines_M = np.zeros(len(rows_MD), np.float32)
-        for start in range(0, len(rows_MD), per_block):
-            some = slice(start, start + per_block)
-            moments_KD, owners_K = _widened(rows_MD[some], block_KD), owners_M[some]
-            items = np.arange(owners_K[0], owners_K[-1] + 1)
-            if len(items) == len(owners_K) and (items == owners_K).all():
-                sums_BD[items] += moments_KD
-            else:
-                sums_BD[items] += (items[:, None] == owners_K).astype(np.float32) @ moments_KD
-            if query_D is not None:
-                cosines_M[some] = moments_KD @ query_D / _norms(moments_KD)
-        yield Batch(sums_BD / _norms(sums_BD)[:, None], ends_B - moments_N[first:last], cosines_M)
+        last = max(bisect_right(edges, edges[first] + per_batch) - 1, first + 1)
+        moments_MD = feature.concatenated(ids[first:last]).reshape(-1, width)
+        own_edges = [edge - edges[first] for edge in edges[first : last + 1]]
+        yield _compare(moments_MD, own_edges, query_D, block_KD)
         first = last
 
 
+def _compare(moments_MD: Array, edges: list[int], query_D: Array | None, block_KD: Array) -> Batch:
+    """Item i has the moments from `edges[i]` to `edges[i + 1]`."""
+    sums_BD = np.zeros((len(edges) - 1, moments_MD.shape[1]), np.float32)
+    cosines_M, ones_K = np.zeros(len(moments_MD), np.float32), np.ones(len(block_KD), np.float32)
+    for start in range(0, len(moments_MD), len(block_KD)):
+        end = min(start + len(block_KD), len(moments_MD))
+        moments_KD = _widened(moments_MD[start:end], block_KD)
+        for item in range(bisect_right(edges, start) - 1, bisect_left(edges, end)):
+            own_KD = moments_KD[max(edges[item] - start, 0) : edges[item + 1] - start]
+            sums_BD[item] += ones_K[: len(own_KD)] @ own_KD
+        if query_D is not None:
+            cosines_M[start:end] = moments_KD @ query_D / _norms(moments_KD)
+    return Batch(sums_BD / _norms(sums_BD)[:, None], np.array(edges[:-1]), cosines_M)
+
+
 def _norms(vectors_KD: Array) -> Array:
-    norms_K: Array = np.maximum(np.sqrt(np.einsum("kd,kd->k", vectors_KD, vectors_KD)), 1e-12)
+    norms_K: Array = np.maximum(np.sqrt(np.vecdot(vectors_KD, vectors_KD)), 1e-12)
     return norms_K
 
 
