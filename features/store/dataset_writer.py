@@ -9,11 +9,13 @@ import numpy as np
 
 from reelcache.features.annotations import Annotations
 from reelcache.features.common.errors import UsageError
+from reelcache.features.common.folders import user_path
 from reelcache.features.common.hashing import digest_blocks, digest_json
 from reelcache.features.common.rows import Absent, Row
 from reelcache.features.store.commits import Draft
 from reelcache.features.store.part_writer import BadRowError, PartWriter
 from reelcache.features.store.records import SourceRecord, StageRecord
+from reelcache.features.store.sameness import source_path
 from reelcache.features.store.store import Store
 
 
@@ -33,7 +35,7 @@ class DatasetWriter:
         """`source` is where the annotations were read. Without it they are the dataset's own."""
         self._store = store
         self._draft = Draft(store.storage, name, add=add, replace=replace)
-        path = "" if source is None else str(Path(source).resolve())
+        path = "" if source is None else source_path(user_path(source))
         self._draft.set_source(SourceRecord.of(annotations, path), {})
         self._writers: dict[str, PartWriter] = {}
         self._stored: dict[str, set[str]] = {}

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from reelcache.features.store.records import (
     DIGESTS,
@@ -22,7 +22,18 @@ def find_same(new: SourceRecord, sources: list[SourceRecord], add: bool) -> list
     if not (new.path or add) and len(sources) == 1:  # Python code that names no source
         return sources
     by_path = [old for old in sources if old.path and old.path == new.path]
+    if add:  # next month's file may have been saved over this month's
+        by_path = [old for old in by_path if _have_anything_in_common(old, new)]
     return by_path or [old for old in sources if _is_same(old, new, add)]
+
+
+def source_path(path: Path) -> str:
+    """A link to a file keeps its own name: git-annex and DVC repoint it at each edit."""
+    return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
+
+
+def _have_anything_in_common(old: SourceRecord, new: SourceRecord) -> bool:
+    return bool(_bytes(old) & _bytes(new) or _rows_kept(old, new, _recut(old, new)))
 
 
 def _is_same(old: SourceRecord, new: SourceRecord, add: bool) -> bool:
@@ -41,11 +52,7 @@ def _is_same(old: SourceRecord, new: SourceRecord, add: bool) -> bool:
 
     old_bytes, new_bytes = _bytes(old), _bytes(new)
     shared = len(old_bytes & new_bytes)
-    recut = {
-        id
-        for id, files in old.table(DIGESTS).items()
-        if _content(files) != _content(new.table(DIGESTS).get(id) or files)
-    }
+    recut = _recut(old, new)
     kept, total = _rows_kept(old, new, recut), len(old.table(QUESTIONS) or old.table(MEDIA))
     if kept == total:  # nothing of it is lost
         return True
@@ -57,6 +64,15 @@ def _is_same(old: SourceRecord, new: SourceRecord, add: bool) -> bool:
         is_moved = not is_still_there and (same_name or not (add or old.is_format_1))
         return is_moved and kept > total / 2
     return not is_still_there or (kept > 0 and shared >= len(recut))
+
+
+def _recut(old: SourceRecord, new: SourceRecord) -> set[str]:
+    now = new.table(DIGESTS)
+    return {
+        i
+        for i, files in old.table(DIGESTS).items()
+        if i in now and _content(files) != _content(now[i])
+    }
 
 
 def _content(files: Entries) -> tuple[str, ...]:

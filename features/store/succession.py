@@ -1,7 +1,7 @@
 """What becomes of a dataset's sources when one is extracted."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 from reelcache.features.common.errors import UsageError, some
@@ -76,6 +76,7 @@ class Succession:
                 f"Dataset {self.name!r} holds {some(kinds)} questions, and this source has "
                 f"{source.kind} ones. Use another --name, or --replace --prune to keep only these."
             )
+        kept = [replace(old, path="") if old.path == source.path else old for old in kept]
         if kept and self.prune:
             self.notes.append("The other sources stay. --replace --prune keeps only this one.")
         return kept, replaced

@@ -20,6 +20,7 @@ from reelcache.features.store.catalog import Catalog
 from reelcache.features.store.commits import Draft
 from reelcache.features.store.layout import check_name
 from reelcache.features.store.records import DIGESTS, SourceRecord
+from reelcache.features.store.sameness import source_path
 from reelcache.pipelines.cluster.devices import parse_gpus
 from reelcache.pipelines.cluster.opening import open_cluster
 from reelcache.pipelines.extraction.execution import Tally, execute
@@ -129,7 +130,7 @@ class _Extraction:
             check_name("a stage", stage)
             draft.set_stage(stage, record)
         self._hashed = hash_files(found, share.ids_to_hash(found, draft.before))
-        places = (str(path.resolve()), str(found.videos.absolute()))
+        places = (source_path(path), str(found.videos.absolute()))
         draft.set_source(SourceRecord.of(found.annotations, *places), self._hashed.digests)
         self.plan = self._plan()
         known = draft.source.table(DIGESTS)

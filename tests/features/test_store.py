@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import zarr
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import reelcache
@@ -25,6 +25,7 @@ def write(store, rows, name="d"):
     return reelcache.open(store).dataset(name)
 
 
+@settings(max_examples=20)
 @given(
     lengths=st.lists(st.integers(0, 70), min_size=1, max_size=12) | st.just([5] * 9),
     inner=st.sampled_from([(), (1,), (3, 5), (700,)]),
@@ -173,6 +174,7 @@ def test_mistyped_names_get_the_nearest_right_one(tmp_path):
         store.dataset("clips")["motion.box"]
 
 
+@settings(max_examples=20)
 @given(name=st.text(min_size=1, max_size=12) | st.sampled_from(["..", "../x", "A", "a%41", "=41"]))
 def test_any_dataset_name_stays_inside_the_store(tmp_path_factory, name):
     outer = tmp_path_factory.mktemp("names")

@@ -24,7 +24,7 @@ WRITERS, FILES_EACH = 4, 12
 def extract(folder, number):
     videos = folder / f"videos-{number}"
     recipe, store = folder / "toy.yaml", folder / "store"
-    reelcache.extract_features(videos, store, recipe=recipe, name="clips", gpus="none")
+    reelcache.extract_features(videos, store, recipe=recipe, name="clips", add=True, gpus="none")
 
 
 def cached_keys(store):

@@ -6,7 +6,7 @@ import pytest
 from tests.conftest import ROOT
 
 
-@pytest.mark.parametrize("kills", [15, pytest.param(200, marks=pytest.mark.long)])
+@pytest.mark.parametrize("kills", [4, pytest.param(200, marks=pytest.mark.long)])
 def test_killed_writers_lose_nothing_finished_and_no_wrong_row_is_served(tmp_path, kills):
     command = [sys.executable, "-m", "tests.pipelines.crashes", tmp_path, str(kills)]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -8,7 +8,9 @@ import sys
 import pytest
 
 import reelcache
+from reelcache.features.common.digests import remembered_digest
 from reelcache.features.common.errors import UsageError
+from reelcache.features.common.hashing import digest_bytes
 from reelcache.features.store.history import History
 from reelcache.features.store.tables import Tables
 from reelcache.pipelines.extraction import command
@@ -96,6 +98,28 @@ def test_added_sources_keep_their_own_videos_and_are_edited_apart(desk):
         assert data.folder_of(question.media[0]) == str(desk.folder / question.text[0])
     desk.extract(second, replace=True, prune=True)
     assert desk.words == numbered("b")
+
+
+def test_add_keeps_what_an_unrelated_file_at_the_same_path_said(desk):
+    for month in ("jan", "feb"):
+        desk.extract(desk.table("a/q.csv", month, month), add=True)
+    desk.extract(desk.table("a/q.csv", "feb", count=2), add=True)
+    assert desk.words == numbered("feb", 2) + numbered("jan")
+    for question in desk.data.annotations.questions.values():
+        assert desk.data.content(question.media[0]) == digest_bytes(question.text.encode())
+
+
+def test_a_folder_of_frames_counts_as_its_pictures_in_natural_order(tmp_path):
+    def digest(folder, **frames):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        for name, content in frames.items():
+            (tmp_path / folder / f"{name}.png").write_text(content)
+        return remembered_digest(tmp_path / folder)
+
+    first = digest("one", f2="a", f10="b")
+    (tmp_path / "one" / "notes.txt").touch()
+    assert first == digest("one") == digest("two", x="a", y="b")
+    assert first != digest("one", f10="c")
 
 
 def test_a_replacement_gets_no_rows_for_videos_that_it_lacks(desk):

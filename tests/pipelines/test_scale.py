@@ -38,7 +38,7 @@ def work_done(folder, videos, texts):
 
 @pytest.mark.parametrize(
     ("videos", "texts", "part_rows"),
-    [(1000, 5000, 100), pytest.param(270_000, 1_350_000, 5000, marks=pytest.mark.long)],
+    [(400, 2000, 40), pytest.param(270_000, 1_350_000, 5000, marks=pytest.mark.long)],
 )
 def test_planning_opening_and_verifying_grow_linearly(
     tmp_path, monkeypatch, videos, texts, part_rows

@@ -11,6 +11,8 @@ from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines import similarity, text_embedding
 from reelcache.pipelines.cli.commands import app
 from reelcache.pipelines.search import search
+from tests.extract import models
+from tests.extract.seeded import pictures, write_media
 from tests.features.stores import media
 
 WIDTH = 24
@@ -147,3 +149,21 @@ def test_the_command_prints_a_table_or_json(tmp_path):
     result = json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout)
     assert result == reelcache.search(store, "d", like="0.mp4", top=39)
     assert "1:05:" in CliRunner().invoke(app, command).stdout
+
+
+def test_segments_at_a_fixed_rate_are_searched_on_their_files_clock(tmp_path):
+    write_media(tmp_path / "a.mp4", pictures(0))
+    (tmp_path / "d.csv").write_text("video,start,end\na.mp4,0,0.5\na.mp4,0.5,1\n")
+    settings = {"appearance.model": str(models.siglip()), "fps": 4}
+    options = {"stages": ["appearance"], "settings": settings, "gpus": "none"}
+    assert not reelcache.extract_features(tmp_path / "d.csv", tmp_path / "s", **options)["failures"]
+    data = reelcache.open(tmp_path / "s").dataset("d")
+
+    [query] = text_embedding.embed_texts(data.stages["appearance"], ["the dog"])
+    matches = search(tmp_path / "s", "d", text="the dog")["matches"]
+    assert len(matches) == 2
+    for match in matches:
+        cosines = unit(data["appearance"][match["id"]].astype(float))[:, 0] @ query
+        item = data.annotations.media[match["id"]]
+        assert match["score"] == pytest.approx(cosines.max(), abs=1e-4)
+        assert item.start <= match["time"] <= item.end
