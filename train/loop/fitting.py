@@ -56,7 +56,7 @@ def fit(
         stepper = Stepper(network, settings, train.device)
         history = _resume(run, network, stepper) if run else []
         if not history:
-            network.prepare(train.in_order(_WITHOUT_GRADIENTS * settings.batch_size))
+            network.prepare(train.in_order(settings.batch_size))
         asked_for_half = stepper.half
         stepper.half &= may_halve and all(epoch.get("bfloat16", True) for epoch in history)
         count = len(train.questions)

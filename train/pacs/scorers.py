@@ -113,6 +113,7 @@ class Standardise(nn.Module):
 
     scale_D: Tensor
     shift_D: Tensor
+    _sums_2D: Tensor  # of the values and of their squares
 
     def __init__(self, names: Sequence[str], shapes: Shapes) -> None:
         super().__init__()
@@ -120,7 +121,8 @@ class Standardise(nn.Module):
         self.width = sum(self._widths)
         self.register_buffer("scale_D", torch.ones(self.width))
         self.register_buffer("shift_D", torch.zeros(self.width))
-        self._moments: list[tuple[int, Tensor, Tensor]] = []
+        self._count = 0
+        self.register_buffer("_sums_2D", torch.zeros(2, self.width).double(), persistent=False)
 
     def forward(self, batch: Batch) -> Tensor:
         return torch.addcmul(self.shift_D, self._joined(batch), self.scale_D)
@@ -129,20 +131,14 @@ class Standardise(nn.Module):
         values = self._joined(batch)
         if (lengths := batch.get(f"{self.names[0]}.lengths")) is not None:
             values = values[~padding_mask(values, lengths)]
-        values_ND = values.flatten(0, -2)
-        if not len(values_ND):  # a batch of silent videos
-            return
-        mean_D = values_ND.mean(0)
-        self._moments.append((len(values_ND), mean_D, (values_ND - mean_D).square().mean(0)))
+        values_ND = values.flatten(0, -2).double()
+        self._count += len(values_ND)
+        self._sums_2D += torch.stack([values_ND.sum(0), values_ND.square().sum(0)])
 
     def settle(self) -> None:
         """Take the statistics of all that was observed."""
-        counts, means, variances = zip(*self._moments, strict=True)
-        self._moments = []
-        means_BD = torch.stack(means)
-        shares_B = means_BD.new_tensor(counts) / sum(counts)
-        mean_D = shares_B @ means_BD
-        variance_D = shares_B @ (torch.stack(variances) + (means_BD - mean_D).square())
+        mean_D, squares_D = self._sums_2D / max(1, self._count)
+        variance_D = squares_D - mean_D.square()
         whole_D = torch.cat(
             [part.mean().expand_as(part) for part in variance_D.split(self._widths)]
         )

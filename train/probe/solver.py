@@ -20,7 +20,7 @@ from scipy.special import log_softmax
 from reelcache.features.common.rows import Array
 from reelcache.features.datasets.splitting import hold_out
 
-_STRENGTHS = tuple(10 ** (power / 2) for power in range(2, -9, -1))  # from 10 to 0.0001
+_STRENGTHS = tuple(10 ** (power / 2) for power in range(3, -9, -1))  # from 32 to 0.0001
 _UNVALIDATED_STRENGTH = 0.01
 _FOLDS = 5
 _ENOUGH_HELD_OUT = 2000  # questions; further folds would not change the choice
@@ -59,9 +59,10 @@ def solve(design: Design, links: Sequence[tuple[str, ...]]) -> Solution:
         fits = [_fit(kept, weaker, x) for (kept, _), x in zip(folds, starts, strict=True)]
         held_out = [_judge(held, x) for (_, held), x in zip(folds, fits, strict=True)]
         loss, right = np.concatenate(held_out, 1).mean(1)
-        if loss > least:
+        if loss <= least:
+            strength, least, accuracy, starts = weaker, loss, round(100 * float(right), 2), fits
+        elif weaker <= 1:  # stronger ones differ so little that a rise may be noise
             break
-        strength, least, accuracy, starts = weaker, loss, round(100 * float(right), 2), fits
     del folds
     best = _fit(design, strength, starts[0])
     training_loss = float(_judge(design, best)[0].mean())
