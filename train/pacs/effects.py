@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 import numpy as np
+import scipy
 import torch
 import torch.nn.functional as F
-from scipy.optimize import minimize
-from scipy.special import log_softmax
 from torch import Tensor
 
 from reelcache.features.common.rows import Array
@@ -111,10 +110,10 @@ def harmless_tau(selection: Scored) -> float:
     rows_N, answers_N = np.arange(len(logits_NK2)), [q.answer or 0 for q in selection.questions]
 
     def loss(weights_2: Array) -> float:
-        log_p_NK = log_softmax(logits_NK2 @ weights_2, axis=1)
+        log_p_NK = scipy.special.log_softmax(logits_NK2 @ weights_2, axis=1)
         return float(np.square(weights_2 - [1, 0]).sum() - log_p_NK[rows_N, answers_N].sum())
 
-    p_NK = np.exp(log_softmax(logits_NK2 @ minimize(loss, [1.0, 0.0]).x, axis=1))
+    p_NK = scipy.special.softmax(logits_NK2 @ scipy.optimize.minimize(loss, [1.0, 0.0]).x, axis=1)
     expected_T = np.array(
         [100 * p_NK[rows_N, (logits_NK2 @ [1, -tau]).argmax(1)].mean() for tau in _HARMLESS_TAUS]
     )

@@ -13,9 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize, minimize_scalar
-from scipy.sparse import csr_array
-from scipy.special import log_softmax
+import scipy  # which loads each part on first use
 
 from reelcache.features.common.rows import Array
 from reelcache.features.datasets.splitting import hold_out
@@ -78,12 +76,12 @@ def _by_least_squares(design: Design, folds: Sequence[tuple[Design, Design]]) ->
         return np.concatenate([context_NC @ _ridge(*kept, strength) for kept, context_NC in sums])
 
     def loss(scores_NK: Array, log_scale: float) -> float:
-        log_p_NK = log_softmax(math.exp(log_scale) * scores_NK, axis=1)
+        log_p_NK = scipy.special.log_softmax(math.exp(log_scale) * scores_NK, axis=1)
         return -float(log_p_NK[np.arange(len(answers_N)), answers_N].mean())
 
     right = {s: (held_out(s).argmax(1) == answers_N).mean() for s in _LEAST_SQUARES_STRENGTHS}
     strength = max(right, key=right.__getitem__)
-    best = minimize_scalar(
+    best = scipy.optimize.minimize_scalar(
         partial(loss, held_out(strength)), bounds=(0, 7), options={"xatol": 0.02}
     )
     weights_CK = math.exp(best.x) * _ridge(*_normal_equations(design), strength)
@@ -94,7 +92,9 @@ def _by_least_squares(design: Design, folds: Sequence[tuple[Design, Design]]) ->
 def _normal_equations(design: Design) -> tuple[Array, Array]:
     count = len(design.answers_N)
     places = design.answers_N, np.arange(count)
-    right_KN = csr_array((np.ones(count, np.float32), places), design.valid_NK.shape[::-1])
+    right_KN = scipy.sparse.csr_array(
+        (np.ones(count, np.float32), places), design.valid_NK.shape[::-1]
+    )
     return design.context_NC.T @ design.context_NC, (right_KN @ design.context_NC).T
 
 
@@ -139,7 +139,9 @@ def _log_probabilities(design: Design, x: Array) -> Array:
     if design.candidates_NKA is not None and design.similarities_NKS is not None:
         scores_NK = np.einsum("nka,na->nk", design.candidates_NKA, scores_NK)
         scores_NK += np.tensordot(design.similarities_NKS, gains_S, 1)
-    log_p_NK: Array = log_softmax(np.where(design.valid_NK, scores_NK, -np.inf), axis=1)
+    log_p_NK: Array = scipy.special.log_softmax(
+        np.where(design.valid_NK, scores_NK, -np.inf), axis=1
+    )
     return log_p_NK
 
 
@@ -168,7 +170,7 @@ def _fit(design: Design, strength: float, start: Array) -> Array:
         return loss / count, (gradient + strength * x) / count
 
     options = {"maxiter": _MOST_STEPS, "ftol": 1e-5, "gtol": 0, "maxcor": 6}
-    found: Array = minimize(
+    found: Array = scipy.optimize.minimize(
         loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options
     ).x
     return found

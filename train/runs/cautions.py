@@ -54,7 +54,7 @@ def refuse_untraceable_tuning(stages: Stages, annotations: Annotations) -> None:
         )
         if is_own and "seen" not in tuning:
             splits = {question.split for question in annotations.questions.values()}
-            if tuning.get("ids_digest") not in (_ids_digest(annotations, s) for s in splits):
+            if tuning.get("ids_digest") not in {_ids_digest(annotations, s) for s in splits}:
                 raise UsageError(
                     f"The encoder of the {stage} stage was tuned by reelcache 0.1 on questions "
                     "that are no split of this dataset as it is now, so it may have seen reported "
