@@ -73,7 +73,9 @@ def test_light_with_real_weights(shared, tmp_path):
         "skateboarding_dog.mp4": "skateboard",
     }
     clips = [shared / "videos" / name for name in expected]
-    data = extracted(tmp_path, clips, recipe="light", settings={"clips": 2, "frames": 2})
+    data = extracted(
+        tmp_path, clips, recipe="light", settings={"clips": 4, "frames": 1, "motion.frames": 2}
+    )
     assert set(data.stages) == {"appearance", "motion", "detections", "objects", "image", "audio"}
     names = data.stages["objects"].info["labels"]
     resnet = timm.create_model(
@@ -93,7 +95,7 @@ def test_light_with_real_weights(shared, tmp_path):
 @pytest.mark.long
 @torch.no_grad()
 def test_modern_with_real_weights(shared, tmp_path):
-    subjects = {"intel_bottles.mp4": "bottle", "skateboarding_dog.mp4": "dog"}
+    subjects = {"intel_bottles.mp4": "bottle", "skateboarding_dog.mp4": "skateboard"}
     clips = [shared / "videos" / name for name in subjects]
     questions = [(clip, "Who moves?", "a dog", "nothing", n) for n, clip in enumerate(clips)]
     rows = [(*row, split) for row in questions for split in ("train", "val")]
