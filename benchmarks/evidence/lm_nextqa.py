@@ -31,8 +31,8 @@ ROWS: dict[str, tuple[str, dict[str, Any]]] = {  # the dataset, and `lm`'s setti
     "blind": ("choices", {"evidence": "none"}),
     "captions": ("choices", {}),
     "more-questions": ("more-choices", {"batch_size": 32}),
-    "open": ("open", {"batch_size": 32}),
-    "open-blind": ("open", {"batch_size": 32, "evidence": "none"}),
+    "open": ("open", {"batch_size": 64, "evidence": "appearance,motion"}),
+    "open-blind": ("open", {"batch_size": 64, "evidence": "none"}),
 }
 RIVALS = ("cosine", "mlp", "mlp-blind")
 

@@ -1,4 +1,4 @@
-"""Does MCR resist a planted confounder? Generated data, under default settings.
+"""Does MCR resist a planted confounder? Generated data, through the product's own trainer.
 
     python -m benchmarks.evidence.videoqa_confounders
 
@@ -37,6 +37,22 @@ KEYWORD = "surely"
 WORDS = ["what", "colour", *THINGS, *COLOURS, *FILLERS, KEYWORD]
 CLIPS, WIDTH = 2, 32
 NOISE = 0.5  # on each number of an object's vector, whose signal has variance 1
+SMALL = {  # several times as quick as the defaults
+    "width": 32,
+    "word_width": 32,
+    "block_chunks": 2,
+    "block_width": 16,
+    "block_rank": 4,
+    "lr": 3e-3,
+    "batch_size": 64,
+    "epochs": 24,
+    "decay_after": [20],
+    "warmup": 0,
+    "anneal": False,
+    "dropout_scale": 0.3,
+    "clip_norm": 1,
+    "standardise": False,
+}
 REPORTED_SEEDS = [201, 202, 203, 204, 205]  # the worlds and the defaults were fixed on others
 MODELS = {
     "probe": ("probe", {}),
@@ -161,7 +177,8 @@ def trial(
         write_dataset(store, world, seed)
         for row in rows:
             model, own = MODELS.get(row, (row, {}))
-            out, values = Path(name, row), {"probe": False, **own, **settings, "seed": seed}
+            out, values = Path(name, row), {"probe": False, "holdout": 0, "seed": seed}
+            values |= {} if model == "probe" else {**own, **settings}
             result = train_model(model, store, "planted", out, settings=values, report=False)
             shifted = result["splits"]["test"]["accuracy"]
             figures, run = {"unshifted": result["accuracy"], "shifted": shifted}, Run.open(out)
@@ -176,12 +193,14 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=list(MODELS))
     parser.add_argument("--seeds", nargs="+", type=int, default=REPORTED_SEEDS)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--defaults", action="store_true", help="in the place of a small model")
     arguments = parser.parse_args()
+    settings = ({} if arguments.defaults else SMALL) | parse_assignments(arguments.set)
     torch.set_num_threads(1)  # so that the figures do not depend on the number of cores
     for world in map(WORLDS.__getitem__, arguments.worlds):
         found: dict[str, list[dict[str, float]]] = {model: [] for model in arguments.models}
         for seed in arguments.seeds:
-            for model, figures in trial(world, seed, list(found), parse_assignments(arguments.set)):
+            for model, figures in trial(world, seed, list(found), settings):
                 found[model].append(figures)
         print(f"\n{world}")
         for model, seeds in found.items():

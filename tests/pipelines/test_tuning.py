@@ -1,11 +1,17 @@
 import json
 import random
+import shutil
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
+from huggingface_hub import constants
 from safetensors.torch import load_file
 
 import reelcache
+from reelcache.extract.extractors.text.encoder import TextEncoder
 from reelcache.features.common.errors import UsageError
+from reelcache.features.weights.library import Library
 from reelcache.pipelines.extraction.command import extract_features
 from reelcache.pipelines.tuning import tune_text
 from tests.features.published import WORDS, write_pacs, write_rows
@@ -70,6 +76,25 @@ def test_adapters_are_merged_into_an_ordinary_model(base, tmp_path):
     before, after = (load_file(folder / "model.safetensors") for folder in (base, out))
     changed = {name for name, weight in after.items() if not weight.equal(before[name])}
     assert changed and all(".layer." in name for name in changed)
+
+
+def test_a_fetched_model_needs_no_network(base, tmp_path, monkeypatch):
+    """As `fetch-weights` leaves it: under its commit, with no branch that points there."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    files = [SimpleNamespace(rfilename=file.name) for file in base.iterdir()]
+    info = SimpleNamespace(sha="a" * 40, siblings=files)
+    shutil.copytree(base, tmp_path / "hub/models--some--bert/snapshots" / info.sha)
+    with (
+        patch("huggingface_hub.model_info", return_value=info),
+        patch("huggingface_hub.hf_hub_download"),
+    ):
+        TextEncoder(model="some/bert").locate(Library("text", {}, may_download=True))
+    source = write_questions(tmp_path / "q.csv")
+    with patch("huggingface_hub.model_info") as asked:
+        result = tune_text(source, tmp_path / "t", model="some/bert", settings={"epochs": 1})
+    assert result["tuned_on"]["base_model"] == "some/bert"
+    asked.assert_not_called()
 
 
 def test_wrong_calls_leave_no_folder(base, tmp_path):

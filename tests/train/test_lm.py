@@ -106,7 +106,7 @@ def test_long_texts_are_cut_to_fit(tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("model", ["lm", "mcr+lm", "igv+lm"])
+@pytest.mark.parametrize("model", ["lm", "mcr+lm", pytest.param("igv+lm", marks=pytest.mark.long)])
 def test_it_learns_from_features_in_bfloat16(store, bert, tmp_path, model, device):
     result = train(store, tmp_path, bert, model, device=device, precision="bfloat16")
     assert evaluate(tmp_path)["accuracy"] == result["accuracy"] >= 90

@@ -11,7 +11,8 @@ from tests.train.choices import QUICK
 from tests.train.labels import labelled_clips, showing, train, write_labelled
 from tests.train.text_models import write_text_model
 
-MODELS = ["hga", "b2a", "hcrn", "hme", "mcr+hga", "igv+hga", "lm", "mcr+lm"]
+SLOW = [pytest.param(model, marks=pytest.mark.long) for model in ("hme", "igv+hga", "mcr+lm")]
+MODELS = ["hga", "b2a", "hcrn", "mcr+hga", "lm", *SLOW]
 
 
 def objects(question):
@@ -65,7 +66,7 @@ def test_mcr_says_when_a_task_leaves_it_nothing(stores, tmp_path):
         train(stores["open"], tmp_path, "mcr+blind")
 
 
-@pytest.mark.parametrize("model", ["hga", "igv+hcrn", "lm"])
+@pytest.mark.parametrize("model", ["hga", "hcrn", "lm"])
 def test_rows_may_follow_the_video_s_length(bert, tmp_path, monkeypatch, model):
     def timed(*shape):
         return lambda question: showing(question, (1 + int(question.id[1:]) % 9, *shape))

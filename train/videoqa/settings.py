@@ -12,30 +12,19 @@ from reelcache.train.settings import TrainSettings
 class Structure(NamedTuple):
     """Where the two sets of reference models differ."""
 
-    input_norm: bool  # HGA: layer norm after the GRUs
-    graph_layers: int  # HGA
-    gru_encoders: bool  # HME, HCRN: GRUs with their dropout rates, in the place of LSTMs
-    question_conditions: bool  # HCRN: the question alone conditions the hierarchy
-    norm_by_position: bool  # B2A, HCRN: each candidate position has its own batch statistics
+    input_norm: bool = False  # HGA: layer norm after the GRUs
+    graph_layers: int = 2  # HGA
+    gru_encoders: bool = False  # HME, HCRN: GRUs with their dropout rates, in the place of LSTMs
+    question_conditions: bool = False  # HCRN: the question alone conditions the hierarchy
+    norm_by_position: bool = (
+        False  # B2A, HCRN: each candidate position has its own batch statistics
+    )
 
 
 _STRUCTURES = {
-    "nextqa": Structure(
-        input_norm=True,
-        graph_layers=3,
-        gru_encoders=False,
-        question_conditions=False,
-        norm_by_position=False,
-    ),
-    "causal-vidqa": Structure(
-        input_norm=False,
-        graph_layers=2,
-        gru_encoders=True,
-        question_conditions=True,
-        norm_by_position=True,
-    ),
+    "nextqa": Structure(input_norm=True, graph_layers=3),
+    "causal-vidqa": Structure(gru_encoders=True, question_conditions=True, norm_by_position=True),
 }
-
 
 _SIZES = {  # by the most training questions
     2_000: {"lr": 1e-3, "width": 96, "block_chunks": 2, "block_width": 32, "dropout_scale": 0.3},
