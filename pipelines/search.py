@@ -131,7 +131,7 @@ def _time(data: Dataset, feature: Feature, id: str, query_D: Array) -> float | N
         return None
     [batch] = scan(feature, [id], query_D)
     times = data[f"{feature.stage}.times"][id].astype(np.float64)
-    moments = (*feature.lengths([id]).tolist(), *feature.shape[1:])[:-1]
+    moments = (*feature.lengths([id]).tolist(), *(size or 0 for size in feature.shape[1:]))[:-1]
     if times.shape == (*moments, 2):
         times = times.mean(-1)
     elif times.shape == moments[1:] != ():  # one entry for each object, at each time

@@ -1,5 +1,7 @@
 """The `reelcache` command. Each module adds its commands and imports its work only when run."""
 
+import atexit
+import gc
 import io
 import re
 import signal
@@ -14,6 +16,9 @@ _NO_MEMORY = re.compile(
 
 
 def main() -> None:
+    # Collecting torch's objects, at import and at exit, would cost about a second.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     signals = []
 
     def stop(number: int, frame: FrameType | None) -> None:
