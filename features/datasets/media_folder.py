@@ -1,13 +1,15 @@
 """A folder of media files. Its folders name their classes, below an optional level of splits."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from reelcache.features.annotations import Annotations, Media, MediaFiles, Question, Source
 from reelcache.features.common.documents import plain_text
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.datasets.files import is_picture, walk
+from reelcache.features.datasets.files import names as folder_names
 from reelcache.features.datasets.splitting import SPLIT_NAMES
 from reelcache.features.tasks.classification import Classification
 from reelcache.features.tasks.features_only import FeaturesOnly
@@ -42,22 +44,62 @@ def read_files(root: Path, paths: Sequence[str], notes: Sequence[str] = ()) -> S
             raise UsageError(f"Two files in {root} would both have the id {id}. Rename one.")
         media[id] = Media(id, path)
         files[id] = MediaFiles(root / path)
-    annotations, remarks = _classified(media)
+    annotations, remarks = _classified(root, media)
     return Source(annotations, files, root, (*notes, *remarks))
 
 
-def _classified(media: Mapping[str, Media]) -> tuple[Annotations, list[str]]:
+def _classified(root: Path, media: Mapping[str, Media]) -> tuple[Annotations, list[str]]:
     folders = {id: id.split("/")[:-1] for id in media}
-    has_splits = all(names and names[0].lower() in SPLIT_NAMES for names in folders.values())
-    rows = {}
-    for id, names in folders.items():
-        split = SPLIT_NAMES[names.pop(0).lower()] if has_splits else ""
-        rows[id] = Question(id, split, "", (id,), label=plain_text(names[0]) if names else "")
+    tops = {id: SPLIT_NAMES.get("".join(names[:1]).lower()) for id, names in folders.items()}
+    has_splits = all(tops.values())
+    if not has_splits and _are_splits(tops.values()):
+        outside = some((id for id, top in tops.items() if not top), 3)
+        note = (
+            f"Its folders are not taken as splits or classes, as these are in no split: {outside}."
+        )
+        return Annotations(FeaturesOnly.name, media, {}), [note]
+    folders = {id: names[has_splits:] for id, names in folders.items()}
+    own_split, groups = _split_of(root), _frame_groups(folders)
+    rows = {
+        id: Question(
+            id,
+            (tops[id] or "") if has_splits else own_split,
+            "",
+            (id,),
+            group=groups.get(id, ""),
+            label=plain_text(names[0]) if names else "",
+        )
+        for id, names in folders.items()
+    }
     classes = sorted({row.label for row in rows.values()} - {""})
-    strays = [id for id, row in rows.items() if not row.label and row.split != "test"]
+    strays = [id for id, row in rows.items() if not row.label and tops[id] != "test"]
     if len(classes) > 1 and not strays:
-        note = f"Its {len(classes):,} folders are taken as classes: {some(classes)}."
-        return Annotations(Classification.name, media, rows), [note]
-    rows = {id: row._replace(label="") for id, row in rows.items() if has_splits}
+        notes = [f"Its {len(classes):,} folders are taken as classes: {some(classes)}."]
+        if groups:
+            notes.append(
+                "Each picture is an item, and those of one folder stay in one split. To take a "
+                "folder as one video, name it in a table with the columns video and label."
+            )
+        return Annotations(Classification.name, media, rows), notes
+    rows = {id: row._replace(label="", group="") for id, row in rows.items() if has_splits}
     note = f"Its folders are not taken as classes, as these files are in none: {some(strays, 3)}."
     return Annotations(FeaturesOnly.name, media, rows), [note] * (len(classes) > 1)
+
+
+def _are_splits(splits: Iterable[str | None]) -> bool:
+    """Alone, `train` may well be a class of vehicles, and `test` someone's trial."""
+    return len(set(splits) - {None}) > 1
+
+
+def _split_of(root: Path) -> str:
+    """That of a folder such as val/ beside train/."""
+    split = SPLIT_NAMES.get(root.name.lower(), "")
+    beside = folder_names(root.parent) if split else []
+    return split if _are_splits(SPLIT_NAMES.get(name.lower()) for name in beside) else ""
+
+
+def _frame_groups(folders: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """Where a class has several folders of pictures, each may hold the frames of one video."""
+    below = {id: names for id, names in folders.items() if len(names) > 1 and is_picture(id)}
+    counts = Counter(names[0] for names in set(map(tuple, below.values())))
+    return {id: id.rpartition("/")[0] for id, names in below.items() if counts[names[0]] > 1}

@@ -21,6 +21,9 @@ _SECONDS = re.compile(r"(\d{1,9}(?:[.,]\d*)?|\.\d+)(e[+-]\d\d)?\s*s?", re.ASCII 
 _CLOCK = re.compile(r"(?:(\d{1,4}):(?=[0-5]?\d:))?(\d{1,5}):([0-5]\d(?:[.,]\d+)?)", re.ASCII)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_ARRAY = re.compile(rf"\[(?:(?:{_QUOTED})\s*)+\]")
+
 
 class Record(NamedTuple):
     line: int
@@ -161,6 +164,9 @@ def _text(column: str, value: Any) -> str:
 def _listed(written: str) -> list[str]:
     """Choices in one cell: a JSON or Python list of texts, or of objects that hold the text."""
     items = None
+    # pandas saves an array without commas, and Python would join its texts into one.
+    if _ARRAY.fullmatch(written):
+        written = f"[{', '.join(re.findall(_QUOTED, written))}]"
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             items = parse(written) if items is None else items

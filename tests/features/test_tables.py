@@ -1,6 +1,8 @@
 import json
 from datetime import timedelta
+from itertools import product
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -8,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reelcache.features.common.errors import UsageError
-from reelcache.features.datasets import read_annotations, read_source
+from reelcache.features.datasets import read_annotations, read_questions, read_source
 from tests.features.published import touch, write_json, write_rows
 
 ROWS = [
@@ -192,6 +194,8 @@ FOLDERS = {
     ("train/a.mp4", "val/b.mp4"): ("media", [("train", ""), ("val", "")]),
     ("cat/a.mp4", "dog/b.mp4", "c.mp4"): ("media", []),
     ("clips/a.mp4", "clips/b.mp4"): ("media", []),
+    ("train/cat/a.mp4", "val/dog/b.mp4", "unsorted/c.mp4"): ("media", []),
+    ("bus/a.mp4", "train/b.mp4"): ("classification", [("", "bus"), ("", "train")]),
 }
 
 
@@ -202,6 +206,28 @@ def test_folders_name_classes_and_splits(tmp_path, paths):
     written = questions(read_annotations(tmp_path))
     assert (source.annotations.kind, [(q.split, q.label) for q in written]) == FOLDERS[paths]
     assert set(source.files) == set(paths) - {"cat/b.jpg"}
+
+
+def test_class_folders_in_val_beside_train_are_not_split_again(tmp_path):
+    touch(tmp_path, "val/cat/a.mp4", "val/dog/b.mp4")
+    assert {q.split for q in questions(read_annotations(tmp_path / "val"))} == {""}
+    touch(tmp_path, "train/cat/c.mp4", "train/dog/d.mp4")
+    for split in ("train", "val"):
+        assert {q.split for q in questions(read_annotations(tmp_path / split))} == {split}
+
+
+def test_the_frames_of_one_folder_in_a_class_stay_in_one_split(tmp_path):
+    for kind, clip, frame in product(("cat", "dog"), range(5), range(6)):
+        touch(tmp_path, path := f"{kind}/{clip}/{frame}.jpg")
+        (tmp_path / path).write_text(path)
+    sides = {(q.id[:5], q.split) for q in questions(read_questions(tmp_path))}
+    assert len(sides) == 10 and {split for _, split in sides} == {"train", "val"}
+
+
+def test_choices_as_pandas_saves_an_array_are_not_joined(read):
+    choices = ["a cup", 'it\'s, "new"', "long " * 20 + "one", "007"]
+    rows = [{"video": "a", "question": "What?", "choices": str(np.array(choices)), "answer": "A"}]
+    assert questions(read(rows))[0].choices == tuple(choices)
 
 
 def test_activitynet_qa_joins_questions_and_answers_by_id(tmp_path):
