@@ -7,12 +7,14 @@ from typing import Any
 from reelcache.extract.engine.pipeline import Engine
 from reelcache.extract.stages import Job, MediaItem, Stage, resolve_stages
 from reelcache.features.annotations import Box, Media, MediaFiles, Question
+from reelcache.features.captions import STAGE as CAPTIONS
 from reelcache.features.common.errors import MediaError, UsageError, some, unknown
 from reelcache.features.common.progress import notify
 from reelcache.features.common.rows import Absent, Failure, Row
 from reelcache.features.corrections import check_rows
 from reelcache.features.datasets import task_of
 from reelcache.features.datasets.boxes import fit_boxes, parse_box
+from reelcache.features.datasets.files import frame_files
 from reelcache.features.store import StageRecord
 from reelcache.features.store.commits import changed_settings
 from reelcache.pipelines.extraction.plan import recorded_revisions, stage_records
@@ -70,8 +72,12 @@ def run_warnings(run: Run) -> list[str]:
 
 def _check(run: Run, asked: Question, videos: Mapping[str, Path], box2: object) -> None:
     for path in videos.values():
-        if not path.is_file():
-            raise UsageError(f"There is no file {path}.")
+        if not (path.is_file() or frame_files(path)):
+            raise UsageError(
+                f"{path} is a folder, and not one of frames. `reelcache predict` takes it."
+                if path.is_dir()
+                else f"There is no file {path}."
+            )
     if task_of(run.kind).videos == 2:
         if asked.choices:
             raise UsageError(f"{run.model} chooses between two videos, so it takes no --choice.")
@@ -122,7 +128,12 @@ def rebuild_stages(
         if name not in known or not known[name].recipe:
             raise UsageError(
                 f"The run's {name} features were imported, so they cannot be computed for a new "
-                "video. Train on a dataset made by `reelcache extract`."
+                "video. "
+                + (
+                    "`reelcache predict --captions FILE` takes a table of them."
+                    if name == CAPTIONS
+                    else "Train on a dataset made by `reelcache extract`."
+                )
             )
         records[name] = known[name]
         pending += known[name].inputs.keys() - records.keys()

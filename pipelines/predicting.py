@@ -10,14 +10,20 @@ import numpy as np
 from scipy.special import softmax
 
 from reelcache.features.annotations import Annotations, Question
+from reelcache.features.captions import STAGE as CAPTIONS
 from reelcache.features.common.digests import cache_folder
-from reelcache.features.common.errors import UsageError
+from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.hashing import digest_json
+from reelcache.features.common.progress import notify
+from reelcache.features.common.rows import Failure
 from reelcache.features.common.spreadsheets import write_csv
 from reelcache.features.datasets import read_source, task_of
+from reelcache.features.exchange.captions import read as read_captions
+from reelcache.features.exchange.incoming import Incoming
 from reelcache.features.gaps import ids_read
-from reelcache.features.store import Store
+from reelcache.features.store import DatasetWriter, Store
+from reelcache.features.tasks.table import read_table
 from reelcache.pipelines.asking import rebuild_stages, run_warnings
 from reelcache.pipelines.cluster.devices import local_devices
 from reelcache.pipelines.extraction.command import extract_source
@@ -35,6 +41,7 @@ def predict(
     store: str | Path | None = None,
     videos: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
+    captions: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
     code: Sequence[str | Path] = (),
     gpus: str | None = None,
@@ -42,7 +49,8 @@ def predict(
     """Answer for each item of `source`, and write that to `out`, a .csv, .json or .jsonl file.
 
     Features are kept in `store`, by default one in the cache folder. An item that fails is
-    returned under "failures", and does not stop the others.
+    returned under "failures", and does not stop the others. A run that was trained on imported
+    captions takes the new items' from the table `captions`.
     """
     opened, file = Run.open(run), _checked(user_path(out)) if out else None
     settings = dict(settings or {})
@@ -50,7 +58,9 @@ def predict(
     found = read_source(source, videos, None, columns, needs_answers=False)
     model, network = load_run(opened, code)
     questions = _questions(opened, model, found.annotations, source)
-    stages = rebuild_stages(opened, opened.scoring_stages, settings, code)
+    captioned = _captions(opened, captions, columns, found.annotations)
+    computed = [name for name in opened.scoring_stages if not (captioned and name == CAPTIONS)]
+    stages = rebuild_stages(opened, computed, settings, code)
 
     store = store or cache_folder() / "predictions"
     origin = [str(user_path(source).resolve()), [stage.fingerprint for stage in stages.values()]]
@@ -58,6 +68,13 @@ def predict(
     annotations = Annotations(opened.kind, found.annotations.media, {q.id: q for q in questions})
     asked = replace(found, annotations=annotations)
     extracted = extract_source(asked, stages, store, name, source=source, replace=True, gpus=gpus)
+    if captioned:
+        plan = captioned.stages[CAPTIONS]
+        with DatasetWriter(Store.open(store), name, annotations, replace=True) as writer:
+            writer.add_stage(CAPTIONS, plan.identity, plan.per, {"imported": True})
+            for stage, id, row in captioned.arrivals:
+                if not isinstance(row, Failure):
+                    writer.add(stage, id, row)
 
     data, read = Store.open(store).dataset(name), reading_of(opened, model)
     whole, gaps = read.gaps(questions, read.scoring, data)
@@ -93,6 +110,24 @@ def _checked(out: Path) -> Path:
         if not (b"prediction" in start and b"probability" in start):
             raise UsageError(f"{out} exists and holds no predictions. Give another --out.")
     return out
+
+
+def _captions(
+    run: Run, table: str | Path | None, columns: Mapping[str, str] | None, found: Annotations
+) -> Incoming | None:
+    is_needed = CAPTIONS in run.scoring_stages and not run.stages[CAPTIONS].recipe
+    if is_needed != bool(table):
+        raise UsageError(
+            "This run reads imported captions. Give a table of the new items' with --captions."
+            if is_needed
+            else "This run reads no imported captions, so --captions has no use."
+        )
+    if not table:
+        return None
+    incoming = read_captions([read_table(user_path(table), columns)], found)
+    if lacking := found.media.keys() - set(incoming.stages[CAPTIONS].ids):
+        notify(f"{table} has no captions for {len(lacking):,} items: {some(sorted(lacking), 3)}.")
+    return incoming
 
 
 def _questions(run: Run, model: Model, found: Annotations, source: object) -> list[Question]:

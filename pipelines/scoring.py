@@ -11,7 +11,12 @@ from reelcache.features.common.progress import notify
 from reelcache.features.datasets import dataset_kind, read_annotations, split_by_content, task_of
 from reelcache.features.datasets.splitting import SPLIT_NAMES
 from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
-from reelcache.features.tasks.predictions import read_named_predictions, read_predictions
+from reelcache.features.tasks.predictions import (
+    choice_indexes,
+    read_named_predictions,
+    read_predicted_rows,
+    read_predictions,
+)
 
 
 def score(
@@ -29,14 +34,18 @@ def score(
     task = task_of(kind)
     if not task.target:
         raise UsageError(f"{source} holds media and no questions, so there is nothing to score.")
-    names = read_named_predictions(kind, path) if task.target == "class" else {}
-    chosen = {} if task.target == "class" else read_predictions(kind, path)
-    answered = {*names, *chosen}
+    rows, is_named = read_predicted_rows(path), task.target == "class"
+    names = (rows or read_named_predictions(kind, path)) if is_named else {}
+    chosen = {} if is_named or rows else read_predictions(kind, path)
+    answered = {*names, *chosen, *(rows or ())}
     if not answered or not answered <= written.annotations.questions.keys():
         written = read_annotations(source, labels, columns)
+    if rows and not is_named:
+        chosen = choice_indexes(path, rows, written.annotations.questions)
     found = split_by_content(written, videos)
     known = [q for q in written.annotations.questions.values() if q.id in answered]
-    if split is None and _was_split_otherwise(known, found.annotations):
+    is_applied = bool(rows and known) and not any(question.split for question in known)
+    if split is None and (is_applied or _was_split_otherwise(known, found.annotations)):
         split, questions, notes = "answered", known, written.notes
         notify(f"{source} names no splits, so the {len(known):,} answered questions are scored.")
     else:

@@ -22,3 +22,8 @@ def _inert(cell: object) -> object:
     if isinstance(cell, str) and _REINTERPRETED.match(cell) and not _SIGNED_NUMBER.fullmatch(cell):
         return f"'{cell}"
     return cell
+
+
+def as_written(cell: str) -> str:
+    """The text that `write_csv` was given for this cell."""
+    return cell[1:] if _inert(cell[1:]) == cell else cell

@@ -66,6 +66,8 @@ def bootstrap_interval(
     # Clusters are numbered in sorted order, so that the order of the rows changes nothing.
     names = [_cluster(unit.questions[0]) for unit in units]
     numbers = {name: number for number, name in enumerate(sorted(set(names)))}
+    if len(numbers) == 1:  # every resample would be the same, and the interval a point
+        return (-100.0 if baseline_runs else 0.0), 100.0
     cluster_U = np.array([numbers[name] for name in names])
     points_K, sizes_K = np.bincount(cluster_U, points_U), np.bincount(cluster_U)
     rng = np.random.default_rng(seed)

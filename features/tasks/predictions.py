@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from reelcache.features.annotations import Kind, Question
-from reelcache.features.common.documents import plain_text, read_json, whole_number
+from reelcache.features.common.documents import plain_text, read_bytes, read_json, whole_number
 from reelcache.features.common.errors import Error, UsageError
 from reelcache.features.common.rows import Array
+from reelcache.features.common.spreadsheets import as_written
 from reelcache.features.datasets import dataset_kind
 from reelcache.features.datasets.interface import best, flattened
+from reelcache.features.tasks.table_files import open_sheet, row_error
 
 
 def write_predictions(
@@ -65,6 +68,45 @@ def read_named_predictions(kind: Kind, path: Path) -> dict[str, str]:
             )
         predictions[id] = plain_text(value) if isinstance(value, str) else str(whole_number(value))
     return predictions
+
+
+def read_predicted_rows(path: Path) -> dict[str, str] | None:
+    """The answer's text by id, from a table that `predict` wrote. None for any other file."""
+    suffix = path.suffix.lower()
+    is_list = suffix == ".json" and re.match(rb"\s*\[\s*\{", read_bytes(path))
+    if not (is_list or suffix in (".csv", ".jsonl")):
+        return None
+    sheet = open_sheet(path, lambda header: "prediction" in header)
+    if not {"id", "prediction"} <= set(sheet.header):
+        raise UsageError(
+            f"{path} must be one JSON object of predictions by id, or a table with the columns "
+            "id and prediction, as `reelcache predict` writes it."
+        )
+    positions = [sheet.header.index(name) for name in ("id", "prediction")]
+    text = as_written if suffix == ".csv" else str
+    answers: dict[str, str] = {}
+    for line, (id, answer) in sheet.rows(positions, 1 + max(positions)):
+        if text(id) in answers:
+            raise row_error(path, line, f"{id} has two predictions. Keep one.")
+        answers[text(id)] = text(answer)
+    return answers
+
+
+def choice_indexes(
+    path: Path, answers: Mapping[str, str], questions: Mapping[str, Question]
+) -> dict[str, int]:
+    """Where each answer's text is among its question's choices, or its two videos."""
+    indexes = {}
+    for id, answer in answers.items():
+        if id not in questions:
+            raise UsageError(f"{path} answers {id}, and the source has no such question.")
+        question = questions[id]
+        candidates = question.choices or question.media
+        places = [place for place, candidate in enumerate(candidates) if candidate == answer]
+        if not places:
+            raise UsageError(f"{path}: {answer!r} is none of the choices of {id}.")
+        indexes[id] = question.answer if question.answer in places else places[0]
+    return indexes
 
 
 def read_scores(path: Path) -> dict[str, list[float]]:

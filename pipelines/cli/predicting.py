@@ -86,6 +86,9 @@ def predict(
     column: Annotated[
         Names, typer.Option(metavar="OURS=THEIRS", help="The table's heading for a column.")
     ] = None,
+    captions: Annotated[
+        Path | None, typer.Option(help="A table of captions, for a run on imported ones.")
+    ] = None,
     assignments: Assignments = None,
     code: Code = None,
     gpus: Gpus = None,
@@ -102,6 +105,7 @@ def predict(
         store=store,
         videos=videos,
         columns=parse_assignments(column or (), "--column"),
+        captions=captions,
         settings=parse_assignments(assignments or ()),
         code=code or (),
         gpus=gpus,

@@ -10,6 +10,7 @@ from reelcache.features.common.errors import UsageError
 from reelcache.pipelines.predicting import predict
 from reelcache.train.runs.folder import Run
 from tests.train.pairs import in_process
+from tests.train.text_models import write_text_model
 
 EXTRACTORS = """
 import numpy as np
@@ -113,6 +114,28 @@ def test_a_table_of_questions_needs_no_answers(trained, task, table, answer):
         predict("run", "new", code=["own.py"])
 
 
+@pytest.mark.parametrize(
+    ("task", "out"),
+    [("classification", "p.csv"), ("open", "p.json"), ("choices", "p.jsonl"), ("pairs", "p.csv")],
+)
+def test_score_reads_what_predict_writes(trained, task, out):
+    trained(task)
+    predict("run", "table.csv", out, code=["own.py"])
+    scored = reelcache.score("table.csv", out)
+    assert (scored["count"], scored["accuracy"]) == (4, Run.open("run").result["accuracy"])
+
+
+def test_all_predictions_for_a_table_without_splits_are_scored(trained):
+    trained("classification")
+    Path("=b.mp4").write_text("a dog")
+    Path("more.csv").write_text("video,label\nnew/a.mp4,dog\n=b.mp4,dog\n")
+    predict("run", "more.csv", "p.csv", code=["own.py"])
+    scored = reelcache.score("more.csv", "p.csv")
+    assert (scored["count"], scored["accuracy"]) == (2, 50)
+    with pytest.raises(UsageError, match="`reelcache predict` takes it"):
+        reelcache.ask("run", "new", code=["own.py"])
+
+
 def test_rows_as_long_as_their_videos_train_a_backbone_and_score_alike_later(trained):
     trained("classification", "hga", width=16, epochs=2, probe=False)
     run = Run.open("run")
@@ -120,6 +143,30 @@ def test_rows_as_long_as_their_videos_train_a_backbone_and_score_alike_later(tra
     scores = run.scored().scores[[q.id for q in run.scored().questions].index("10.mp4")]
     row = predict("run", "new", code=["own.py"])["predictions"][1]
     assert row["probabilities"] == pytest.approx(np.exp(scores) / np.exp(scores).sum(), abs=1e-4)
+
+
+@pytest.mark.parametrize("evidence", ["captions", "captions,motion"])
+def test_a_run_on_imported_captions_takes_those_of_the_new_items(trained, evidence):
+    trained("classification")
+    Path("words.csv").write_text("video,caption\n0.mp4,a ball\n10.mp4,the dog runs\n")
+    reelcache.import_features("table.csv", "words.csv", "store", "table")
+    Path("bert").mkdir()
+    settings = {"lm": str(write_text_model(Path("bert").resolve())), "evidence": evidence}
+    settings |= {"epochs": 1, "probe": False}
+    reelcache.train_model("lm", "store", "table", "lm", settings=settings, report=False)
+    with pytest.raises(UsageError, match="with --captions"):
+        predict("lm", "new", code=["own.py"])
+    scored = Run.open("lm").scored()
+    scores = np.exp(scored.scores[[q.id for q in scored.questions].index("10.mp4")])
+    for caption, is_same in (("the dog runs", True), ("a ball", False)):
+        Path("new.csv").write_text(f"video,caption\na.mp4,{caption}\n")
+        row = predict("lm", "new", captions="new.csv", code=["own.py"])["predictions"][1]
+        assert np.allclose(row["probabilities"], scores / scores.sum(), 0, 1e-5) == is_same
+
+
+def test_mcr_on_rows_as_long_as_their_videos_is_not_sent_to_extract_objects(trained):
+    with pytest.raises(UsageError, match="without --set fps"):
+        trained("open", "mcr+hga")
 
 
 @pytest.mark.parametrize("out", ["table.csv", "said.txt"])

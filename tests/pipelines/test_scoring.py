@@ -155,6 +155,13 @@ def test_intervals_resample_whole_videos():
     assert interval(1, baseline=[worse, half_right]) == pytest.approx((4.1, 5.9), abs=0.2)
 
 
+def test_the_segments_of_one_video_give_no_interval():
+    questions = [Question(str(n), "val", "?", (f"a#t={n}",), ("x", "y"), 0) for n in range(9)]
+    right = {question.id: 0 for question in questions}
+    assert bootstrap_interval("choices", questions, right) == (0, 100)
+    assert bootstrap_interval("choices", questions, right, baseline=right) == (-100, 100)
+
+
 def test_text_stays_text_in_a_spreadsheet(tmp_path):
     cells = ["=1+1", "@SUM(A1)", " -a_1", "+x", "007", 'é, "b"', "-1.5", -2, "12"]
     write_csv(tmp_path / "a.csv", ["=h"], [cells])

@@ -66,12 +66,20 @@ class Reading:
 
     def check(self, model: str, data: Dataset, store: str) -> None:
         if missing := [stage for stage in stages_read(self.inputs) if stage not in data.stages]:
+            rated = [name for name, record in data.stages.items() if follows_the_video(record)]
+            if rated and "objects" in missing:
+                raise UsageError(
+                    f"{model} needs objects, which cannot be extracted with fps, as {some(rated)} "
+                    f"of {data.name!r} were. Train the backbone alone, or extract the source "
+                    "without --set fps under another --name."
+                )
             command = ["reelcache", "extract", "SOURCE", "--store", store, "--name", data.name]
             raise UsageError(
                 f"{model} needs {' and '.join(missing)}, which the dataset {data.name!r} lacks. "
-                f"With its videos at hand, add that by `{shlex.join(command)} --recipe light "
-                f"--stages {','.join(missing)}`, or with a paper's recipe. To use a stage that is "
-                f"stored ({some(data.stages) or 'none'}), give --set {missing[0]}=STAGE."
+                f"With its videos at hand, add that by `{shlex.join(command)} --stages "
+                f"{','.join(missing)}`, and name a --recipe if the dataset's has no such stage. To "
+                f"use a stage that is stored ({some(data.stages) or 'none'}), give "
+                f"--set {missing[0]}=STAGE."
             )
         for name in {name for spec in self.inputs.values() for name in spec.arrays}:
             if data.arrays(stage_of(name)) and name not in data:
