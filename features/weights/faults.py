@@ -12,8 +12,8 @@ _BICUBIC, _BILINEAR = 3, 2
 _PICTURE_FAMILIES = {
     _BICUBIC: """
         aimv2 aimv2_vision_model altclip beit bit blip chinese_clip clip clip_vision_model convnext
-        convnextv2 deit dinov2 dinov2_with_registers focalnet groupvit hiera levit metaclip_2 mlcd
-        mlcd_vision_model owlvit pixio pvt pvt_v2 regnet resnet siglip siglip_vision_model
+        convnextv2 deit dinov2 dinov2_with_registers dpt focalnet groupvit hiera levit metaclip_2
+        mlcd mlcd_vision_model owlvit pixio pvt pvt_v2 regnet resnet siglip siglip_vision_model
     """,
     _BILINEAR: """
         clipseg dinat dinov3_convnext dinov3_vit hgnet_v2 mobilenet_v1 mobilenet_v2 segformer swin
@@ -21,6 +21,7 @@ _PICTURE_FAMILIES = {
     """,
 }
 _MASKED_SOUND_FAMILIES = ("wav2vec2-bert",)
+_WITHOUT_POOLER = ("BeitForMaskedImageModeling", "DPTFor")
 _IGNORED_STEPS = ("do_flip_channel_order", "include_top", "rescale_offset")
 _OF_PICTURES = ("appearance", "differences", "image", "transformers_motion")
 AFFECTED = (*_OF_PICTURES, "text", "audio")
@@ -51,7 +52,9 @@ def fault(extractor: str, read: ReadJson) -> str | None:
     except UsageError:
         return None  # with a malformed file, it made no rows
     default = next((f for f, names in _PICTURE_FAMILIES.items() if family in names.split()), None)
-    lacks_pooler = config.get("architectures") == ["BeitForMaskedImageModeling"]
+    lacks_pooler = any(
+        name.startswith(_WITHOUT_POOLER) for name in config.get("architectures") or ()
+    )
     if default is None or lacks_pooler or any(map(processor.get, _IGNORED_STEPS)):
         return "did not prepare or pool pictures as the model's makers do"
     is_bicubic = processor.get("resample", default) == _BICUBIC
