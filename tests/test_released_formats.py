@@ -64,15 +64,16 @@ def with_another_file(store):
     path.with_name(digest_bytes(line)).write_bytes(b"".join([line, b"\n", *blocks]))
 
 
-def test_editing_one_file_of_a_format_1_dataset_keeps_the_others_and_every_row(released):
+def test_editing_one_file_of_a_format_1_dataset_keeps_the_others_and_every_row(released, capsys):
     store = released / "store"
     with_another_file(store)
     older, before = shutil.copytree(store, released / "older"), files_of(store)
     annotations = reelcache.open(store).dataset("choices").annotations
     deleted, *own = [q for q in annotations.questions.values() if q.origin == "choices.csv"]
-    edited = replace(annotations, questions={question.id: question for question in own})
+    edited = replace(annotations, questions={q.id: q._replace(split="") for q in own})
     with DatasetWriter(Store.open(store), "choices", edited, source=released / "choices.csv"):
         pass
+    assert "split by the videos' bytes" in capsys.readouterr().err
     assert before.items() <= files_of(store).items()
     reelcache.copy(older, store, stages=["text"])
     reelcache.copy(store, older, stages=["motion"])

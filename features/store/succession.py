@@ -47,6 +47,12 @@ class Succession:
         staying = {id for each in (source, *rests) for id in each.table(QUESTIONS)}
         if gone := sum(len(old.table(QUESTIONS).keys() - staying) for old in same):
             self.notes.append(f"Questions that the source no longer has are dropped: {gone:,}.")
+        if any(_loses_splits(old, source) for old in same if old.is_format_1):
+            self.notes.append(
+                "reelcache 0.1 split this table by its file names, and it is now split by the "
+                "videos' bytes, so new runs report other questions than old ones. A split column "
+                "fixes the split."
+            )
         places = {old.key: place for place, old in enumerate(self.before.sources)} | {"": -1}
         return sorted([*kept, *rests, source], key=lambda s: places.get(s.key, len(places)))
 
@@ -73,8 +79,8 @@ class Succession:
         kinds = {old.kind for old in kept if old.table(QUESTIONS)} - {source.kind}
         if kinds and source.table(QUESTIONS):
             raise UsageError(
-                f"Dataset {self.name!r} holds {some(kinds)} questions, and this source has "
-                f"{source.kind} ones. Use another --name, or --replace --prune to keep only these."
+                f"Dataset {self.name!r} is of the kind {some(kinds)}, and this source of the kind "
+                f"{source.kind}. Use another --name, or --replace --prune to keep only this one."
             )
         kept = [replace(old, path="") if old.path == source.path else old for old in kept]
         if kept and self.prune:
@@ -111,6 +117,12 @@ class Succession:
             source.key = digest_json([seed, attempt])[:_EDIT_DIGITS]
             if source.key not in used and _edit(source) not in used:
                 return
+
+
+def _loses_splits(old: SourceRecord, new: SourceRecord) -> bool:
+    before = old.table(QUESTIONS)
+    unsplit = (id for id, entry in new.table(QUESTIONS).items() if not entry["split"])
+    return any(before[id]["split"] for id in unsplit if id in before)
 
 
 def _are_rivals(one: SourceRecord, other: SourceRecord) -> bool:
