@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from reelcache.pipelines.training import train_model as train_model
     from reelcache.pipelines.tuning import tune_text as tune_text
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that reading a store does not pay for torch.
 _MODULES = {
