@@ -7,20 +7,22 @@ from dataclasses import replace as with_fields
 from pathlib import Path
 from typing import Any
 
-from reelcache.features.annotations import Annotations, Question
+from reelcache.features.annotations import Annotations, Question, Source
 from reelcache.features.common.errors import Error, UsageError, some
 from reelcache.features.common.folders import new_folder, user_path
 from reelcache.features.common.progress import notify, progress
 from reelcache.features.common.rows import Absent, Failure
-from reelcache.features.datasets import read_annotations
+from reelcache.features.datasets import dataset_kind, read_annotations
 from reelcache.features.exchange import captions
 from reelcache.features.exchange.incoming import Incoming, StagePlan
 from reelcache.features.exchange.layouts import open_files, write_layout
 from reelcache.features.exchange.outgoing import Export
 from reelcache.features.store import DatasetWriter, Store
+from reelcache.features.store.sameness import source_path
 from reelcache.features.tasks.headings import mapped_columns
 from reelcache.features.tasks.table import read_table
 from reelcache.features.tasks.table_files import TABLE_SUFFIXES
+from reelcache.pipelines.extraction.hashing import hash_files
 
 
 def import_features(
@@ -48,9 +50,10 @@ def import_features(
             incoming.append(captions.read(list(tables.values()), found.annotations))
         plans = _merged_plans(incoming)
         target = Store.create(store)
+        found, digests = _with_digests(found, user_path(source), target, name)
         annotations = _covered(found.annotations, plans, _listed(target, name))
         with DatasetWriter(
-            target, name, annotations, replace, source=user_path(source), add=add
+            target, name, annotations, replace, source=user_path(source), add=add, digests=digests
         ) as writer:
             result = _write(writer, annotations, plans, incoming)
     notes = [*found.notes, *(note for file in incoming for note in file.notes)]
@@ -80,6 +83,23 @@ def _merged_plans(incoming: Sequence[Incoming]) -> dict[str, StagePlan]:
                 )
             plans[stage] = merged._replace(ids=merged.ids + plan.ids)
     return plans
+
+
+def _with_digests(
+    found: Source, path: Path, store: Store, name: str
+) -> tuple[Source, dict[str, dict[str, str]]]:
+    """Next month's table may have this month's names and words: its videos tell the two apart.
+
+    They are not read for a source that the dataset knows, whose videos may lie anywhere.
+    """
+    kind = dataset_kind(found.annotations.kind)
+    known: list[str] = []
+    with suppress(Error):
+        known = [source.path for source in store.dataset(name).catalog.version.sources]
+    if kind.is_published or not known or source_path(path) in known:
+        return found, {}
+    found = found if found.files else kind.find_files(found)
+    return found, hash_files(found, found.files).digests
 
 
 def _listed(store: Store, name: str) -> Mapping[str, Question]:

@@ -89,12 +89,17 @@ def predict(
         for id in ids_read(question, read.stages[stage].per)
         if id in reasons
     }
+    partial = [
+        f"{counts['absent']:,} items have no {stage}, and are judged without it."
+        for stage, counts in extracted["stages"].items()
+        if counts["absent"] and stage in read.stages and stage not in gaps
+    ]
     return {
         "predictions": rows,
         "out": str(file) if file and scored else None,
         "stages": extracted["stages"],
         "failures": [{"id": id, "reason": reason} for id, reason in failures.items()],
-        "warnings": run_warnings(opened),
+        "warnings": run_warnings(opened) + partial,
     }
 
 
@@ -102,6 +107,7 @@ def _checked(out: Path) -> Path:
     """Only earlier predictions are replaced, so that a slip cannot cost a table of labels."""
     if out.suffix.lower() not in (".csv", ".json", ".jsonl"):
         raise UsageError(f"--out must end in .csv, .json or .jsonl, and {out} does not.")
+    out = out.parent.resolve() / out.name if ".." in out.parts else out  # new/.. is not there yet
     if out.is_dir():
         raise UsageError(f"--out {out} is a folder. Give a file.")
     if out.exists() and out.stat().st_size:

@@ -1,7 +1,8 @@
 """What every reader of feature files yields, and the checks that they share."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -13,6 +14,8 @@ from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.rows import Absent, Array, Failure, Row
 from reelcache.features.datasets.files import without_extension
 from reelcache.features.exchange.halves import INFINITY_BITS, to_half
+
+_SET_APART = re.compile(r"(.*)~[0-9a-f]{6}", re.DOTALL)
 
 
 class StagePlan(NamedTuple):
@@ -83,7 +86,19 @@ class MediaIds:
                 f"None of the ids in {path} ({some(names, 3) or 'it has none'}) is a video of the "
                 f"source ({some(self._media, 3)}). Give the annotations that the file belongs to."
             )
-        return joined, [name for name, id in zip(names, ids, strict=True) if id is None]
+        ignored = [name for name, id in zip(names, ids, strict=True) if id is None]
+        refuse_twins(path, ignored, self._media)
+        return joined, ignored
+
+
+def refuse_twins(path: Path, ignored: Iterable[str], media: Container[str]) -> None:
+    """In a dataset of several sources, `a.mp4` may be another source's file of that name."""
+    for name in ignored:
+        if (twin := _SET_APART.fullmatch(name)) and twin[1] in media:
+            raise UsageError(
+                f"{path} has {twin[1]} and {name}, from two sources, and nothing tells which is "
+                "this source's. Move such a dataset with `reelcache copy`."
+            )
 
 
 def stem(id: str) -> str:

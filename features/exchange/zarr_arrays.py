@@ -14,7 +14,13 @@ from reelcache.features.common.errors import UsageError
 from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.rows import Absent, Array, Failure, Row
 from reelcache.features.datasets import dataset_kind
-from reelcache.features.exchange.incoming import Arrival, Incoming, StagePlan, feature_row
+from reelcache.features.exchange.incoming import (
+    Arrival,
+    Incoming,
+    StagePlan,
+    feature_row,
+    refuse_twins,
+)
 
 ATTRIBUTE = "reelcache_export"
 _CONTENT_ID = re.compile(r".*_[0-9a-f]{10}(-\d+)?(/\d)?", re.DOTALL)
@@ -97,6 +103,7 @@ def read(path: Path, annotations: Annotations) -> Incoming:
         for id, row in zip(ids[name], rows, strict=True)
         if not row
     }
+    refuse_twins(path, sorted(ignored), annotations.media)
     return Incoming(path, plans, arrivals(), sorted(ignored), notes)
 
 

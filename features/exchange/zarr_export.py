@@ -39,7 +39,7 @@ def write(export: Export) -> None:
         stages[stage] = ExportedStage(
             reads=record.per,
             fingerprint=record.fingerprint,
-            info=record.info,
+            info=record.info | {key: value for key in ["fps"] if (value := record.recipe.get(key))},
             ids=coordinate,
             features=names,
             absent={id: gap.reason for id, gap in gaps.items() if isinstance(gap, Absent)},

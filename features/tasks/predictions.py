@@ -10,7 +10,13 @@ from typing import Any
 import numpy as np
 
 from reelcache.features.annotations import Kind, Question
-from reelcache.features.common.documents import plain_text, read_bytes, read_json, whole_number
+from reelcache.features.common.documents import (
+    loose,
+    plain_text,
+    read_bytes,
+    read_json,
+    whole_number,
+)
 from reelcache.features.common.errors import Error, UsageError
 from reelcache.features.common.rows import Array
 from reelcache.features.common.spreadsheets import as_written
@@ -76,19 +82,22 @@ def read_predicted_rows(path: Path) -> dict[str, str] | None:
     is_list = suffix == ".json" and re.match(rb"\s*\[\s*\{", read_bytes(path))
     if not (is_list or suffix in (".csv", ".jsonl")):
         return None
-    sheet = open_sheet(path, lambda header: "prediction" in header)
-    if not {"id", "prediction"} <= set(sheet.header):
+    sheet = open_sheet(path, lambda header: "prediction" in map(loose, header))
+    header = list(map(loose, sheet.header))
+    if not {"id", "prediction"} <= set(header):
         raise UsageError(
             f"{path} must be one JSON object of predictions by id, or a table with the columns "
             "id and prediction, as `reelcache predict` writes it."
         )
-    positions = [sheet.header.index(name) for name in ("id", "prediction")]
+    positions = [header.index(name) for name in ("id", "prediction")]
     text = as_written if suffix == ".csv" else str
     answers: dict[str, str] = {}
     for line, (id, answer) in sheet.rows(positions, 1 + max(positions)):
         if text(id) in answers:
             raise row_error(path, line, f"{id} has two predictions. Keep one.")
-        answers[text(id)] = text(answer)
+        answers[text(id)] = plain_text(text(answer))
+    if not answers:
+        raise UsageError(f"{path} has a header but no rows.")
     return answers
 
 
@@ -101,7 +110,7 @@ def choice_indexes(
         if id not in questions:
             raise UsageError(f"{path} answers {id}, and the source has no such question.")
         question = questions[id]
-        candidates = question.choices or question.media
+        candidates = map(plain_text, question.choices or question.media)
         places = [place for place, candidate in enumerate(candidates) if candidate == answer]
         if not places:
             raise UsageError(f"{path}: {answer!r} is none of the choices of {id}.")

@@ -15,7 +15,7 @@ from tests.train.text_models import write_text_model
 EXTRACTORS = """
 import numpy as np
 import reelcache
-from reelcache.features.common.rows import Failure
+from reelcache.features.common.rows import Absent, Failure
 
 WORDS = ("cat", "dog")
 
@@ -26,6 +26,9 @@ class Seen(reelcache.Extractor):
     def extract(self, model, samples):
         for sample in samples:
             content = sample.item.files.video.read_bytes()
+            if b"mute" in content and not self.fps:
+                yield Absent("it is mute")
+                continue
             vector = np.float32([b"cat" in content, b"dog" in content, len(content) / 50])
             shape = (len(content) if self.fps else 2, *self.inner, 3)
             yield {"features": vector + np.zeros(shape, "f4")} if content else Failure("empty")
@@ -164,12 +167,29 @@ def test_a_run_on_imported_captions_takes_those_of_the_new_items(trained, eviden
         assert np.allclose(row["probabilities"], scores / scores.sum(), 0, 1e-5) == is_same
 
 
+def test_rows_as_long_as_their_videos_still_train_after_export_and_import(trained):
+    trained("classification")
+    reelcache.export_features("store", "table", "zarr", "out")
+    reelcache.import_features("table.csv", "out", "other", "table")
+    settings = {"width": 16, "epochs": 1, "probe": False}
+    reelcache.train_model("hga", "other", "table", "again", settings=settings, report=False)
+    assert Run.open("again").record.shapes["appearance"] == (2, 1, 3)
+
+
+def test_items_that_are_judged_without_a_stage_are_counted(trained):
+    trained("classification", audio="motion", stages="appearance,audio")
+    Path("new/mute.mp4").write_text("a mute dog")
+    result = predict("run", "new", code=["own.py"])
+    assert len(result["predictions"]) == 3
+    assert result["warnings"] == ["1 items have no motion, and are judged without it."]
+
+
 def test_mcr_on_rows_as_long_as_their_videos_is_not_sent_to_extract_objects(trained):
     with pytest.raises(UsageError, match="without --set fps"):
         trained("open", "mcr+hga")
 
 
-@pytest.mark.parametrize("out", ["table.csv", "said.txt"])
+@pytest.mark.parametrize("out", ["table.csv", "nowhere/../table.csv", "said.txt"])
 def test_only_earlier_predictions_are_replaced(trained, out):
     trained("classification")
     before = Path("table.csv").read_text()

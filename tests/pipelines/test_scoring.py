@@ -155,6 +155,12 @@ def test_intervals_resample_whole_videos():
     assert interval(1, baseline=[worse, half_right]) == pytest.approx((4.1, 5.9), abs=0.2)
 
 
+def test_a_table_of_predictions_may_have_been_saved_by_a_spreadsheet(tmp_path):
+    table = write_rows(tmp_path / "val.csv", [["video", "label"], ["a", "Zoë"], ["007", "-x"]])
+    (tmp_path / "p.csv").write_text("ID;Prediction\r\na;Zoe\u0308\r\n'007;'-x\r\n", "utf-8-sig")
+    assert score(table, tmp_path / "p.csv")["accuracy"] == 100
+
+
 def test_the_segments_of_one_video_give_no_interval():
     questions = [Question(str(n), "val", "?", (f"a#t={n}",), ("x", "y"), 0) for n in range(9)]
     right = {question.id: 0 for question in questions}

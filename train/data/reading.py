@@ -122,7 +122,7 @@ def upstream_stages(data: Dataset, stages: Stages) -> dict[str, StageRecord]:
 
 def follows_the_video(record: StageRecord) -> bool:
     """Whether rows are as long as their videos."""
-    return bool(record.recipe.get("fps"))
+    return bool(record.recipe.get("fps") or record.info.get("fps"))
 
 
 def gaps_error(counts: Mapping[str, int], gaps: Gaps, can_skip: bool) -> UsageError:

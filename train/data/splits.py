@@ -65,8 +65,8 @@ def check_roles(questions: Sequence[Question], settings: TrainSettings) -> str:
             )
     if report is None:
         raise UsageError(
-            f"No labelled split is left to report: {' and '.join(roles)} take {some(usable)}. "
-            "Give some questions the split val or test."
+            f"No labelled split is left to report: {some(usable)} is the {' and '.join(roles)}. "
+            "Give some rows val or test in a split column."
         )
     if len(set(roles.values())) < len(roles):
         given = ", ".join(f"{role}={name}" for role, name in roles.items())
