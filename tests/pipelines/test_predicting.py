@@ -25,7 +25,8 @@ class Seen(reelcache.Extractor):
 
     def extract(self, model, samples):
         for sample in samples:
-            content = sample.item.files.video.read_bytes()
+            path = sample.item.files.video
+            content = (path / "1.jpg" if path.is_dir() else path).read_bytes()
             if b"mute" in content and not self.fps:
                 yield Absent("it is mute")
                 continue
@@ -135,8 +136,15 @@ def test_all_predictions_for_a_table_without_splits_are_scored(trained):
     predict("run", "more.csv", "p.csv", code=["own.py"])
     scored = reelcache.score("more.csv", "p.csv")
     assert (scored["count"], scored["accuracy"]) == (2, 50)
+
+
+def test_ask_takes_a_folder_of_frames_and_no_other(trained):
+    trained("classification")
     with pytest.raises(UsageError, match="`reelcache predict` takes it"):
         reelcache.ask("run", "new", code=["own.py"])
+    Path("frames").mkdir()
+    Path("frames/1.jpg").write_text("a dog")
+    assert reelcache.ask("run", "frames", code=["own.py"])["answer"] == "dog"
 
 
 def test_rows_as_long_as_their_videos_train_a_backbone_and_score_alike_later(trained):
