@@ -25,6 +25,7 @@ class Sample:
     item: MediaItem | Text
     decoded: Frames | Sound | None = None  # the answer to `Extractor.request`
     inputs: tuple[Row, ...] = ()  # the rows of the stages in `Extractor.inputs`
+    is_piece: bool = False  # of an item that is read at a fixed rate
 
     @property
     def frames(self) -> Frames:
@@ -55,7 +56,8 @@ class Extractor(Settings):
     added_later: ClassVar[Mapping[str, Any]] = {}
     # Arrays of a row that other stages of the same run may read, but that are never stored.
     unstored: ClassVar[tuple[str, ...]] = ()
-    takes_tensors: ClassVar[bool] = False  # whether those may come as they lie on the device
+    # Whether its inputs' rows come as they are made: on the device, and at a fixed rate in pieces.
+    takes_raw_rows: ClassVar[bool] = False
 
     inputs: tuple[str, ...] = ()  # the stages that it reads
 

@@ -1,6 +1,6 @@
 """A convolution with its batch norm folded in, run by the fastest kernel for its device."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -73,7 +73,6 @@ class FusedConvolution(nn.Module):
             reordered = kernels._reorder_convolution_weight(self.weight, *geometry, maps.shape)
             self._reordered[maps.dtype] = reordered
         operands = (self._reordered[maps.dtype], self.bias, *geometry)
-        result: Tensor
         if summand is None:
             activation = "relu" if self.relu else "none"
             result = kernels._convolution_pointwise(maps, *operands, activation, [], "")
@@ -84,7 +83,7 @@ class FusedConvolution(nn.Module):
                 result = kernels._convolution_pointwise_.binary(summand, maps, *operands, *adding)
             else:
                 result = kernels._convolution_pointwise.binary(maps, summand, *operands, *adding)
-        return result
+        return cast(Tensor, result)
 
     def _result_shape(self, maps: Tensor) -> tuple[int, ...]:
         axes = (maps.shape[2:], self.weight.shape[2:], self.padding, self.dilation, self.stride)

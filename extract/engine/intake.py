@@ -38,6 +38,7 @@ class Step(NamedTuple):
     work: Work
     answers: Answers
     last: bool
+    pieces: dict[str, Result]  # what streamed stages have made of this step
 
     @property
     def size(self) -> int:
@@ -62,7 +63,7 @@ class Intake:
         try:
             for file, neighbours in groupby(works, _first_file):
                 if file is None:
-                    yield from (Step(work, {}, True) for work in neighbours)
+                    yield from (Step(work, {}, True, {}) for work in neighbours)
                     continue
                 self._submit(neighbours)
                 while self._open_files >= self._most_ahead:
@@ -102,7 +103,7 @@ class Intake:
             work.open_files -= piece.last
             if not work.open_files:
                 answers, work.held = answers | work.held, {}
-            yield Step(work, answers, not work.open_files)
+            yield Step(work, answers, not work.open_files, {})
         self._open_files -= not waiting
 
     # The rest runs on the pool's threads.

@@ -76,7 +76,7 @@ class LoadedStage:
         }
 
     def _extract(self, samples: Sequence[Sample]) -> list[Result]:
-        if self.extractor.inputs and not self.extractor.takes_tensors:
+        if self.extractor.inputs and not self.extractor.takes_raw_rows:
             samples = [replace(s, inputs=tuple(map(_on_host, s.inputs))) for s in samples]
         results = list(self.extractor.extract(self._model, samples))
         if len(results) != len(samples):

@@ -39,6 +39,13 @@ class Engine:
         self._settings, self._habits = settings_by_stage(settings, stages), habits_of(self.device)
         self._pool = DecoderPool(decoders, allocate=Transfers(self.device).host_buffer)
         self._loaded: dict[str, LoadedStage] = {}
+        self._made_of_pieces = {
+            name
+            for name, stage in stages.items()
+            if stage.inputs
+            and all(stages[source].recipe.get("fps") for source in stage.inputs)
+            and stage.extractor().takes_raw_rows
+        }
         self._needs = cache(self._work_out_needs)
 
     def run(self, jobs: Iterable[Job]) -> Generator[Outcome, None, None]:
@@ -100,7 +107,9 @@ class Engine:
         needed, used = set(wanted), set[str]()
         for name, stage in reversed(list(self.stages.items())):
             if name in needed:
-                usable = known.intersection(stage.stored_inputs)
+                usable = known.intersection(
+                    () if name in self._made_of_pieces else stage.stored_inputs
+                )
                 used |= usable
                 needed |= set(stage.inputs) - usable
         return [name for name in self.stages if name in needed], used
@@ -131,15 +140,17 @@ class Engine:
         if not wave:
             return []
         loaded = self._loaded[name]
-        streamed = loaded.request is not None and loaded.request.streamed
-        due = [step for step in wave if step.last or name in step.answers]
+        streamed = name in self._made_of_pieces or bool(loaded.request and loaded.request.streamed)
+        due = [step for step in wave if streamed or step.last]
         samples = [self._sample(loaded, step, streamed) for step in due]
         computed = iter(loaded.compute([s for s in samples if isinstance(s, Sample)]))
         outcomes = []
-        for (work, _, last), sample in zip(due, samples, strict=True):
+        for (work, _, last, pieces), sample in zip(due, samples, strict=True):
             result = next(computed) if isinstance(sample, Sample) else sample
             if streamed:
-                work.parts.setdefault(name, []).extend([loaded.stored(result)] if result else ())
+                if result is not None:
+                    pieces[name] = result
+                    work.parts.setdefault(name, []).append(loaded.stored(result))
                 result = loaded.joined(work.parts.pop(name)) if last else None
             if result is not None:
                 work.results[name] = result
@@ -148,19 +159,21 @@ class Engine:
         return outcomes
 
     def _sample(self, loaded: LoadedStage, step: Step, streamed: bool) -> Sample | Result | None:
-        """Or what stands in for the result. None: a streamed stage has had all its pieces."""
+        """Or what stands in for the result. None: this step has no piece of a streamed stage."""
         work, rows = step.work, []
         for source in loaded.extractor.inputs:
-            row = work.results[source]
-            if isinstance(row, Absent | Failure):
+            row = step.pieces.get(source) if streamed else work.results[source]
+            if row is None or isinstance(row, Absent | Failure):
                 return row
             rows.append(row)
-        if loaded.request and loaded.name not in work.requests:
+        if not loaded.request:
+            return Sample(work.job.item, None, tuple(rows), streamed)
+        if loaded.name not in work.requests:
             return Failure(f"it has no {loaded.extractor.reads} file")
         answer = step.answers.get(loaded.name)
-        if isinstance(answer, Absent | Failure) or (streamed and answer is None):
+        if answer is None or isinstance(answer, Absent | Failure):
             return answer
-        return Sample(work.job.item, answer, tuple(rows))
+        return Sample(work.job.item, answer, tuple(rows), streamed)
 
     @contextmanager
     def _timed(self, wait: str, sign: int = 1) -> Iterator[None]:

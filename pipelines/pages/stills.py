@@ -41,7 +41,8 @@ def stored_rows(data: Dataset, id: str) -> dict[str, Row]:
                 row = data.rows(stage).read(data.keys(stage)[id])
                 if not isinstance(row, Absent) and {"frames", "times"} <= row.keys():
                     # At a fixed rate, the times are the entries' and not the frames'.
-                    is_timed = not data.stages[stage].recipe.get("fps")
+                    made_from = [stage, *data.stages[stage].inputs.keys() & data.stages.keys()]
+                    is_timed = not any(data.stages[s].recipe.get("fps") for s in made_from)
                     rows[stage] = row if is_timed else {**row, "times": row["times"] * np.nan}
     return rows
 

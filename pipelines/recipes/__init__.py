@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 from reelcache.extract.registry import build_extractor, find_extractor
 from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.common.folders import user_path
-from reelcache.features.common.progress import notify
 from reelcache.features.common.settings import Settings, read_yaml
 from reelcache.features.tasks import TASKS
 from reelcache.features.tasks.interface import Task
@@ -67,17 +66,8 @@ def load_recipe(
         is_bare = f"{name}.{key}" not in settings and key in _setting_names(name, specs[name])
         return settings[key] if is_bare and key in settings else specs[name].get(key)
 
-    def follows_the_rate(name: str) -> bool:
-        """`objects` has one entry for each category, and none for each moment."""
-        if specs[name]["extractor"] != "objects":
-            return True
-        inputs = build_extractor(name, specs[name])[1].inputs
-        if is_left_out := any(setting(source, "fps") for source in inputs if source in specs):
-            notify(f"{name} cannot follow fps, and is left out.")
-        return not is_left_out
-
     scheduled = (name for name in specs if schedules[name].includes(TASKS[task]))
-    chosen = list(stages or filter(follows_the_rate, filter(is_runnable, scheduled)))
+    chosen = list(stages or filter(is_runnable, scheduled))
     for name in chosen:  # grows by the inputs of each stage
         if name not in specs:
             raise unknown("stage", name, specs)

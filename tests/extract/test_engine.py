@@ -158,7 +158,10 @@ def test_jobs_are_pulled_a_bounded_number_ahead():
     ("change", "message"),
     [
         ({"detections": {"model": "owner/detr", "clips": 3}}, "same clips.*detections.clips=3"),
-        ({"detections": {"model": "owner/detr", "clips": 2, "fps": 1}}, "cannot follow fps"),
+        (
+            {"detections": {"model": "owner/detr", "clips": 2, "fps": 1}},
+            "same fps.*detections.fps=1",
+        ),
         ({"motion": {"model": "tdn-resnet101"}}, "maps of whole frames"),
         ({"detections": {"extractor": "audio", "model": "log-mel"}}, "no detector"),
         ({"objects": {"inputs": ["appearance", "moton", "detections"]}}, "Did you mean 'motion'"),

@@ -132,7 +132,7 @@ def test_code_in_a_zoo_file_is_not_run(items, tmp_path):
 
     (tmp_path / "bad.pkl").write_bytes(pickle.dumps({"model": Payload()}))
     spec = {"model": f"detectron2/{MASK_RCNN}", "weights": str(tmp_path / "bad.pkl")}
-    with pytest.raises(Error, match="never run"):
+    with pytest.raises(Error, match="mkdir, which reelcache never does"):
         row_of("detections", items["media"][0], **spec)
     assert not (tmp_path / "ran").exists()
 

@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
+import reelcache
 from reelcache.extract.engine.pipeline import Engine
 from reelcache.extract.extractor import Extractor
 from reelcache.extract.media.requests import FrameRequest
-from reelcache.extract.media.sampling import Rate
-from reelcache.extract.stages import resolve_stages
+from reelcache.extract.media.sampling import Rate, Spread
+from reelcache.extract.stages import Job, resolve_stages
 from reelcache.features.common.rows import Failure
+from reelcache.train.runs import Run
 from tests.extract import models
 from tests.extract.seeded import assert_close, item_of, pictures, results_of, run, write_media
 
@@ -83,3 +85,49 @@ def test_a_long_row_comes_in_pieces_and_later_stages_get_it_whole(video):
     assert [rows[id, "count"]["features"][0] for id in (video.id, "early")] == [40, 15]
     assert rows[video.id, "spoiled"] == Failure("ValueError: too late")
     assert len(rows["early", "spoiled"]["features"]) == 15
+
+
+@pytest.mark.parametrize("min_score", [0.1, 1])
+def test_objects_are_those_of_sixteen_entries_however_the_video_is_cut(video, tmp_path, min_score):
+    def specs(**sampling):
+        frames = {"model": models.timm_folder(), "size": 64, "frames": 1, **sampling}
+        return {
+            "appearance": frames,
+            "motion": {**frames, "extractor": "appearance"},
+            "detections": {"model": models.detector(), "min_score": min_score, **sampling},
+            "objects": {},
+        }
+
+    entries = Spread(16)(40)[:, 0]
+    # Of 17 frames, 16 clips take all but the first.
+    chosen = item_of(write_media(tmp_path / "chosen.mkv", FRAMES[[0, *entries]]))
+    expected = run(specs(clips=16), [chosen])[chosen.id, "objects"]
+    cut_up = specs(fps=10) | {"corner": {"extractor": f"{__name__}:Corner"}}
+    with Engine(resolve_stages(cut_up), decoders=1) as engine:
+        rows = results_of(engine, [video])
+        known = {"detections": rows[video.id, "detections"]}
+        [later] = engine.run([Job(video, frozenset(["objects"]), known)])
+    for found in (rows[video.id, "objects"], later.result):
+        assert list(found) == list(expected) and found["frames"].tolist() == entries.tolist()
+        assert found["mask"].any() == (min_score < 1)
+        for name in expected.keys() - {"frames", "times"}:
+            assert found[name].dtype == expected[name].dtype
+            assert_close(found[name], expected[name])
+
+
+def test_mcr_trains_and_answers_on_videos_of_differing_lengths(tmp_path):
+    rows = ["video,question,a0,a1,answer,split"]
+    for n in range(6):
+        write_media(tmp_path / f"{n}.mkv", pictures(n, count=5 + 9 * n))
+        rows.append(f"{n}.mkv,why did the dog run,ball,boy,{n % 2},{'train' if n < 4 else 'val'}")
+    (tmp_path / "q.csv").write_text("\n".join(rows))
+    settings = {f"{stage}.model": models.timm_folder() for stage in ("appearance", "motion")}
+    settings |= {"motion.extractor": "differences", "text.model": models.bert()}
+    settings |= {"detections.model": models.detector(), "min_score": 0.1}
+    settings |= {"fps": 4, "frames": 2, "size": 64}
+    store, out = tmp_path / "store", tmp_path / "run"
+    assert not reelcache.extract_features(tmp_path / "q.csv", store, settings=settings)["failures"]
+    reelcache.train_model("mcr+hga", store, "q", out, settings={"epochs": 1, "width": 16})
+    assert any("visual" in name or "causal" in name for name in Run.open(out).history[0]["losses"])
+    asked = {"question": "why", "choices": ["ball", "boy"], "out": tmp_path / "answer.html"}
+    assert reelcache.ask(out, tmp_path / "5.mkv", **asked)["explanation"]["objects"]

@@ -39,12 +39,10 @@ def test_a_threshold_does_not_outlive_its_detector():
     assert "min_score" not in other["detections"]
 
 
-def test_at_a_fixed_rate_objects_is_left_out():
+def test_a_bare_rate_reaches_every_stage_that_has_one():
     specs = load_recipe("light", "media", None, {"fps": "2"})
-    assert {name: spec.get("fps") for name, spec in specs.items()} == {
-        **dict.fromkeys(["appearance", "motion", "detections", "audio"], "2"),
-        "image": None,
-    }
+    rated = {name for name, spec in specs.items() if spec.get("fps")}
+    assert rated == specs.keys() - {"objects", "image"} and len(rated) == 4
 
 
 def test_a_stage_that_does_not_run_cannot_refuse_a_setting():

@@ -66,13 +66,6 @@ class Reading:
 
     def check(self, model: str, data: Dataset, store: str) -> None:
         if missing := [stage for stage in stages_read(self.inputs) if stage not in data.stages]:
-            rated = [name for name, record in data.stages.items() if follows_the_video(record)]
-            if rated and "objects" in missing:
-                raise UsageError(
-                    f"{model} needs objects, which cannot be extracted with fps, as {some(rated)} "
-                    f"of {data.name!r} were. Train the backbone alone, or extract the source "
-                    "without --set fps under another --name."
-                )
             command = ["reelcache", "extract", "SOURCE", "--store", store, "--name", data.name]
             raise UsageError(
                 f"{model} needs {' and '.join(missing)}, which the dataset {data.name!r} lacks. "

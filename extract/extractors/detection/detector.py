@@ -56,10 +56,15 @@ class Detector(ReadsFrames):
         }
 
     def join(self, rows: Sequence[Row]) -> Row:
-        firsts = accumulate((len(row["frames"]) for row in rows), initial=0)
-        numbered = zip(rows, firsts, strict=False)
-        return super().join([{**row, "clips": row["clips"] + first} for row, first in numbered])
+        return join_by_clip(rows)
 
     def longest_side(self, short_side: int) -> int:
         """In the proportion of COCO's usual 800 by 1,333."""
         return short_side * 1333 // 800
+
+
+def join_by_clip(pieces: Sequence[Row]) -> Row:
+    """End to end, with "clips" counted from the first piece's first."""
+    firsts = accumulate((len(piece["frames"]) for piece in pieces), initial=0)
+    rows = [{**p, "clips": p["clips"] + first} for p, first in zip(pieces, firsts, strict=False)]
+    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}

@@ -6,18 +6,20 @@ from typing import Any, ClassVar
 import numpy as np
 
 from reelcache.extract.extractor import Extractor, Sample
-from reelcache.extract.extractors.detection.detector import Detector
+from reelcache.extract.extractors.detection.detector import Detector, join_by_clip
 from reelcache.extract.extractors.frames import Count, ReadsClips
+from reelcache.extract.media.sampling import Spread
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array, Row
 
+_CLIPS_AT_A_RATE = 16  # as many as training averages such rows to
 _BINS = 7  # on each side of a box
 _SAMPLES = 2  # on each side of a bin
 
 
 class Objects(Extractor):
     stored_as: ClassVar = "objects"
-    takes_tensors: ClassVar = True
+    takes_raw_rows: ClassVar = True
 
     inputs: tuple[str, str, str] = ("appearance", "motion", "detections")
     categories: Count = 10  # kept for each video, by summed confidence
@@ -34,29 +36,69 @@ class Objects(Extractor):
             raise UsageError(
                 f"objects takes its boxes from {self.inputs[2]}, which is no detector."
             )
-        if any(dict(stage)["fps"] for stage in inputs):
-            raise UsageError(
-                "objects has one entry for each category, so it cannot follow fps. Leave it out "
-                "with --stages."
-            )
-        clips = {
-            name: dict(stage)["clips"] for name, stage in zip(self.inputs, inputs, strict=True)
-        }
-        if len(set(clips.values())) > 1:
-            counts = ", ".join(f"{name}.clips={count}" for name, count in clips.items())
-            raise UsageError(f"objects needs the same clips, not {counts}. Use --set clips=N.")
+        for key in ("fps", "clips"):
+            values = {
+                name: dict(stage)[key] for name, stage in zip(self.inputs, inputs, strict=True)
+            }
+            if len(set(values.values())) > 1:
+                given = ", ".join(f"{name}.{key}={value}" for name, value in values.items())
+                raise UsageError(
+                    f"objects needs the same {key}, not {given}. Use --set {key}=N, or leave "
+                    "objects out with --stages."
+                )
 
     def extract(self, model: Any, samples: Sequence[Sample]) -> list[Row]:
-        return [self._pool(*sample.inputs) for sample in samples]
+        return [(self._piece if s.is_piece else self._whole)(*s.inputs) for s in samples]
 
-    def _pool(self, appearance: Row, motion: Row, detections: Row) -> Row:
-        labels_K, clips_K, boxes_K4 = detections["labels"], detections["clips"], detections["boxes"]
-        confidence = np.bincount(labels_K, detections["scores"])
+    def join(self, rows: Sequence[Row]) -> Row:
+        """At a fixed rate the row keeps its form, with evenly spread entries for its clips."""
+        found = join_by_clip(rows)
+        entries_C = Spread(_CLIPS_AT_A_RATE)(len(found["frames"]))[:, 0]
+        at_S, clips_S = np.nonzero(found["clips"][:, None] == entries_C)
+        categories_N = self._most_confident(found["labels"][at_S], found["scores"][at_S])
+        slots_R, kept_R = np.nonzero(categories_N[:, None] == found["labels"][at_S])
+
+        def spread_out(values: Array) -> Array:
+            dense = np.zeros((self.categories, len(entries_C), *values.shape[1:]), values.dtype)
+            dense[slots_R, clips_S[kept_R]] = values[at_S[kept_R]]
+            return dense
+
+        return {
+            **{name: spread_out(found[name]) for name in ("features", "motion", "boxes")},
+            "categories": categories_N,
+            "mask": spread_out(np.ones(len(found["labels"]), bool)),
+            **{name: found[name][entries_C] for name in ("frames", "times")},
+        }
+
+    def _whole(self, appearance: Row, motion: Row, detections: Row) -> Row:
+        categories_N = self._most_confident(detections["labels"], detections["scores"])
+        return self._pool(appearance, motion, detections, categories_N)
+
+    def _piece(self, appearance: Row, motion: Row, detections: Row) -> Row:
+        """Every category of every entry, since only the whole video tells which are kept."""
+        labels_K, clips_K = detections["labels"], detections["clips"]
+        row = self._pool(appearance, motion, detections, np.unique(labels_K))
+        slots_S, clips_S = np.nonzero(row["mask"])
+        labels_S = row["categories"][slots_S]
+        member_SK = (labels_S[:, None] == labels_K) & (clips_S[:, None] == clips_K)
+        return {
+            **{name: row[name][slots_S, clips_S] for name in ("features", "motion", "boxes")},
+            **{name: row[name] for name in ("frames", "times")},
+            "labels": labels_S,
+            "clips": clips_S,
+            "scores": member_SK @ detections["scores"],
+        }
+
+    def _most_confident(self, labels_K: Array, scores_K: Array) -> Array:
+        confidence = np.bincount(labels_K, scores_K)
         ranked = np.argsort(-confidence, kind="stable")[: self.categories]
         ranked = ranked[confidence[ranked] > 0]
         categories_N = np.full(self.categories, -1, np.int32)
         categories_N[: len(ranked)] = ranked
+        return categories_N
 
+    def _pool(self, appearance: Row, motion: Row, detections: Row, categories_N: Array) -> Row:
+        labels_K, clips_K, boxes_K4 = detections["labels"], detections["clips"], detections["boxes"]
         in_clip_CK = clips_K == np.arange(len(detections["frames"]))[:, None]
         member_NCK = (labels_K == categories_N[:, None, None]) & in_clip_CK
         counts_NC = member_NCK.sum(2)
