@@ -32,6 +32,9 @@ ROWS: dict[str, tuple[str, dict[str, Any]]] = {  # the dataset, and `lm`'s setti
     "captions": ("choices", {}),
     "more-questions": ("more-choices", {"batch_size": 32}),
     "open": ("open", {"batch_size": 64, "evidence": "appearance,motion"}),
+    "open-captions": ("open", {"batch_size": 64, "evidence": "captions"}),
+    "open-probe": ("open-text", {}),
+    "open-probe-blind": ("open-text-alone", {}),
     "open-blind": ("open", {"batch_size": 64, "evidence": "none"}),
 }
 RIVALS = ("cosine", "mlp", "mlp-blind")
@@ -123,16 +126,17 @@ def main() -> None:
             found = [rival(name, world, seed) for seed in seeds]
             report(name, world.choices.kind, world.choices.split("val"), found)
             continue
-        dataset, values = world.dataset(ROWS[name][0]), _SETTINGS | ROWS[name][1]
+        model, values = ("probe", {}) if "probe" in name else ("lm", _SETTINGS | ROWS[name][1])
+        dataset = world.dataset(ROWS[name][0])
         values |= parse_assignments(arguments.set)
         folders = [arguments.work / "-".join([name, *arguments.set, str(seed)]) for seed in seeds]
         for seed, out in enumerate(folders):
             settings = values | {"seed": seed}
-            train_model("lm", world.store, dataset, out, settings=settings, report=False)
+            train_model(model, world.store, dataset, out, settings=settings, report=False)
         runs = [Run.open(folder) for folder in folders]
         kind, questions, classes = runs[0].kind, runs[0].scored().questions, runs[0].record.classes
         report(name, kind, questions, [run.scored().predictions for run in runs], classes)
-        if values.get("evidence") != "none":
+        if not classes and values.get("evidence") != "none":
             swapped = [with_other_videos(runs[0])]
             report(f"{name}, with another video's evidence", kind, questions, swapped, classes)
 

@@ -45,10 +45,13 @@ class StandIn:
         return replace(found, questions=renamed)
 
     def dataset(self, name: str) -> str:
-        """`choices`, `open`, or `more-choices`, which adds NExT-OE's training questions."""
+        """One of `choices`, `more-choices` (with NExT-OE's training questions) and `open`.
+
+        `open-text` adds each question's embedding as `text`, and `open-text-alone` has only that.
+        """
         store = Store.open(self.store) if self.store.exists() else Store.create(self.store)
         if name not in store.datasets:
-            annotations = self.choices if name != "open" else self._open()
+            annotations = self._open() if name.startswith("open") else self.choices
             self._write(store, name, self._more() if name == "more-choices" else annotations)
         return name
 
@@ -106,6 +109,14 @@ class StandIn:
 
     def _write(self, store: Store, name: str, annotations: Annotations) -> None:
         with DatasetWriter(store, name, annotations) as writer:
+            if name.startswith("open-text"):
+                writer.add_stage("text", {"encoder": ENCODER}, "text", {"pooling": "mean"})
+                texts = list(annotations.texts())
+                asked_ND = self.embed("open-texts", [text.question for text in texts])
+                for text, row in zip(texts, asked_ND[:, None].half().numpy(), strict=True):
+                    writer.add("text", text.id, {"features": row})
+            if name == "open-text-alone":
+                return
             for stage in ("appearance", "motion", "captions"):
                 writer.add_stage(stage, {"stand-in": stage, "encoder": ENCODER})
             for id in annotations.media:
