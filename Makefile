@@ -15,7 +15,7 @@ demo: setup
 	$(BIN)/reelcache demo
 
 test: setup
-	$(BIN)/python -m pytest -m 'not long'
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m 'not long' -n logical --maxprocesses 4 --dist loadfile
 
 # The one long test that CI runs.
 test-demo: setup
