@@ -18,6 +18,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.harness import Comparison, compare, measure
+from benchmarks.support.inputs import DATA
 from reelcache.extract.media.audio import read_sound
 from reelcache.extract.media.decoding import decode
 from reelcache.extract.media.pool import DecoderPool
@@ -27,7 +28,6 @@ from reelcache.extract.media.sampling import Clips, Rate
 from reelcache.extract.media.video import Video
 from reelcache.features.common.rows import Array
 
-_DATA = Path(__file__).parents[2] / "shared" / "data"
 _SIDE, _RATE = 224, 16000
 _REQUEST = FrameRequest(Clips(), (_SIDE, _SIDE))
 # Real H.264 clips that decord reads correctly.
@@ -41,12 +41,12 @@ _OTHERS = ("intel_cars.mp4", "intel_people.mp4", "nasa_13013.mp4", "skateboardin
 def run(device: str, quick: bool = False) -> Iterator[Comparison]:
     repeats = 1 if quick else 3
     with tempfile.TemporaryDirectory() as scratch:
-        if _DATA.is_dir() and not quick:
+        if DATA.is_dir() and not quick:
             groups = {
-                "5 real clips that it was tuned on": [_DATA / "videos" / n for n in _TUNED_ON],
-                "4 other real clips": [_DATA / "videos" / name for name in _OTHERS],
+                "5 real clips that it was tuned on": [DATA / "videos" / n for n in _TUNED_ON],
+                "4 other real clips": [DATA / "videos" / name for name in _OTHERS],
             }
-            sounds, kind = sorted(_DATA.glob("esc10/*.ogg"))[:50], "50 real 5 s Vorbis files"
+            sounds, kind = sorted(DATA.glob("esc10/*.ogg"))[:50], "50 real 5 s Vorbis files"
         else:
             sizes = ["160x120", "320x240"] if quick else ["340x256", "640x480", "1280x720"]
             clips = [_generate(Path(scratch, f"{size}.mp4"), size, quick) for size in sizes]

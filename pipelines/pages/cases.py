@@ -22,7 +22,7 @@ _STILLS, _MOST_CLIPS = 4, 16
 _CLASSES_SHOWN = 5
 
 
-class Clip(NamedTuple):
+class ShownVideo(NamedTuple):
     """One of a question's videos."""
 
     file: Path | Absent
@@ -62,7 +62,7 @@ def make_case(
     question: Question,
     scores: Sequence[float],
     explanation: Mapping[str, Any],
-    clips: Mapping[str, Clip],
+    clips: Mapping[str, ShownVideo],
 ) -> Case:
     names = question.choices or question.media
     keywords = explanation.get("keywords", ())
@@ -101,7 +101,7 @@ def write_answer(
     for id in question.media:
         given = ((stage, by_id.get(id)) for stage, by_id in rows.items())
         timed = {stage: row for stage, row in given if isinstance(row, Mapping) and "frames" in row}
-        clips[id] = Clip(videos[id], timed, (boxes or {}).get(id))
+        clips[id] = ShownVideo(videos[id], timed, (boxes or {}).get(id))
     posed, scores = question._replace(choices=tuple(prediction["choices"])), prediction["scores"]
     if run.record.classes:
         posed, scores = among_likeliest(question, run.record.classes, scores)
@@ -111,7 +111,7 @@ def write_answer(
         write_page(page, "answer.html", run=run, case=case, notices=notices)
 
 
-def _stills(clip: Clip, explanation: Mapping[str, Any], count: int) -> list[Still]:
+def _stills(clip: ShownVideo, explanation: Mapping[str, Any], count: int) -> list[Still]:
     if "objects" in explanation and "objects" in clip.rows:
         return causal_stills(clip.rows["objects"], explanation["objects"], count)
     if "clips" in explanation and "appearance" in clip.rows:

@@ -9,7 +9,7 @@ import numpy as np
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.features.common.errors import Error
 from reelcache.features.common.rows import Absent
-from reelcache.pipelines.pages.cases import Case, Clip, among_likeliest, make_case
+from reelcache.pipelines.pages.cases import Case, ShownVideo, among_likeliest, make_case
 from reelcache.pipelines.pages.charts import line_chart
 from reelcache.pipelines.pages.locating import VideoFolder
 from reelcache.pipelines.pages.rendering import page_path, well_formed, write_page
@@ -69,11 +69,13 @@ class _Clips:
         else:
             self._folder = VideoFolder(self._data, videos)
 
-    def __getitem__(self, id: str) -> Clip:
+    def __getitem__(self, id: str) -> ShownVideo:
         if self._folder is None:
-            return Clip(Absent("the run's store is not at hand; name it with --store"), {})
+            return ShownVideo(Absent("the run's store is not at hand; name it with --store"), {})
         media = self._data.annotations.media[id]
-        return Clip(self._folder.find(id), stored_rows(self._data, id), media.box, span_of(media))
+        return ShownVideo(
+            self._folder.find(id), stored_rows(self._data, id), media.box, span_of(media)
+        )
 
 
 def _write_report(

@@ -13,7 +13,7 @@ from reelcache.features.common.rows import Array
 from reelcache.train.interface import Batch, Input, Rows, Stages
 from reelcache.train.lm import inputs, pretrained
 from reelcache.train.lm.match import Match
-from reelcache.train.lm.reader import Evidence, Reader, Reading
+from reelcache.train.lm.reader import Evidence, EvidenceReader, MeanStates
 from reelcache.train.lm.settings import DEFAULTS, LanguageSettings
 from reelcache.train.videoqa.backbone import ClipFeatures, Encoding, RawTextBackbone, Sizes, Words
 from reelcache.train.videoqa.layers.basic import normalise
@@ -63,7 +63,7 @@ class LM(RawTextBackbone[Evidence, Unread]):
     def __init__(self, sizes: Sizes, settings: LMSettings) -> None:
         super().__init__(sizes, settings)
         evidence = {n: shape for n, shape in sizes.shapes.items() if "/" in n or n in _CLIP_STAGES}
-        self.reader, self._evidence = Reader(settings, evidence), evidence
+        self.reader, self._evidence = EvidenceReader(settings, evidence), evidence
         self.match, self._contrast = Match(self.reader), settings.contrast
         self.word_width = self.reader.word_width
 
@@ -109,7 +109,7 @@ class LM(RawTextBackbone[Evidence, Unread]):
             losses["contrast"] = self._contrast * loss
         return self._scores(reading, candidates), losses
 
-    def _scores(self, reading: Reading, candidates: Unread) -> Tensor:
+    def _scores(self, reading: MeanStates, candidates: Unread) -> Tensor:
         apart_BKW = reading.candidates if candidates.apart is None else candidates.apart
         scores_BK: Tensor = self.match(reading.candidates, apart_BKW, reading.views)
         return scores_BK

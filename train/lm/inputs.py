@@ -20,7 +20,7 @@ _USUAL_EVIDENCE = ("image", "appearance", "motion", "audio", captions.STAGE)
 _CAPTION_ARRAYS = ("utf8", "lengths", "times")
 
 
-class Tokens:
+class Tokenization:
     """A text model's tokenizer, and the share of the model's length that each part gets."""
 
     def __init__(self, settings: LanguageSettings) -> None:
@@ -82,13 +82,13 @@ class Tokens:
         return np.zeros(0, np.int32)
 
 
-def tokens_for(settings: LanguageSettings) -> Tokens:
+def tokens_for(settings: LanguageSettings) -> Tokenization:
     return _kept_tokens(settings, pretrained.digest(pretrained.locate(settings)))
 
 
 @lru_cache(1)
-def _kept_tokens(settings: LanguageSettings, digest: str) -> Tokens:
-    return Tokens(settings)
+def _kept_tokens(settings: LanguageSettings, digest: str) -> Tokenization:
+    return Tokenization(settings)
 
 
 def word_inputs(settings: LanguageSettings) -> dict[str, Input]:

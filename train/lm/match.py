@@ -1,10 +1,10 @@
-"""From what the text model read to scores. Axes: V views, as in `Reading`."""
+"""From what the text model read to scores. Axes: V views, as in `MeanStates`."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reelcache.train.lm.reader import Reader
+from reelcache.train.lm.reader import EvidenceReader
 from reelcache.train.videoqa.layers.basic import in_float32, normalise
 
 _SHARPNESS = 10  # of a cosine, as a logit
@@ -17,7 +17,7 @@ class Match(nn.Module):
     The cosines put what a sentence encoder already knows to use from the first step.
     """
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: EvidenceReader) -> None:
         super().__init__()
         self.head = nn.Parameter(torch.zeros(reader.width))
         self.weights = nn.Parameter(torch.tensor([1.0, 1.0] + [0.5] * len(reader.features)))

@@ -37,12 +37,12 @@ class Evidence(NamedTuple):
     means: Tensor  # (B, S, W): each feature stage as one vector, or zeros
 
 
-class Reading(NamedTuple):
+class MeanStates(NamedTuple):
     views: Tensor  # (B, 1 or K, 2 + S, W): the question's mean state, the captions', the features
     candidates: Tensor  # (B, K, W), the mean states
 
 
-class Reader(nn.Module):
+class EvidenceReader(nn.Module):
     """`shapes` holds the evidence: feature inputs by their width, and "captions/" inputs."""
 
     prompt: Tensor
@@ -105,7 +105,7 @@ class Reader(nn.Module):
             parts.append(_real(batch[name], batch[f"{name}.lengths"]) * _CAPTION)
         return Evidence(torch.cat(tokens, 1), torch.cat(parts, 1), means_BSW)
 
-    def forward(self, evidence: Evidence, words: Words) -> Reading:
+    def forward(self, evidence: Evidence, words: Words) -> MeanStates:
         asked_BL, own_BKL = _divide(words)
         return self._read(evidence, words.vectors, asked_BL, own_BKL, self._candidate_type)
 
@@ -118,7 +118,7 @@ class Reader(nn.Module):
 
     def _read(
         self, evidence: Evidence, vectors_BKLW: Tensor, asked_BL: Tensor, own_BKL: Tensor, type: int
-    ) -> Reading:
+    ) -> MeanStates:
         """One sequence a row, with its padding at the end. `type` is the candidates' type id."""
         rows, count, _ = own_BKL.shape
         if not self._shares:
@@ -143,7 +143,7 @@ class Reader(nn.Module):
         means_BPW = _means(states_BTW, parts_BT[:, None] == numbers_P1)
         views_BVW = torch.cat([means_BPW[:, [_QUESTION, _CAPTION]], evidence.means], 1)
         candidates_BKW = means_BPW[:, _FIRST_CANDIDATE:].reshape(rows, count, -1)
-        return Reading(views_BVW.view(rows, -1, self.views, self.width), candidates_BKW)
+        return MeanStates(views_BVW.view(rows, -1, self.views, self.width), candidates_BKW)
 
     def _states(self, tokens_BTW: Tensor, parts_BT: Tensor, type: int) -> Tensor:
         real_BT, own_BT = parts_BT != _PADDING, parts_BT >= _FIRST_CANDIDATE

@@ -9,7 +9,7 @@ from reelcache.features.common.errors import UsageError
 from reelcache.train.interface import Batch, Input, Shapes
 from reelcache.train.lm import inputs, pretrained
 from reelcache.train.lm.match import Match
-from reelcache.train.lm.reader import Reader
+from reelcache.train.lm.reader import EvidenceReader
 from reelcache.train.lm.settings import DEFAULTS, LanguageSettings
 from reelcache.train.pacs.scorers import Scorer, Setup
 from reelcache.train.videoqa.layers.basic import normalise
@@ -41,7 +41,9 @@ class PairLM(Scorer):
     def __init__(self, setup: Setup, shapes: Shapes) -> None:
         super().__init__(setup, shapes)
         settings: Any = setup.settings
-        self.reader = Reader(settings, {n: shape for n, shape in shapes.items() if "/" in n})
+        self.reader = EvidenceReader(
+            settings, {n: shape for n, shape in shapes.items() if "/" in n}
+        )
         for layer in self.reader.modules():
             if isinstance(layer, nn.Dropout):
                 layer.p = 0

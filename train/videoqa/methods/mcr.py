@@ -79,7 +79,7 @@ class MCR(Answerer):
             raise UsageError(
                 "MCR puts objects in the place of the video, so their (clips, width) must be those "
                 f"of appearance and motion, {expected}, but they are {found}. Extract the three "
-                "stages with one recipe."
+                "stages with one recipe, and leave `clips` alone if they have a fixed rate."
             )
 
     def phase(self, epoch: int) -> Phase:
