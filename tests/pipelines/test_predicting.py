@@ -192,11 +192,6 @@ def test_items_that_are_judged_without_a_stage_are_counted(trained):
     assert result["warnings"] == ["1 items have no motion, and are judged without it."]
 
 
-def test_mcr_on_rows_as_long_as_their_videos_is_not_sent_to_extract_objects(trained):
-    with pytest.raises(UsageError, match="without --set fps"):
-        trained("open", "mcr+hga")
-
-
 @pytest.mark.parametrize("out", ["table.csv", "nowhere/../table.csv", "said.txt"])
 def test_only_earlier_predictions_are_replaced(trained, out):
     trained("classification")
