@@ -26,7 +26,9 @@ def run(device: str, quick: bool = False) -> Iterator[Comparison]:
 
     def free(network, batch):
         if network.stage not in outputs:
-            outputs[network.stage] = forward(network, batch[:1])
+            outputs[network.stage] = first = forward(network, batch[:1])
+            if "scores" in first:  # as many objects as a busy frame has
+                first["scores"][:, 10:] = 0
         return {
             name: t.expand(len(batch), *t.shape[1:]) for name, t in outputs[network.stage].items()
         }

@@ -82,11 +82,9 @@ class Transfers:
 
     def host_buffer(self, size: int) -> Array:
         """Bytes that a GPU can fetch by itself, while the host goes on."""
-        if _SMALL_BYTES <= size <= _MOST_PINNED_BYTES:
+        if self._is_gpu and _SMALL_BYTES <= size <= _MOST_PINNED_BYTES:
             with suppress(RuntimeError):  # the system limits pinned memory
-                pinned: Array = torch.empty(
-                    size, dtype=torch.uint8, pin_memory=self._is_gpu
-                ).numpy()
+                pinned: Array = torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
                 return pinned
         return np.empty(size, np.uint8)
 

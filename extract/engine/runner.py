@@ -113,7 +113,8 @@ class Runner:
         if not self.fast.speedups:
             return run()
         with suppress(Exception):
-            if all(map(is_finite, outputs := run())):
+            outputs = run()
+            if self.fast.precision == "float32" or all(map(is_finite, outputs)):
                 return outputs
         return self.fast.admit(self.fast.speedups, run)
 
@@ -164,7 +165,7 @@ class Runner:
                 raise ValueError(f"the network gave {len(output)} {name} for {len(rows)} inputs")
             if name in group.picked:
                 here = [row - rows.start for row in group.picked[name] if row in rows]
-                kept[name] = [torch.cat([output[at : at + 1] for at in here])] if here else []
+                kept[name] = _views(output, here)
             else:
                 kept[name] = [output]
         return kept
@@ -176,6 +177,17 @@ def _grouped(stacks: Sequence[Stack], picks: Picks) -> list[_Group]:
         if stack.shape[0]:
             groups[stack.shape[1:], stack.dtype].add(member, stack, picks)
     return list(groups.values())
+
+
+def _views(tensor: Tensor, rows: list[int]) -> list[Tensor]:
+    """One for all rows if they are evenly spaced, as the centres of clips mostly are."""
+    if (
+        len(rows) > 1
+        and (step := rows[1] - rows[0])
+        and rows == list(range(rows[0], rows[-1] + 1, step))
+    ):
+        return [tensor[rows[0] : rows[-1] + 1 : step]]
+    return [tensor[row : row + 1] for row in rows]
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
