@@ -38,8 +38,10 @@ bench: setup
 
 # Needs no network. GPU_PYTHON names an interpreter that has the dependencies already.
 GPU_PYTHON ?= $(BIN)/python
+# Only these files are collected, so that the others' imports are not needed.
+GPU_TESTS = $(shell grep -rlwE 'cuda|gpu' tests --include='test_*.py')
 gpu-check: export HF_HUB_OFFLINE = 1
 gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),setup)
 	$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no CUDA GPU")'
-	$(GPU_PYTHON) -m pytest -m cuda --durations=5; tests=$$?; \
+	$(GPU_PYTHON) -m pytest -m cuda $(GPU_TESTS) --durations=5; tests=$$?; \
 	$(GPU_PYTHON) -m benchmarks --device cuda extraction epoch && exit $$tests
