@@ -91,6 +91,14 @@ def test_the_released_reader_finds_heads_that_it_refuses(tmp_path):
     assert len({json.loads(path.read_bytes())["kind"] for path in files} - {"media"}) == 2
 
 
+def test_gc_takes_nothing_unasked_and_says_that_old_runs_left_no_note(released):
+    store = released / "store"
+    assert reelcache.gc(store, yes=True)["entries"] == []
+    fill(store, "a")
+    entries = reelcache.gc(store, datasets=["choices", "clips"])["entries"]
+    assert ["0.1" in entry["reason"] for entry in entries] == [True, False]
+
+
 @pytest.mark.parametrize("name", ["mcr", "cfpacr"])
 def test_a_format_1_run_gives_its_old_scores_and_a_report(released, name):
     run, store = Run.open(released / "runs" / name), released / "store"

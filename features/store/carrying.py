@@ -5,12 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from reelcache.features.annotations import text_ids
+from reelcache.features.common.hashing import canonical_json
 from reelcache.features.store.lineage import settle
 from reelcache.features.store.records import (
     DIGESTS,
     MEDIA,
     PATHS,
     QUESTIONS,
+    UNOPENED,
     Entries,
     SourceRecord,
     Version,
@@ -40,7 +42,21 @@ def carry_digests(
             if values:
                 histories[id].append(values)
     source.tables[PATHS] = paths
-    return _settle_entries(source, DIGESTS, histories, first_wins)
+    disputed = _settle_entries(source, DIGESTS, histories, first_wins)
+    source.tables[UNOPENED] = _still_unopened(source, earlier)
+    return disputed
+
+
+def _still_unopened(source: SourceRecord, earlier: Sequence[SourceRecord]) -> Entries:
+    if not any(old.table(UNOPENED) for old in earlier):
+        return {}
+    opened = {
+        canonical_json(files)
+        for old in earlier
+        for id, files in old.table(DIGESTS).items()
+        if id not in old.table(UNOPENED)
+    }
+    return {id: True for id, f in source.table(DIGESTS).items() if canonical_json(f) not in opened}
 
 
 def carry_outcomes(

@@ -41,9 +41,6 @@ class DatasetWriter:
         self._draft = Draft(store.storage, name, add=add, replace=replace)
         path = "" if source is None else source_path(user_path(source))
         self._draft.set_source(SourceRecord.of(annotations, path), digests or {})
-        # Only an extraction finds the files that 0.1 misread, so such a source stays marked.
-        new, before = self._draft.source, self._draft.before.sources
-        new.is_format_1 = any(old.is_format_1 and old.key == new.key for old in before)
         self._writers: dict[str, PartWriter] = {}
         self._stored: dict[str, set[str]] = {}
         self._keys: dict[str, dict[str, str]] = {}  # stage -> id -> key

@@ -16,10 +16,12 @@ from reelcache.features.common.heap import collector_paused
 from reelcache.features.store.carrying import outdated_ids
 from reelcache.features.store.layout import check_plain, damaged, ensure_file
 from reelcache.features.store.records import (
+    DIGESTS,
     MEDIA,
     ORIGINS,
     PATHS,
     QUESTIONS,
+    UNOPENED,
     Entries,
     SourceRecord,
     StageRecord,
@@ -67,6 +69,8 @@ class OldSnapshot:
 
     @collector_paused()
     def read_table(self, name: str) -> Entries:
+        if name == UNOPENED:
+            return dict.fromkeys(self.read_table(DIGESTS), True)
         if name not in self._tables:
             return {}
         table: Entries = json.loads(zlib.decompress(self._read_checked(name)))

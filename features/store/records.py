@@ -15,6 +15,7 @@ Annotation = TypeVar("Annotation", Media, Question)
 MEDIA, QUESTIONS = "media", "questions"  # by field name, without what is at its default
 PATHS, ORIGINS = "paths", "origins"  # kept apart, since a move changes nothing that a source says
 DIGESTS = "digests"  # of an item's files, by role
+UNOPENED = "unopened"  # the media whose files only reelcache 0.1 has seen, which misread some
 ROLES = ("video", "image", "audio")
 _APART = {Media: ("path", PATHS, MEDIA), Question: ("origin", ORIGINS, QUESTIONS)}
 
@@ -130,7 +131,7 @@ class Version:
         return next((source.kind for source in self.sources if source.kind != "media"), "media")
 
     def table_names(self) -> list[str]:
-        names = [MEDIA, PATHS, DIGESTS, past_table(DIGESTS), QUESTIONS, ORIGINS]
+        names = [MEDIA, PATHS, DIGESTS, past_table(DIGESTS), UNOPENED, QUESTIONS, ORIGINS]
         for stage, record in self.stages.items():
             tables = record.tables(stage)
             names += tables if record.sources else [*tables, past_table(tables.stored)]

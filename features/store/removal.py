@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from reelcache.features.common.errors import UsageError, some, unknown
+from reelcache.features.store.format_1 import OldSnapshot
 from reelcache.features.store.history import History
 from reelcache.features.store.holds import Hold, read_holds
 from reelcache.features.store.layout import DATASETS, METADATA, dataset_folder, stage_folder
@@ -42,6 +43,8 @@ def gc(
         _check_no_runs(holds)
     paths = dict.fromkeys(map(dataset_folder, datasets), "named dataset")
     paths |= dict.fromkeys(named, "named fingerprint")
+    for path in paths.keys() & _of_format_1(opened) if paths else ():
+        paths[path] += "; a run that reelcache 0.1 trained may need it, and left no note"
     paths |= dict.fromkeys(_abandoned(opened, named), "unfinished, and untouched for a day")
     entries = [
         {"path": path, "reason": reason, "bytes": sum(opened.storage.sizes(path).values())}
@@ -93,6 +96,15 @@ def _check_no_runs(holds: Sequence[Hold]) -> None:
             f"Runs were trained on this, and could no longer be evaluated: {some(runs)}. "
             "Delete them first, or give --ignore-runs."
         )
+
+
+def _of_format_1(store: Store) -> Iterator[str]:
+    """The folders of the datasets that reelcache 0.1 wrote, and of all their stages."""
+    for history in (History(store.storage, name) for name in store.datasets):
+        for snapshot in history.snapshots.values():
+            if isinstance(snapshot, OldSnapshot):
+                yield history.folder
+                yield from (stage_folder(n, r.fingerprint) for n, r in snapshot.stages.items())
 
 
 def _abandoned(store: Store, skipped: Sequence[str]) -> Iterator[str]:

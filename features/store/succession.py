@@ -9,7 +9,15 @@ from reelcache.features.common.hashing import digest_json
 from reelcache.features.store.carrying import carry_digests, carry_outcomes
 from reelcache.features.store.format_1 import other_files
 from reelcache.features.store.lineage import joined, succeed
-from reelcache.features.store.records import DIGESTS, MEDIA, PATHS, QUESTIONS, SourceRecord, Version
+from reelcache.features.store.records import (
+    DIGESTS,
+    MEDIA,
+    PATHS,
+    QUESTIONS,
+    UNOPENED,
+    SourceRecord,
+    Version,
+)
 from reelcache.features.store.sameness import find_same
 
 _EDIT_DIGITS = 16
@@ -155,3 +163,4 @@ def _update_digests(source: SourceRecord, same: Sequence[SourceRecord], found: D
     source.set_values(DIGESTS, {id: [*source.values(DIGESTS, id), f] for id, f in changed.items()})
     known = source.table(DIGESTS)
     source.tables[DIGESTS] = {id: known[id] for id in source.table(MEDIA) if id in known}
+    source.tables[UNOPENED] = {i: True for i in source.table(UNOPENED) if found.get(i) != known[i]}

@@ -7,15 +7,17 @@ from pathlib import Path
 
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.features.annotations import MediaFiles, Source
-from reelcache.features.common.digests import file_stamp, remembered_digests, remembered_numbers
+from reelcache.features.common.digests import remembered_digests, remembered_numbers
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.progress import progress
 from reelcache.features.common.rows import Failure
-from reelcache.features.store import Dataset
+from reelcache.features.store import Dataset, StageRecord
+from reelcache.features.store.records import UNOPENED
 
 _PICTURE_ROLES = ("video", "image")
 _OF_SOUND = ("audio", "log_mel")
+_ALWAYS_MISREAD = {".avif", ".heic", ".heif", ".hif", ".mjpeg"}
 
 
 @dataclass
@@ -56,30 +58,48 @@ def hash_files(source: Source, ids: Collection[str]) -> Hashed:
     return hashed
 
 
-def check_pictures(data: Dataset, used: Iterable[str]) -> None:
-    """Refuse to train on rows that 0.1 made from files which it read wrongly."""
-    records = [data.stages[stage] for stage in used]
-    extracted = [r for r in records if r.recipe and r.per == "media"]
-    if all(record.identity.get("extractor") in _OF_SOUND for record in extracted):
-        return
-    paths = {
-        Path(source.videos, item.path)
-        for id, item in data.catalog.media.items()
-        if (source := data.catalog.source_of(id)) and source.is_format_1 and id in data.digests
-    }
-    if not paths:
-        return
-    from reelcache.extract.media.revision import misread
-
-    here = {digest_json([str(p), file_stamp(p)]): p for p in paths if os.path.isfile(p)}  # noqa: PTH113
-    wrong = [here[key] for key, n in remembered_numbers(here, _picture_revisions).items() if n == 1]
-    wrong += misread(Path(os.devnull, path.name) for path in paths - {*here.values()})  # by name
+def check_pictures(data: Dataset, used: Iterable[str], refuse: bool = True) -> list[str]:
+    """Refuses rows that 0.1 made from files which it misread. Returns what it cannot tell."""
+    stages = [stage for stage in used if _reads_pictures(data.stages[stage])]
+    unopened = data.catalog.table(UNOPENED, "media") if stages else {}
+    media = [
+        item
+        for id, item in data.annotations.media.items()
+        if id in unopened and any(id in data[stage] for stage in stages)
+    ]
+    paths = {item.id: Path(data.folder_of(item.id), item.path) for item in media}
+    here = {id: MediaFiles(path) for id, path in paths.items() if os.path.isfile(path)}  # noqa: PTH113
+    found = hash_files(Source(data.annotations, here, Path()), here).digests
+    wrong, unknown = set(), set()
+    for item in media:
+        now, then = found.get(item.id, {}), data.digests[item.id]
+        is_here = now.get("video", "") == then.get("video")
+        if "video.picture" in now if is_here else paths[item.id].suffix.lower() in _ALWAYS_MISREAD:
+            wrong.add(item.path)
+        elif not is_here or "image" in then:
+            unknown.add(item.path or item.id)
+    cautions = []
     if wrong:
-        raise UsageError(
-            f"reelcache 0.1 read the pictures of {len(wrong):,} files of {data.name!r} wrongly: "
-            f"{some(sorted(path.name for path in wrong), 3)}. Run the same `reelcache extract` "
-            "again, which computes just those anew."
+        cautions.append(
+            f"reelcache 0.1 read the pictures of these files of {data.name!r} wrongly: "
+            f"{some(sorted(wrong), 3)}. Run the same `reelcache extract` again, which computes "
+            "just those anew, and then train. If one is lost, remove its row, or give --prune."
         )
+        if refuse:
+            raise UsageError(cautions[0])
+    if unknown:
+        cautions.append(
+            "reelcache 0.1 misread HDR, transparent and cropped videos and some pictures. These "
+            f"files of {data.name!r} are not here to tell: {some(sorted(unknown), 3)}. The same "
+            "`reelcache extract` checks those that it finds, and mends them if need be."
+        )
+    return cautions
+
+
+def _reads_pictures(record: StageRecord) -> bool:
+    """Format 1 did not record `sources`."""
+    is_sound = record.sources == ["audio"] or record.identity.get("extractor") in _OF_SOUND
+    return bool(record.recipe) and record.per == "media" and not is_sound
 
 
 def _picture_revisions(paths: list[Path]) -> Iterator[int | Failure]:

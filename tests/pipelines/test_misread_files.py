@@ -1,0 +1,104 @@
+"""Rows of files that reelcache 0.1 misread are never trained on unawares."""
+
+import shutil
+import zlib
+from dataclasses import asdict
+
+import pytest
+from PIL import Image
+
+import reelcache
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.hashing import canonical_json, digest_bytes
+from reelcache.pipelines.extraction import hashing
+from tests.pipelines.test_dataset_changes import Desk
+
+CLEAR, OTHERS = "clear.png", [f"{number}.png" for number in range(7)]
+
+
+def extract_as_released(desk, monkeypatch, names):
+    """The dataset as 0.1 wrote it: one file of tables, and keys without a picture's revision."""
+    (desk.folder / "a").mkdir()
+    desk.source = desk.folder / "a" / "q.csv"
+    rows = (f"{name},{n % 2},{'val' if n > 5 else 'train'}\n" for n, name in enumerate(names))
+    desk.source.write_text("video,label,split\n" + "".join(rows))
+    for shade, name in enumerate(names):
+        picture = Image.effect_noise((32, 32), 50 + shade).convert("RGBA")
+        picture.putalpha(255 if name in OTHERS else 0)
+        picture.save(desk.folder / "a" / name, "PNG")
+    with monkeypatch.context() as patch:
+        patch.setattr(hashing, "remembered_numbers", lambda paths, _: dict.fromkeys(paths, 0))
+        desk.extract(desk.source, stages=["bytes"])
+    data, folder = desk.data, desk.store / "datasets" / "d"
+    record, [source] = data.stages["bytes"], data.catalog.version.sources
+    tables = {
+        "media": {id: [None, []] for id in data.ids},
+        "questions": {id: list(q[1:7]) for id, q in data.annotations.questions.items()},
+        f"keys/bytes/{record.fingerprint}": data.keys("bytes"),
+        **{name: source.table(name) for name in ("paths", "digests", "origins")},
+    }
+    entries, body = {}, b""
+    for name, table in tables.items():
+        block = zlib.compress(canonical_json(table))
+        entries[name] = {"start": len(body), "size": len(block), "digest": digest_bytes(block)}
+        body += block
+    stage = {"name": "bytes", "record": asdict(record) | {"sources": []}}
+    about = {"kind": source.kind, "videos": source.videos, "stages": [stage]}
+    line = canonical_json({**about, "ancestors": [], "tables": entries})
+    shutil.rmtree(folder)
+    folder.mkdir()
+    (folder / digest_bytes(line)).write_bytes(line + b"\n" + body)
+
+
+@pytest.fixture
+def desk(tmp_path, monkeypatch):
+    desk = Desk(tmp_path)
+    extract_as_released(desk, monkeypatch, [CLEAR, *OTHERS])
+    return desk
+
+
+def cautions(store):
+    return hashing.check_pictures(reelcache.open(store).dataset("d"), ["bytes"])
+
+
+def computed(desk):
+    return desk.extract(desk.source, stages=["bytes"])["stages"]["bytes"]["computed"]
+
+
+def test_a_file_that_is_absent_at_the_next_extract_stays_in_doubt(desk, tmp_path):
+    with pytest.raises(UsageError, match=r"wrongly: clear\.png\. Run"):
+        cautions(desk.store)
+    older = shutil.copytree(desk.store, tmp_path / "older")
+    away = (tmp_path / "a" / CLEAR).rename(tmp_path / CLEAR)
+    assert computed(desk) == computed(desk) == 0
+    reelcache.copy(desk.store, tmp_path / "part", splits=["train"])
+    reelcache.copy(desk.store, older, stages=["bytes"])
+    for name in OTHERS:  # they have been seen, and so are no longer needed
+        (tmp_path / "a" / name).unlink()
+    for store in (desk.store, tmp_path / "part", older):
+        [caution] = cautions(store)
+        assert "not here to tell: clear.png." in caution
+
+    away.rename(tmp_path / "a" / CLEAR)
+    with pytest.raises(UsageError, match=r"wrongly: clear\.png\. Run"):
+        cautions(desk.store)
+    assert computed(desk) == 1
+    (tmp_path / "a" / CLEAR).unlink()
+    reelcache.copy(desk.store, older, stages=["bytes"])
+    assert cautions(desk.store) == cautions(older) == []
+
+
+def test_another_file_under_the_name_vouches_for_nothing(desk, tmp_path):
+    shutil.copy(tmp_path / "a" / OTHERS[0], tmp_path / "a" / CLEAR)
+    assert "not here to tell: clear.png." in cautions(desk.store)[0]
+
+
+def test_an_absent_file_of_a_kind_that_was_always_misread_is_refused(tmp_path, monkeypatch):
+    desk = Desk(tmp_path)
+    extract_as_released(desk, monkeypatch, ["phone.HEIC", *OTHERS])
+    (tmp_path / "a" / "phone.HEIC").unlink()
+    assert computed(desk) == 0
+    with pytest.raises(UsageError, match=r"phone\.HEIC.*remove its row"):
+        cautions(desk.store)
+    desk.source.write_text(desk.source.read_text().replace("phone.HEIC,0,train\n", ""))
+    assert (computed(desk), cautions(desk.store)) == (0, [])
