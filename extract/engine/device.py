@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from reelcache.features.common.processor import has_bfloat16_units
 from reelcache.features.common.rows import Array
 
 Kernels: TypeAlias = Literal["cudnn", "onednn", "plain"]
@@ -35,13 +35,6 @@ class Habits:
     plain_grouped_3d: bool  # such networks run fastest in float32, with their channels first
 
 
-def _has_bfloat16_units() -> bool:
-    """Other processors emulate them, which is slower than float32."""
-    with suppress(OSError):
-        return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
-    return False
-
-
 CPU_HABITS = Habits(
     wave_media=4,
     wave_bytes=16 * 2**20,
@@ -49,7 +42,7 @@ CPU_HABITS = Habits(
     large_batches=False,
     streams=8,
     host_threads=None,
-    precision="bfloat16" if _has_bfloat16_units() else "float32",
+    precision="bfloat16" if has_bfloat16_units() else "float32",
     compile_after=None,
     kernels="onednn" if torch.backends.mkldnn.is_available() else "plain",
     plain_grouped_3d=False,

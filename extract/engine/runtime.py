@@ -14,7 +14,7 @@ __all__ = ["Outputs", "Runner", "Runtime"]
 
 _LEAST_SIMILARITY = 0.999  # the cosine between a speed-up's output and plain float32's
 _SMALLEST_WORTH_BFLOAT16 = 5_000_000  # weights
-_ROWS_WORTH_BFLOAT16 = 64
+_ROWS_WORTH_BFLOAT16 = 32  # about as many as repay the check
 
 
 @dataclass

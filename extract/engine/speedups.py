@@ -1,6 +1,5 @@
 """Ways to run a network faster. Each can be switched off, and stays on only while it is right."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -17,6 +16,7 @@ Tensors: TypeAlias = dict[str, Tensor]
 FUSING, COMPILING = "fusing convolutions", "compiling"
 HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
+_EARLY_LAYERS = 5  # the stem and the first block
 _MULTIPLYING = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, FusedConvolution)
 
 
@@ -119,9 +119,8 @@ def is_finite(outputs: Tensors) -> bool:
 
 def _weights_to_halve(networks: Iterable[nn.Module], half: torch.dtype) -> set[Tensor]:
     layers = [m for network in networks for m in network.modules() if isinstance(m, _MULTIPLYING)]
-    if half == torch.bfloat16:  # nearly all of a ResNet's error arises in its first fifth
-        fused = [layer for layer in layers if isinstance(layer, FusedConvolution)]
-        early = set(fused[: math.ceil(len(fused) / 5)])
+    if half == torch.bfloat16:  # nearly all of a ResNet's error arises in its first block
+        early = [layer for layer in layers if isinstance(layer, FusedConvolution)][:_EARLY_LAYERS]
         layers = [layer for layer in layers if layer not in early]
     tensors = (tensor for layer in layers for tensor in (layer.weight, layer.bias))
     return {tensor for tensor in tensors if tensor is not None and tensor.dtype == torch.float32}

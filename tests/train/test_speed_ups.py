@@ -77,6 +77,18 @@ def test_gradients_in_bfloat16_are_near_float32_s(store, fast, name, values):
     assert 0 < precision.distance(half[1], whole[1]) < 0.15
 
 
+@pytest.mark.parametrize(("has_units", "least"), [(True, 1), (True, 1e10), (False, 1)])
+def test_a_cpu_uses_its_bfloat16_units_for_heavy_steps(
+    store, tmp_path, monkeypatch, capsys, has_units, least
+):
+    monkeypatch.setattr(precision, "has_bfloat16_units", lambda: has_units)
+    monkeypatch.setattr(precision, "_HEAVY_OPERATIONS", least)
+    train(store, tmp_path, MODEL, device="cpu", epochs=2)
+    used = [epoch.get("bfloat16", False) for epoch in Run.open(tmp_path).history]
+    assert used == [has_units and least == 1] * 2
+    assert "Training goes" not in capsys.readouterr().err
+
+
 def test_the_check_leaves_no_trace(store):
     network, questions, batch_of = built(store, MODEL, {"head": "paper"})  # it has batch norm
     before, random_state = copy.deepcopy(network.state_dict()), torch.get_rng_state()

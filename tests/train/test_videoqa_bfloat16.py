@@ -46,9 +46,14 @@ def stores(tmp_path_factory):
     ]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    ("device", "cutting"),
+    [("cpu", set()), ("cpu", {"cpu"}), pytest.param("cuda", set(), marks=pytest.mark.cuda)],
+    ids=["as a gpu", "cpu", "cuda"],
+)
 @pytest.mark.parametrize("model", MODELS)
-def test_gradients_are_near_float32_s(model, device):
+def test_gradients_are_near_float32_s(monkeypatch, model, device, cutting):
+    monkeypatch.setattr(padding, "CUTTING_DEVICES", cutting)
     batch = replace(TINY, questions=12, clips=3, frames=3).batch()
     network = network_for(model, batch, "choices", SMALL | {"block_width": 64}).to(device)
     batch = {name: rows.to(device) for name, rows in batch.items()}

@@ -4,7 +4,9 @@ from collections.abc import Hashable
 
 import torch
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
+from reelcache.features.common.processor import has_bfloat16_units
 from reelcache.train.interface import Batch, Network
 from reelcache.train.loop.machine import one_line
 
@@ -12,12 +14,22 @@ from reelcache.train.loop.machine import one_line
 # what rounding breaks is out by orders of magnitude.
 _LOSS_LIMIT = 0.1
 _GRADIENT_LIMIT = 0.5
+_HEAVY_OPERATIONS = 1e10
 
 
 def wants_bfloat16(precision: str, device: torch.device) -> bool:
-    if precision == "auto":
-        return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return precision == "bfloat16"
+    if precision != "auto":
+        return precision == "bfloat16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return has_bfloat16_units()
+
+
+def is_heavy(network: Network, batch: Batch, phase: Hashable) -> bool:
+    """Whether a step multiplies enough for a CPU to gain more than converting costs."""
+    with FlopCounterMode(display=False) as counter:
+        trial_step(network, batch, phase, half=False)
+    return bool(counter.get_total_flops() >= _HEAVY_OPERATIONS)
 
 
 def stacked_losses(

@@ -17,6 +17,7 @@ class Stepper:
     def __init__(self, network: Network, settings: TrainSettings, device: torch.device) -> None:
         self._network, self._clip_norm = network, settings.clip_norm
         self.half = precision.wants_bfloat16(settings.precision, device)
+        self._only_if_heavy = settings.precision == "auto" and device.type == "cpu"
         self.checked: set[Hashable] = set()  # the phases in which bfloat16 agreed with float32
         may_capture = settings.cuda_graphs and network.capturable
         recorder = graphs.recorder_for(device) if may_capture else None
@@ -42,7 +43,9 @@ class Stepper:
         """Train on the batch `gather(parts)`. A graph holds the gathering too."""
         if self.half and phase not in self.checked:
             self.checked.add(phase)
-            if fault := precision.bfloat16_fault(self._network, gather(parts), phase):
+            if self._only_if_heavy and not precision.is_heavy(self._network, gather(parts), phase):
+                self.half = False
+            elif fault := precision.bfloat16_fault(self._network, gather(parts), phase):
                 self.drop_half(fault)
         try:
             self._launch(parts, phase, gather)

@@ -14,14 +14,14 @@ CUTTING_DEVICES = frozenset({"cpu"})  # tests empty this, to run the GPU's path 
 _GROUP_OVERHEAD = 128  # one more group costs about as much as this many padded tokens
 
 
-def _cuts(tensor: Tensor) -> bool:
+def cuts(tensor: Tensor) -> bool:
     return tensor.device.type in CUTTING_DEVICES
 
 
 def on_real(layer: Callable[[Tensor, Tensor], Tensor], rows: Tensor, real: Tensor) -> Tensor:
     """`layer(rows, which are real)` for the real rows, and zeros for the others."""
     flat, real_R = rows.flatten(0, real.ndim - 1), real.flatten()
-    if _cuts(real):
+    if cuts(real):
         index = real_R.nonzero()[:, 0]
         found = layer(flat.index_select(0, index), real_R[index])
         whole = found.new_zeros(len(flat), found.shape[1]).index_copy_(0, index, found)
@@ -38,7 +38,7 @@ class Packing:
 
     def __init__(self, lengths: Tensor, longest: int) -> None:
         self.shape = (*lengths.shape, longest)
-        self._cut = _cuts(lengths)
+        self._cut = cuts(lengths)
         lengths_S = lengths.flatten()
         sequences_S = torch.arange(len(lengths_S), device=lengths.device)
         order_S = lengths_S.argsort(descending=True, stable=True) if self._cut else sequences_S
@@ -88,7 +88,7 @@ class Groups:
     def __init__(self, lengths_BK: Tensor, longest: int) -> None:
         self._shape = lengths_BK.shape
         lengths_S = lengths_BK.flatten()
-        if _cuts(lengths_S):
+        if cuts(lengths_S):
             self._order = lengths_S.argsort(descending=True, stable=True)
             self._counts, self._longests = _divide(lengths_S.tolist())
         else:

@@ -1,5 +1,6 @@
 """GRUs and LSTMs over clips, and over texts of differing lengths."""
 
+from contextlib import nullcontext
 from typing import Literal, TypeAlias
 
 import torch
@@ -8,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from reelcache.train.videoqa.backbone import Encoding, Words
 from reelcache.train.videoqa.layers.basic import in_float32
-from reelcache.train.videoqa.layers.padding import Packing
+from reelcache.train.videoqa.layers.padding import Packing, cuts
 
 Cell: TypeAlias = Literal["gru", "lstm"]
 
@@ -27,13 +28,13 @@ class Recurrent(nn.Module):
 
     def packed(self, rows_RD: Tensor, steps: list[int]) -> Tensor:
         """The states of rows that are laid out as by `Packing`, so many at each step."""
-        # Autocast would take cuDNN to float16, whose gradients need a loss scale.
-        with in_float32(rows_RD):
+        # On a GPU, autocast would take cuDNN to float16, whose gradients need a loss scale.
+        with nullcontext() if cuts(rows_RD) else in_float32(rows_RD):
             if steps[-1] < steps[0]:
                 states = self.rnn(PackedSequence(rows_RD.float(), torch.tensor(steps)))[0].data
             else:
                 states = self.rnn(rows_RD.float().unflatten(0, (len(steps), -1)))[0]
-        states_RW: Tensor = states.flatten(0, -2)
+        states_RW: Tensor = states.flatten(0, -2).float()
         return states_RW
 
 
