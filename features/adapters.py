@@ -107,8 +107,7 @@ def torch_dataset(
             raise unknown("split", split, splits)
         items = [question for question in items if question.split == split]
     elif not (task.has_text and items):
-        listed = {question.media[0] for question in items}
-        items += [Question(id, "", "", (id,)) for id in annotations.media if id not in listed]
+        items += annotations.unlisted()
     needs = {data[name].stage: False for name in names}
     whole, gaps = find_gaps(items, needs, data, data.stages)
     if gaps and not skip_missing:

@@ -68,6 +68,11 @@ class Annotations:
     def split(self, name: str) -> list[Question]:
         return [question for question in self.questions.values() if question.split == name]
 
+    def unlisted(self) -> list[Question]:
+        """An empty row for each item that no row names."""
+        listed = {id for question in self.questions.values() for id in question.media}
+        return [Question(id, "", "", (id,)) for id in self.media if id not in listed]
+
     def texts(self) -> Iterator[Text]:
         for question in self.questions.values():
             yield from question.texts if question.text else ()

@@ -140,7 +140,8 @@ def _questions(run: Run, model: Model, found: Annotations, source: object) -> li
     """The source's rows as the run takes them, without any answers."""
     task, reads_text = task_of(run.kind), any(s.per == "text" for s in run.stages.values())
     given = model.questions(found) if found.kind == run.kind else list(found.questions.values())
-    given = given or [Question(id, "", "", (id,)) for id in found.media]
+    if not task_of(found.kind).has_text:
+        given = [*given, *found.unlisted()]
     questions = []
     for question in given:
         choices = question.choices if task.target == "choice" else ()

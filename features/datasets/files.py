@@ -6,6 +6,7 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
 from reelcache.features.annotations import Media, MediaFiles, Source
@@ -26,6 +27,7 @@ IMAGE_EXTENSIONS = frozenset(
     {".apng", ".avif", ".bmp", ".heic", ".heif", ".hif", ".jfif", ".jpe", ".jpeg", ".jpg", ".png"}
     | {".tif", ".tiff", ".webp"}
 )
+RATE_FILE = "frame_rate.txt"  # states the rate of the folders of frames at and below its own
 _MEDIA_EXTENSIONS = VIDEO_EXTENSIONS | AUDIO_EXTENSIONS
 # What archivers, file servers and Windows leave behind, besides names that start with a dot.
 _LITTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle", "Thumbs.db", "desktop.ini"}
@@ -48,6 +50,10 @@ def without_extension(name: str) -> str:
     return name[: name.rfind(".")] if is_media(name) else name
 
 
+def stem(path: str) -> str:
+    return without_extension(path.rpartition("/")[2])
+
+
 def names(folder: Path) -> list[str]:
     """What a folder holds; nothing if it is not there."""
     try:
@@ -61,9 +67,16 @@ def names(folder: Path) -> list[str]:
 
 
 def frame_files(folder: Path) -> list[Path]:
-    """The pictures in a folder of frames, in natural order: frame2 before frame10."""
+    """What makes a folder of frames a video; nothing if it has no pictures.
+
+    Those come in natural order (frame2 before frame10), and then the nearest `RATE_FILE`, if any.
+    """
     pictures = [n for n in names(folder) if n[0] != "." and is_picture(n)]
-    return [folder / name for name in sorted(pictures, key=_natural)]
+    if not pictures:
+        return []
+    here = Path(os.path.abspath(folder))  # noqa: PTH100 (links are kept, unlike by `resolve`)
+    stated = filter(os.path.isfile, (above / RATE_FILE for above in (here, *here.parents)))
+    return [*(folder / name for name in sorted(pictures, key=_natural)), *islice(stated, 1)]
 
 
 def _natural(name: str) -> list[int | str]:
@@ -117,14 +130,12 @@ def _file_or_dead(entry: os.DirEntry[str]) -> bool:
     return Path(entry).is_file() or not Path(entry).exists()
 
 
-def find_by_id(source: Source) -> Source:
-    """Find `<id>.mp4`, or another video with that stem, anywhere below the folder of videos."""
-    by_stem = _by_stem(source.videos, VIDEO_EXTENSIONS)
-    found = {
-        id: _likeliest(source, media, by_stem[id])
-        for id, media in source.annotations.media.items()
-        if id in by_stem
-    }
+def find_by_id(source: Source, prefix: str = "") -> Source:
+    """Find a video with the stem of each path, or `<prefix><id>` or `<id>`, below their folder."""
+    by_stem, found = _by_stem(source.videos, VIDEO_EXTENSIONS), {}
+    for id, media in source.annotations.media.items():
+        if paths := by_stem.get(stem(media.path)) or by_stem.get(prefix + id) or by_stem.get(id):
+            found[id] = _likeliest(source, media, paths)
     return with_paths(source, found)
 
 
@@ -147,7 +158,7 @@ def _by_stem(root: Path, extensions: frozenset[str]) -> dict[str, list[str]]:
     by_stem = defaultdict(list)
     for path in walk(root).media:
         if _extension(path) in extensions:
-            by_stem[without_extension(path.rpartition("/")[2])].append(path)
+            by_stem[stem(path)].append(path)
     return by_stem
 
 

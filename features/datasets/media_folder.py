@@ -49,53 +49,51 @@ def read_files(root: Path, paths: Sequence[str], notes: Sequence[str] = ()) -> S
 
 
 def _classified(root: Path, media: Mapping[str, Media]) -> tuple[Annotations, list[str]]:
+    """A file outside the folders of splits or classes gets no row, and changes no other's."""
     folders = {id: id.split("/")[:-1] for id in media}
-    tops = {id: SPLIT_NAMES.get("".join(names[:1]).lower()) for id, names in folders.items()}
-    has_splits = all(tops.values())
-    if not has_splits and _are_splits(tops.values()):
-        outside = some((id for id, top in tops.items() if not top), 3)
-        note = (
-            f"Its folders are not taken as splits or classes, as these are in no split: {outside}."
-        )
-        return Annotations(FeaturesOnly.name, media, {}), [note]
-    folders = {id: names[has_splits:] for id, names in folders.items()}
-    own_split, groups = _split_of(root), _frame_groups(folders)
-    rows = {
-        id: Question(
-            id,
-            (tops[id] or "") if has_splits else own_split,
-            "",
-            (id,),
-            group=groups.get(id, ""),
-            label=plain_text(names[0]) if names else "",
-        )
-        for id, names in folders.items()
-    }
-    classes = sorted({row.label for row in rows.values()} - {""})
-    strays = [id for id, row in rows.items() if not row.label and tops[id] != "test"]
-    if len(classes) > 1 and not strays:
-        notes = [f"Its {len(classes):,} folders are taken as classes: {some(classes)}."]
+    tops = {id: SPLIT_NAMES.get(names[0].lower(), "") for id, names in folders.items() if names}
+    has_splits = all(tops.values()) or _are_splits(tops.values())
+    if has_splits:
+        splits = {id: top for id, top in tops.items() if top}
+    else:
+        splits = dict.fromkeys(tops, _split_of(root))
+    folders = {id: folders[id][has_splits:] for id in splits}
+    labels = {id: plain_text(names[0]) for id, names in folders.items() if names}
+    classes, notes = sorted(set(labels.values())), []
+    if len(classes) > 1:
+        kind, groups = Classification.name, _frame_groups(folders)
+        rows = {
+            id: Question(id, split, "", (id,), group=groups.get(id, ""), label=labels.get(id, ""))
+            for id, split in splits.items()
+            if id in labels or split == "test"
+        }
+        notes.append(f"Its {len(classes):,} folders are taken as classes: {some(classes)}.")
         if groups:
             notes.append(
                 "Each picture is an item, and those of one folder stay in one split. To take a "
                 "folder as one video, name it in a table with the columns video and label."
             )
-        return Annotations(Classification.name, media, rows), notes
-    rows = {id: row._replace(label="", group="") for id, row in rows.items() if has_splits}
-    note = f"Its folders are not taken as classes, as these files are in none: {some(strays, 3)}."
-    return Annotations(FeaturesOnly.name, media, rows), [note] * (len(classes) > 1)
+    else:
+        kind = FeaturesOnly.name
+        rows = {id: Question(id, split, "", (id,)) for id, split in splits.items() if has_splits}
+    if rows and (strays := [id for id in media if id not in rows]):
+        notes.append(
+            f"In no folder of a class or split, so neither trained on nor scored "
+            f"({len(strays):,}): {some(strays, 3)}."
+        )
+    return Annotations(kind, media, rows), notes
 
 
-def _are_splits(splits: Iterable[str | None]) -> bool:
+def _are_splits(splits: Iterable[str]) -> bool:
     """Alone, `train` may well be a class of vehicles, and `test` someone's trial."""
-    return len(set(splits) - {None}) > 1
+    return len(set(splits) - {""}) > 1
 
 
 def _split_of(root: Path) -> str:
     """That of a folder such as val/ beside train/."""
     split = SPLIT_NAMES.get(root.name.lower(), "")
     beside = folder_names(root.parent) if split else []
-    return split if _are_splits(SPLIT_NAMES.get(name.lower()) for name in beside) else ""
+    return split if _are_splits(SPLIT_NAMES.get(name.lower(), "") for name in beside) else ""
 
 
 def _frame_groups(folders: Mapping[str, Sequence[str]]) -> dict[str, str]:

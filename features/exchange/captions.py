@@ -11,8 +11,8 @@ from reelcache.features.captions import STAGE, Caption, captions_to_row
 from reelcache.features.common.documents import loose
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.rows import Absent
-from reelcache.features.datasets.files import without_extension
-from reelcache.features.exchange.incoming import Arrival, Incoming, StagePlan, stem
+from reelcache.features.datasets.files import stem, without_extension
+from reelcache.features.exchange.incoming import Arrival, Incoming, StagePlan
 from reelcache.features.tasks.table import Table
 
 

@@ -12,7 +12,7 @@ from reelcache.features.common.rows import Array
 from reelcache.features.datasets.causal_vidqa import CHOICES, ITEMS
 from reelcache.features.exchange import causal_vidqa, graphs, hdf5
 from reelcache.features.exchange.halves import to_single
-from reelcache.features.exchange.outgoing import Export, split_rows, write_feature
+from reelcache.features.exchange.outgoing import Export, split_rows, write_clips
 from reelcache.features.store import Dataset
 
 
@@ -26,12 +26,12 @@ class _Sequence(NamedTuple):
 
 def write(export: Export) -> None:
     data, folder = export.data, export.folder / "visual_feature"
-    features = [export.video_feature("appearance", 3)[0], export.video_feature("motion", 2)[0]]
-    ids = export.stored(data.annotations.media, "appearance", "motion")
-    for feature in features:
-        path = folder / f"{feature.stage}_feat.h5"
-        with hdf5.create_file(path, export.facts(feature.stage)) as file:
-            write_feature(file, "resnet_features", feature, ids)
+    stages = ("appearance", "motion")
+    features = export.clips(stages, count=8, frames=16)
+    ids = export.stored(data.annotations.media, *stages)
+    for stage, clips in zip(stages, features, strict=True):
+        with hdf5.create_file(folder / f"{stage}_feat.h5", export.facts(stage)) as file:
+            write_clips(file, "resnet_features", clips, ids)
     write_pickle(folder / causal_vidqa.ORDER_FILE, ids)
     if not causal_vidqa.holds_text_of(data.annotations):
         return

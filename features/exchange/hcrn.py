@@ -7,10 +7,10 @@ import h5py
 from reelcache.features.annotations import Annotations
 from reelcache.features.exchange import hdf5
 from reelcache.features.exchange.incoming import Incoming
-from reelcache.features.exchange.outgoing import Export, integer_ids, write_feature, write_ids
+from reelcache.features.exchange.outgoing import Export, integer_ids, write_clips, write_ids
 from reelcache.features.exchange.videos import one_stage, read_videos
 
-_ARRAYS = {"appearance": ("resnet_features", 3), "motion": ("resnext_features", 2)}
+_ARRAYS = {"appearance": "resnet_features", "motion": "resnext_features"}
 
 
 def read(file: h5py.File, annotations: Annotations) -> Incoming:
@@ -22,10 +22,10 @@ def read(file: h5py.File, annotations: Annotations) -> Incoming:
 def write(export: Export) -> None:
     data = export.data
     stages = [stage for stage in _ARRAYS if stage in data] or list(_ARRAYS)
-    features = {stage: export.video_feature(stage, _ARRAYS[stage][1])[0] for stage in stages}
+    features = export.clips(stages, count=8, frames=16)
     ids, numbers = export.stored(data.annotations.media, *stages), integer_ids(export)
-    for stage, feature in features.items():
+    for stage, clips in zip(stages, features, strict=True):
         path = export.folder / f"{quote(data.name, safe='')}_{stage}_feat.h5"
         with hdf5.create_file(path, export.facts(stage)) as file:
             write_ids(file, ids, numbers)
-            write_feature(file, _ARRAYS[stage][0], feature, ids)
+            write_clips(file, _ARRAYS[stage], clips, ids)

@@ -12,7 +12,7 @@ import numpy as np
 from reelcache.features.annotations import Annotations
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.rows import Absent, Array, Failure, Row
-from reelcache.features.datasets.files import without_extension
+from reelcache.features.datasets.files import stem
 from reelcache.features.exchange.halves import INFINITY_BITS, to_half
 
 _SET_APART = re.compile(r"(.*)~[0-9a-f]{6}", re.DOTALL)
@@ -99,10 +99,6 @@ def refuse_twins(path: Path, ignored: Iterable[str], media: Container[str]) -> N
                 f"{path} has {twin[1]} and {name}, from two sources, and nothing tells which is "
                 "this source's. Move such a dataset with `reelcache copy`."
             )
-
-
-def stem(id: str) -> str:
-    return without_extension(id.rpartition("/")[2])
 
 
 def _plain(name: str) -> str:

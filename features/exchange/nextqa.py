@@ -17,14 +17,7 @@ from reelcache.features.datasets.splitting import split_in_name
 from reelcache.features.exchange import hdf5, tokens
 from reelcache.features.exchange.halves import to_single
 from reelcache.features.exchange.incoming import Arrival, Incoming, StagePlan, feature_row, imported
-from reelcache.features.exchange.outgoing import (
-    Export,
-    blocks,
-    integer_ids,
-    mean_bytes,
-    split_rows,
-    write_ids,
-)
+from reelcache.features.exchange.outgoing import Export, blocks, integer_ids, split_rows, write_ids
 from reelcache.features.exchange.videos import Cut, read_videos
 
 _CHOICES, _TOKENS = 5, 37
@@ -145,8 +138,8 @@ def write(export: Export) -> None:
 
 
 def _write_video(export: Export, split: str, ids: list[str], numbers: dict[str, int]) -> None:
-    appearance, (clips, frames, width) = export.video_feature("appearance", 3)
-    motion, (motion_clips, motion_width) = export.video_feature("motion", 2)
+    appearance, motion = export.clips(("appearance", "motion"), count=16, frames=1)
+    (clips, frames, width), (motion_clips, motion_width) = appearance.shape, motion.shape
     if clips != motion_clips:
         raise UsageError(
             f"NExT-QA's layout joins appearance and motion clip by clip, and they have {clips} and "
@@ -158,7 +151,7 @@ def _write_video(export: Export, split: str, ids: list[str], numbers: dict[str, 
     with hdf5.create_file(export.folder / "vid_feat" / f"app_mot_{split}.h5", facts) as file:
         write_ids(file, ids, numbers)
         array = file.create_dataset("feat", (len(ids), clips, width + motion_width), np.float32)
-        for rows in blocks(f"{split} videos", len(ids), mean_bytes(appearance)):
+        for rows in blocks(f"{split} videos", len(ids), appearance.item_bytes):
             centres_BCD = appearance.batch(ids[rows])[:, :, frames // 2]
             array[rows] = to_single(np.concatenate([centres_BCD, motion.batch(ids[rows])], -1))
 

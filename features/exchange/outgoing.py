@@ -1,22 +1,43 @@
 """What every writer of feature files shares: which rows there are, and reading them in blocks."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
+from reelcache.features.clips import follows_the_video, resampled
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.progress import progress
 from reelcache.features.common.rows import Array
+from reelcache.features.datasets.files import stem
 from reelcache.features.exchange.halves import to_single
-from reelcache.features.exchange.incoming import stem
 from reelcache.features.store import Dataset, Feature
 
 _BLOCK_BYTES = 2**22
 _CARRIED_INFO = ("random_weights", "tuned_on", "pooling")
+
+
+class Clips(NamedTuple):
+    """A stage's rows in one shape: (clips, frames, width), or (clips, width)."""
+
+    feature: Feature
+    shape: tuple[int, ...]
+    is_averaged: bool  # from rows that follow the video's length
+
+    @property
+    def item_bytes(self) -> int:
+        return 2 * math.prod(self.shape)
+
+    def batch(self, ids: Sequence[str]) -> Array:
+        if not self.is_averaged:
+            return self.feature.batch(ids)
+        rows_TD = (self.feature[id].reshape(-1, self.shape[-1]) for id in ids)
+        spans = math.prod(self.shape[:-1])
+        return np.reshape([resampled(to_single(row), spans) for row in rows_TD], (-1, *self.shape))
 
 
 @dataclass
@@ -43,21 +64,33 @@ class Export:
         arrays = self.data.arrays(stage)
         return {array: f"{stage}.{array}" for array in arrays} | dict.fromkeys(arrays[:1], stage)
 
-    def video_feature(self, stage: str, rank: int) -> tuple[Feature, tuple[int, ...]]:
-        """A stage that the layout needs, with the shape that all its rows share."""
-        if stage not in self.data or not self.data[stage].ids:
-            raise UsageError(
-                f"This layout needs {stage}, which dataset {self.data.name!r} lacks. Add it with "
-                f"`reelcache extract --stages {stage}`, or use --layout zarr."
-            )
-        feature = self.data[stage]
-        shape = tuple(size for size in feature.shape if size is not None)
-        if len(shape) != rank or len(feature.shape) != rank:
-            raise UsageError(
-                f"{stage} has rows of shape {feature.shape}, and this layout needs {rank} fixed "
-                "axes. Use --layout zarr or npy."
-            )
-        return feature, shape
+    def clips(self, stages: Sequence[str], count: int, frames: int) -> list[Clips]:
+        """The layout's `appearance` and `motion`, of which it needs these `stages`.
+
+        A stage at a fixed rate gets as many clips as the other has, or else the layout's own
+        `count`, each of its number of `frames`.
+        """
+        for stage in stages:
+            if stage not in self.data or not self.data[stage].ids:
+                raise UsageError(
+                    f"This layout needs {stage}, which dataset {self.data.name!r} lacks. Add it "
+                    f"with `reelcache extract --stages {stage}`, or use --layout zarr."
+                )
+        fixed = [stage for stage in stages if not follows_the_video(self.data.stages[stage])]
+        count = (self.data[fixed[0]].shape[0] or 0) if fixed else count
+        found = []
+        for stage in stages:
+            feature, rank = self.data[stage], 3 if stage == "appearance" else 2
+            shape = tuple(size or 0 for size in feature.shape)
+            if len(shape) != rank or (stage in fixed and not shape[0]):
+                raise UsageError(
+                    f"{stage} has rows of shape {feature.shape}, and this layout needs {rank} "
+                    "fixed axes. Use --layout zarr or npy."
+                )
+            if stage not in fixed:
+                shape = (count, frames, shape[2]) if rank == 3 else (count, shape[1])
+            found.append(Clips(feature, shape, stage not in fixed))
+        return found
 
     def facts(self, *stages: str) -> dict[str, Any]:
         """What an import must still know, such as that the weights were random."""
@@ -77,14 +110,10 @@ def blocks(label: str, count: int, item_bytes: int) -> Iterator[slice]:
             advance(min(step, count - start))
 
 
-def mean_bytes(feature: Feature) -> int:
-    return feature.nbytes // max(len(feature), 1)
-
-
-def write_feature(file: h5py.File, name: str, feature: Feature, ids: Sequence[str]) -> None:
-    array = file.create_dataset(name, (len(ids), *feature.shape), np.float32)
-    for rows in blocks(feature.stage, len(ids), mean_bytes(feature)):
-        array[rows] = to_single(feature.batch(ids[rows]))
+def write_clips(file: h5py.File, name: str, clips: Clips, ids: Sequence[str]) -> None:
+    array = file.create_dataset(name, (len(ids), *clips.shape), np.float32)
+    for rows in blocks(clips.feature.stage, len(ids), clips.item_bytes):
+        array[rows] = to_single(clips.batch(ids[rows]))
 
 
 def integer_ids(export: Export) -> dict[str, int]:

@@ -68,7 +68,8 @@ def _write_annotations(root: zarr.Group, data: Dataset) -> None:
     if not rows:
         return
     by_video = {row.media[0]: row for row in rows}
-    if not task.has_text and len(by_video) == len(rows) and by_video.keys() >= {*data.ids} > set():
+    if not task.has_text and len(by_video) == len(rows) and data.ids:
+        by_video |= {row.id: row for row in annotations.unlisted()}
         axis, rows = "ids", [by_video[id] for id in data.ids]
         put(axis, data.ids, axis)
     else:

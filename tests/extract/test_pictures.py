@@ -9,9 +9,10 @@ from reelcache.extract.media import container
 from reelcache.extract.media.decoding import decode
 from reelcache.extract.media.readers import animation
 from reelcache.extract.media.requests import FrameRequest, Frames, SoundRequest
-from reelcache.extract.media.revision import misread, picture_revision
+from reelcache.extract.media.revision import picture_revision
 from reelcache.extract.media.sampling import Rate, Spread
 from reelcache.extract.media.video import Video
+from reelcache.features.common.digests import remembered_digest
 from reelcache.features.common.errors import MediaError
 from reelcache.features.common.rows import Absent, Failure
 
@@ -151,8 +152,8 @@ def test_which_further_pictures_are_frames(tmp_path):
         "pages.tif": [0, 1, 2, 3],
         "a.mjpeg": [0, 1, 2, 3],
     }
-    paths = [*sorted(tmp_path.iterdir()), tmp_path / "absent.HEIC", tmp_path / "absent.mp4"]
-    assert [path.name for path in misread(paths)] == ["a.mjpeg", "pages.tif", "absent.HEIC"]
+    revised = [path.name for path in sorted(tmp_path.iterdir()) if picture_revision(path)]
+    assert revised == ["a.mjpeg", "pages.tif"]
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.gif", "a.webp", "a.tif", "a.avif", "a.heic"])
@@ -215,3 +216,25 @@ def test_a_folder_of_frames(tmp_path):
     (tmp_path / "frame6.png").write_bytes(b"")
     with pytest.raises(MediaError, match=r"frame6\.png, that is empty"):
         read(tmp_path)
+
+
+def test_a_stated_rate_gives_frames_a_clock_and_is_part_of_their_digest(tmp_path):
+    (clip := tmp_path / "show" / "clip").mkdir(parents=True)
+    for number, grey in enumerate(greys(12), 1):
+        grey.save(clip / f"{number:05}.png")
+    digests = {remembered_digest(clip)}
+    timed = FrameRequest(Rate(1)), FrameRequest(Spread(2), span=(1, 2))
+    for folder, rate, expected in [
+        (tmp_path, "3\n", [[1, 4, 7, 10], [3, 5]]),
+        (clip, "\ufeff12/2\r\n", [[3, 9], [7, 10]]),  # the nearer file holds
+    ]:
+        (folder / "frame_rate.txt").write_text(rate)
+        results = decode(clip, timed)
+        assert [numbers(results[request].pixels) for request in timed] == expected
+        digests.add(remembered_digest(clip))
+    assert len(digests) == 3
+    (clip / "00005.png").unlink()
+    assert "lacks frames after 00004.png" in decode(clip, timed)[timed[0]].reason
+    for rate in ("fast", "0", "1/0", ""):
+        (clip / "frame_rate.txt").write_text(rate)
+        assert "frames a second" in decode(clip, timed)[timed[0]].reason

@@ -192,9 +192,16 @@ FOLDERS = {
         [("train", "cat"), ("val", "dog"), ("test", "")],
     ),
     ("train/a.mp4", "val/b.mp4"): ("media", [("train", ""), ("val", "")]),
-    ("cat/a.mp4", "dog/b.mp4", "c.mp4"): ("media", []),
+    ("cat/a.mp4", "dog/b.mp4", "c.mp4"): ("classification", [("", "cat"), ("", "dog")]),
+    ("train/cat/a.mp4", "train/dog/b.mp4", "train/c.mp4", "d.mp4"): (
+        "classification",
+        [("train", "cat"), ("train", "dog")],
+    ),
     ("clips/a.mp4", "clips/b.mp4"): ("media", []),
-    ("train/cat/a.mp4", "val/dog/b.mp4", "unsorted/c.mp4"): ("media", []),
+    ("train/cat/a.mp4", "val/dog/b.mp4", "unsorted/c.mp4"): (
+        "classification",
+        [("train", "cat"), ("val", "dog")],
+    ),
     ("bus/a.mp4", "train/b.mp4"): ("classification", [("", "bus"), ("", "train")]),
 }
 
@@ -245,3 +252,39 @@ def test_activitynet_qa_joins_questions_and_answers_by_id(tmp_path):
     write_json(tmp_path / "dataset/val_a.json", answers[:1])
     with pytest.raises(UsageError, match="v_-x_1"):
         read_source(tmp_path)
+
+
+def numbered_rows(*videos, **more):
+    return [
+        {"answer": "man", "id": 10 + n, "question": "who waves?", "video_id": n, **more}
+        for n in videos
+    ]
+
+
+def test_msvd_qa_finds_its_videos_under_either_name(tmp_path):
+    write_json(tmp_path / "train_qa.json", numbered_rows(1, 2))
+    write_json(tmp_path / "test_qa.json", numbered_rows(3))
+    touch(tmp_path, "clips/-ab_5_15.avi", "clips/vid2.avi", "clips/video3.mp4")
+    assert "youtube_mapping.txt" in read_source(tmp_path / "test_qa.json").notes[0]
+    (tmp_path / "youtube_mapping.txt").write_text("-ab_5_15 vid1\r\ncd_0_9 vid2\r\n\r\n")
+    source = read_source(tmp_path)
+    assert source.annotations.kind == "msvd-qa"
+    assert [(q.id, q.split, q.media, q.label, q.type) for q in questions(source)] == [
+        ("11", "train", ("1",), "man", "who"),
+        ("12", "train", ("2",), "man", "who"),
+        ("13", "test", ("3",), "man", "who"),
+    ]
+    found = {id: files.video.name for id, files in source.files.items()}
+    assert found == {"1": "-ab_5_15.avi", "2": "vid2.avi"}
+    write_json(tmp_path / "val_qa.json", numbered_rows(1))
+    with pytest.raises(UsageError, match=r"val_qa\.json, row 1: its id, '11'"):
+        read_source(tmp_path)
+
+
+def test_msrvtt_qa_is_told_from_msvd_qa_and_from_ones_own_table(tmp_path):
+    touch(tmp_path, "vid0.avi", "video0.mp4")
+    write_json(file := tmp_path / "val_qa.json", numbered_rows(0, category_id=9))
+    source = read_source(file)
+    assert (source.annotations.kind, source.files["0"].video.name) == ("msrvtt-qa", "video0.mp4")
+    write_json(file, numbered_rows(0, video_id="vid0.avi"))
+    assert read_source(file).annotations.kind == "open"

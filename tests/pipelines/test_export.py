@@ -263,6 +263,37 @@ def test_each_video_gets_an_npy_file_of_its_own_inside_the_folder(labelled, tmp_
     assert [row["label"] for row in index["questions"]] == ["dog", "cat", "dog"]
 
 
+def test_an_item_in_no_class_is_unlabelled_beside_the_others(tmp_path):
+    touch(tmp_path / "clips", "cat/a.mp4", "dog/b.mp4", "stray.mp4")
+    fill(tmp_path / "store", read_questions(tmp_path / "clips").annotations)
+    export(tmp_path, "zarr")
+    answers = xarray.open_zarr(tmp_path / "out")["answer"]
+    assert answers.dims == ("ids",) and answers.sel(ids="stray.mp4") == -1
+
+
+@pytest.mark.parametrize("motion_fps", [1, None])
+@pytest.mark.parametrize("layout", ["nextqa", "hcrn", "causal-vidqa"])
+def test_rows_at_a_fixed_rate_are_averaged_into_the_layouts_clips(tmp_path, layout, motion_fps):
+    touch(tmp_path / "clips", "1.mp4", "2.mp4")
+    annotations = read_questions(tmp_path / "clips").annotations
+    clips = 4 if not motion_fps else 16 if layout == "nextqa" else 8
+    ramp_T1 = np.arange(1, 2 * clips + 1, dtype=np.float16)[:, None]
+    with DatasetWriter(Store.create(tmp_path / "store"), "d", annotations) as writer:
+        writer.add_stage("appearance", {}, info={"fps": 1})
+        writer.add_stage("motion", {"motion": 1}, info={"fps": motion_fps})
+        for id, row_T1 in [("1.mp4", ramp_T1), ("2.mp4", ramp_T1[2:3])]:
+            writer.add("appearance", id, {"features": row_T1[:, None]})
+            writer.add("motion", id, {"features": row_T1 if motion_fps else ramp_T1[:clips]})
+    export(tmp_path, layout)
+    import_features(tmp_path / "clips", tmp_path / "out", tmp_path / "again", "d")
+    again = reelcache.open(tmp_path / "again").dataset("d")
+    assert again["appearance"].shape == (clips, 1 if layout == "nextqa" else 16, 1)
+    means = [[1.5 + 2 * clip for clip in range(clips)], [3] * clips]
+    assert again["appearance"].batch(again.ids).mean((2, 3)).tolist() == means
+    motion = means if motion_fps else [[1, 2, 3, 4]] * 2
+    assert again["motion"].batch(again.ids)[..., 0].tolist() == motion
+
+
 def test_a_killed_export_is_cleared_and_a_running_one_is_not(labelled, tmp_path):
     touch(tmp_path, "out/.unfinished/half.npy", "out/.unfinished.lock")
     export(tmp_path, "npy")

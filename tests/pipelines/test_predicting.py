@@ -83,6 +83,16 @@ def trained(tmp_path, monkeypatch):
     return train
 
 
+def test_a_file_outside_the_class_folders_is_predicted_but_not_trained_on(trained):
+    for number, animal in enumerate(ANIMALS):
+        Path("new", animal).mkdir(exist_ok=True)
+        Path(f"{number}.mp4").rename(f"new/{animal}/{number}.mp4")
+    reelcache.extract_features("new", "store", recipe="own.yaml", gpus="none")
+    reelcache.train_model("probe", "store", "new", "run", report=False)
+    rows = predict("run", "new", store="store", code=["own.py"], gpus="none")["predictions"]
+    assert {row["id"]: row["prediction"] for row in rows[12:]} == {"=b.mp4": "dog", "a.mp4": "cat"}
+
+
 def test_a_folder_is_labelled_and_its_features_are_kept(trained):
     trained("classification")
     command = ["predict", "run", "new", "--out", "said.csv", "--code", "own.py", "--store", "kept"]

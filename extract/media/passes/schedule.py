@@ -15,6 +15,7 @@ from reelcache.extract.media.requests import Decoded, FrameRequest, Span
 from reelcache.extract.media.sampling import Rate, on_screen
 from reelcache.features.common.errors import MediaError
 from reelcache.features.common.rows import Array
+from reelcache.features.datasets.files import RATE_FILE
 
 _PIECE_BYTES = 2**25
 _OPEN_BYTES = 2**28  # of the overlapping spans that are filled at once
@@ -53,7 +54,7 @@ def check_request(reader: Reader, request: FrameRequest) -> None:
     if (request.span or request.streamed) and not reader.has_clock:
         raise MediaError(
             "is a set of pictures without a frame rate, which segments and fps need; "
-            "make it a video with `ffmpeg -framerate`"
+            f"put them in a folder, and their number a second in a {RATE_FILE} in or above it"
         )
     check_inside(request.span, reader.file_end)
     if isinstance(rate := request.sampling, Rate):

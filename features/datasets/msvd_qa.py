@@ -1,0 +1,92 @@
+"""MSVD-QA and its twin MSRVTT-QA: a file of open answers for each split, on numbered videos."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from reelcache.features.annotations import Annotations, Media, Question, Source
+from reelcache.features.common.documents import read_text
+from reelcache.features.common.errors import UsageError
+from reelcache.features.datasets.files import find_by_id
+from reelcache.features.datasets.interface import DatasetKind, Request
+from reelcache.features.tasks import TASKS
+from reelcache.features.tasks.table import Table, read_table
+from reelcache.features.tasks.table_files import NoHeaderError
+
+_SPLITS = {f"{split}_qa.json": split for split in ("train", "val", "test")}
+_HEADINGS = frozenset({"id", "video_id", "question", "answer"})
+_TYPES = ("what", "who", "how", "when", "where")  # a question's first word
+_MAPPING = "youtube_mapping.txt"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _NumberedVideos(DatasetKind):
+    headings: frozenset[str]
+    prefix: str  # of a video's number, in its file's name
+    extension: str
+
+    def read(self, request: Request) -> Source | None:
+        root = request.path if request.path.is_dir() else request.path.parent
+        files = [root / name for name in _SPLITS if request.path in (root, root / name)]
+        try:
+            tables = [request.table(file) for file in files if file.is_file()]
+        except NoHeaderError:
+            return None
+        if request.columns or not (tables and all(map(self._recognises, tables))):
+            return None
+        questions: dict[str, Question] = {}
+        for table in (read_table(known.path, {"qid": "id"}) for known in tables):
+            for record in table.records:
+                cells, origin = record.cells, table.path.name
+                if (id := cells["qid"]) in questions or not id:
+                    raise table.error(record, f"its id, {id!r}, is empty or that of another row.")
+                word = cells["question"].split()[0].lower()
+                questions[id] = Question(
+                    id,
+                    _SPLITS[origin],
+                    cells["question"],
+                    (cells["video"],),
+                    type=word if word in _TYPES else "",
+                    origin=origin,
+                    label=cells["answer"],
+                )
+        names = _youtube_names(root / _MAPPING)
+        media = {
+            id: Media(id, names.get(self.prefix + id, self.prefix + id) + self.extension)
+            for question in questions.values()
+            for id in question.media
+        }
+        return Source(Annotations(self.name, media, questions), {}, root)
+
+    def find_files(self, source: Source) -> Source:
+        found = find_by_id(source, self.prefix)
+        if not found.files and self is MSVD_QA:
+            note = f"Videos with YouTube's names are found if {_MAPPING} lies beside the questions."
+            return replace(found, notes=(*found.notes, note))
+        return found
+
+    def _recognises(self, table: Table) -> bool:
+        is_numbered = all(record.cells["video"].isdecimal() for record in table.records)
+        return set(table.header) == self.headings and is_numbered
+
+
+MSVD_QA = _NumberedVideos(
+    "msvd-qa", TASKS["open"], "MSVD-QA", _TYPES, headings=_HEADINGS, prefix="vid", extension=".avi"
+)
+MSRVTT_QA = _NumberedVideos(
+    "msrvtt-qa",
+    TASKS["open"],
+    "MSRVTT-QA",
+    _TYPES,
+    headings=_HEADINGS | {"category_id"},
+    prefix="video",
+    extension=".mp4",
+)
+
+
+def _youtube_names(file: Path) -> dict[str, str]:
+    """MSVD's clips are distributed under the first word of a line, and numbered by the second."""
+    lines = [line.split() for line in read_text(file).splitlines()] if file.exists() else []
+    for number, words in enumerate(lines, 1):
+        if len(words) not in (0, 2):
+            raise UsageError(f"{file}, line {number}: write a clip's name, a space, and vid<N>.")
+    return {words[1]: words[0] for words in lines if words}
