@@ -12,6 +12,7 @@ from reelcache.features.annotations import Kind, Source
 from reelcache.features.common.digests import remembered_digests
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.folders import user_path
+from reelcache.features.common.heap import collector_paused
 from reelcache.features.datasets import files, own
 from reelcache.features.datasets.activitynet_qa import ACTIVITYNET_QA
 from reelcache.features.datasets.causal_vidqa import CAUSAL_VIDQA
@@ -38,6 +39,7 @@ def task_of(kind: Kind) -> Task:
     return dataset_kind(kind).task
 
 
+@collector_paused()
 def read_source(
     path: str | Path,
     videos: str | Path | None = None,
@@ -86,6 +88,7 @@ def split_by_content(source: Source, videos: str | Path | None) -> Source:
     return replace(source, annotations=with_splits(annotations, digests), notes=tuple(notes))
 
 
+@collector_paused()
 def read_annotations(
     path: str | Path,
     labels: str | Path | None = None,

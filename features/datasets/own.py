@@ -1,7 +1,8 @@
 """One's own data: a table, a folder with a table for each split, or media files alone."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from reelcache.features.tasks.table_files import NoHeaderError
 class _Entry(NamedTuple):
     table: Table
     record: Record
-    objects: tuple[Media, ...]  # without ids
+    objects: tuple[Media, ...]  # their ids lack the boxes
     split: str
     target: Target
 
@@ -32,7 +33,7 @@ class _Entry(NamedTuple):
 
 def read(request: Request) -> Source:
     path = request.path
-    if not path.is_dir():
+    if not path.is_dir() or path.suffix == ".parquet":
         if files.is_media(path.name) or files.is_picture(path.name):
             return media_folder.read_files(path.parent, [path.name])
         return _read_tables([request.table(path)], path.parent, request.needs_answers)
@@ -57,7 +58,7 @@ def _read_tables(tables: Sequence[Table], root: Path, needs_answers: bool) -> So
     for table in tables:
         file_split = file_split_of(table.path)
         _check(table, task, needs_answers and file_split != "test")
-        objects = [tuple(_objects(table, record)) for record in table.records]
+        objects = _objects_by_row(table)
         splits, targets = given_splits(table, file_split), task.read(table)
         entries += map(_Entry, [table] * len(splits), table.records, objects, splits, targets)
         notes += task.notes(table, targets)
@@ -68,23 +69,30 @@ def _read_tables(tables: Sequence[Table], root: Path, needs_answers: bool) -> So
     media, box_notes = fit_boxes({id: item._replace(id=id) for item, id in media_ids.items()})
     if not (task.target or any(e.split or e.record.cells.get("group") for e in entries)):
         entries = []  # there is nothing to say of these media
-    rows = [
-        Question(
-            entry.record.cells.get("qid", ""),
+    ids = _question_ids(entries) if task.has_text else _item_ids(entries, media_ids)
+    questions: dict[str, Question] = {}
+    for id, entry in zip(ids, entries, strict=True):
+        cells, (choices, answer, label) = entry.record.cells, entry.target
+        row = Question(
+            id,
             entry.split,
-            entry.record.cells.get("question", ""),
-            tuple(media_ids[item] for item in entry.objects),
-            type=entry.record.cells.get("type", ""),
-            origin=entry.table.path.name,
-            group=entry.record.cells.get("group", ""),
-            **entry.target._asdict(),
+            cells.get("question", ""),
+            tuple(map(media_ids.__getitem__, entry.objects)),
+            choices,
+            answer,
+            cells.get("type", ""),
+            entry.table.path.name,
+            cells.get("group", ""),
+            label,
         )
-        for entry in entries
-    ]
-    ids = _question_ids(entries) if task.has_text else _item_ids(entries, rows)
-    questions = {id: row._replace(id=id) for id, row in zip(ids, rows, strict=True)}
-    if len(questions) < len(rows):
-        notes.append(f"{len(rows) - len(questions):,} rows repeat an earlier one, and count once.")
+        if questions.setdefault(id, row) != row:
+            raise entry.table.error(
+                entry.record,
+                f"{id} is also in {entries[ids.index(id)].place}, with other cells. An item has "
+                "one label and one split: keep one row, or give each its own start and end.",
+            )
+    if repeats := len(entries) - len(questions):
+        notes.append(f"{repeats:,} rows repeat an earlier one, and count once.")
     unlabelled = [e.place for e in entries if e.target[1:] == (None, "") and e.split != "test"]
     if unlabelled and task.target and needs_answers:
         notes.append(f"Rows without an answer ({len(unlabelled):,}): {some(unlabelled)}.")
@@ -110,13 +118,27 @@ def _check(table: Table, task: Task, needs_answers: bool) -> None:
         )
 
 
+def _objects_by_row(table: Table) -> list[tuple[Media, ...]]:
+    """Many rows name the same clip, and its cells are read once."""
+    names = [name for name in table.columns if name.startswith(("video", "start", "end", "box"))]
+    keys = list(map(itemgetter(*names), (record.cells for record in table.records)))
+    known: dict[object, tuple[Media, ...]] = {}
+    for key, record in zip(keys, table.records, strict=True):
+        if key not in known:
+            known[key] = tuple(_objects(table, record))
+    return [known[key] for key in keys]
+
+
 def _objects(table: Table, record: Record) -> Iterator[Media]:
+    """An id is the path, with a segment's times as a browser takes them."""
+    has_own_times = "start2" in table.columns or "end2" in table.columns
     for suffix in ("", "2") if "video2" in table.columns else ("",):
-        has_own_times = "start2" in table.columns or "end2" in table.columns
+        id = path = table.video(record, f"video{suffix}")
         start, end = table.span(record, suffix if has_own_times else "")
         start = (start or 0.0) if start or end else None  # from 0 to the end is the whole video
-        box = _box(table, record, f"box{suffix}")
-        yield Media("", table.video(record, f"video{suffix}"), box, start=start, end=end)
+        if start is not None:
+            id += f"#t={start:.15g}" + (f",{end:.15g}" if end else "")
+        yield Media(id, path, _box(table, record, f"box{suffix}"), start=start, end=end)
 
 
 def _box(table: Table, record: Record, column: str) -> Box | None:
@@ -131,15 +153,9 @@ def _box(table: Table, record: Record, column: str) -> Box | None:
     )
 
 
-def _clip_id(item: Media) -> str:
-    """The path, with a segment's times as a browser takes them."""
-    times = ",".join(f"{time:.15g}" for time in (item.start, item.end) if time is not None)
-    return f"{item.path}#t={times}" if times else item.path
-
-
 def _media_ids(entries: Sequence[_Entry]) -> dict[Media, str]:
     """A clip's id, followed by the box if the clip shows several objects."""
-    clips = {item: _clip_id(item) for entry in entries for item in entry.objects}
+    clips = {item: item.id for entry in entries for item in entry.objects}
     counts = Counter(clips.values())
     return {
         item: f"{clip}@{','.join(map(str, item.box))}" if item.box and counts[clip] > 1 else clip
@@ -147,19 +163,9 @@ def _media_ids(entries: Sequence[_Entry]) -> dict[Media, str]:
     }
 
 
-def _item_ids(entries: Sequence[_Entry], rows: Sequence[Question]) -> list[str]:
+def _item_ids(entries: Sequence[_Entry], media_ids: Mapping[Media, str]) -> list[str]:
     """Where nothing is asked in words, a row goes by its qid or else by its item's id."""
-    ids = [row.id or row.media[0] for row in rows]
-    firsts: dict[str, int] = {}
-    for index, (id, entry) in enumerate(zip(ids, entries, strict=True)):
-        first = firsts.setdefault(id, index)
-        if rows[first] != rows[index]:
-            raise entry.table.error(
-                entry.record,
-                f"{id} is also in {entries[first].place}, with other cells. An item has one label "
-                "and one split: keep one row, or give each its own start and end.",
-            )
-    return ids
+    return [entry.record.cells.get("qid") or media_ids[entry.objects[0]] for entry in entries]
 
 
 def _question_ids(entries: Sequence[_Entry]) -> list[str]:
@@ -168,24 +174,27 @@ def _question_ids(entries: Sequence[_Entry]) -> list[str]:
     given = [qid for qid in qids if qid]
     if len(set(given)) < len(given):
         pairs = zip(qids, entries, strict=True)
-        qids = [qid and "_".join([*map(_clip_id, entry.objects), qid]) for qid, entry in pairs]
-    counts, rows_of = Counter(qids), defaultdict(list)
-    for row, (id, entry) in enumerate(zip(qids, entries, strict=True)):
+        qids = [qid and "_".join([*(m.id for m in e.objects), qid]) for qid, e in pairs]
+    counts, ids = Counter(qids), []
+    for id, entry in zip(qids, entries, strict=True):
         if not id or counts[id] > 1:
-            objects = [(_clip_id(item), item.box) for item in entry.objects]
+            objects = [(item.id, item.box) for item in entry.objects]
             content = [objects, entry.record.cells["question"], entry.record.choices]
             id = f"{id or objects[0][0]}_{digest_json(content)[:10]}"
-        rows_of[id].append(row)
+        ids.append(id)
 
-    ids = [""] * len(entries)
+    counts, rows_of = Counter(ids), defaultdict(list)
+    for row, id in enumerate(ids):
+        if counts[id] > 1:
+            rows_of[id].append(row)
     for id, rows in rows_of.items():
-        if len(rows) > 1 and any(qids[row] for row in rows):
+        if any(qids[row] for row in rows):
             first, second = entries[rows[0]], entries[rows[1]]
             raise second.table.error(
                 second.record,
                 f"its video, qid and question are those of {first.place}. Keep one.",
             )
         rows.sort(key=lambda row: (entries[row].split, sorted(entries[row].record.cells.items())))
-        for copy, row in enumerate(rows, 1):
-            ids[row] = id if copy == 1 else f"{id}-{copy}"
+        for copy, row in enumerate(rows[1:], 2):
+            ids[row] = f"{id}-{copy}"
     return ids

@@ -36,12 +36,12 @@ def split_in_name(path: Path) -> str | None:
 
 def split_files(folder: Path) -> list[Path]:
     """A folder's train.csv, val.csv and test.csv, or those in another format of tables."""
-    paths = [folder / name for name in names(folder) if name.lower().startswith(_FILE_STEMS)]
+    named = [name for name in names(folder) if name.lower().startswith(_FILE_STEMS)]
     for suffix in TABLE_SUFFIXES:
-        if found := [
-            p for p in paths if p.name.lower().removesuffix(suffix) in _FILE_STEMS and p.suffix
-        ]:
-            return sorted(found, key=lambda file: (file.stem.lower() == "test", file.name.lower()))
+        wanted = [stem + suffix for stem in _FILE_STEMS]
+        if found := [name for name in named if _unsharded(name) in wanted]:
+            found.sort(key=lambda name: (name.lower().startswith("test"), name.lower()))
+            return [folder / name for name in found]
     return []
 
 
@@ -51,14 +51,21 @@ def file_split_of(path: Path) -> str | None:
     Alone, train.csv or test_run.csv may well be all that its owner has, and is split as any file.
     """
     split = split_in_name(path)
-    if split is None or (split != "train" and path.stem.lower() in SPLIT_NAMES):
+    if split is None or (split != "train" and _unsharded(path.stem) in SPLIT_NAMES):
         return split
     siblings = (name for name in names(path.parent) if _unsplit(name) == _unsplit(path.name))
     return split if any(split_in_name(Path(name)) != split for name in siblings) else None
 
 
 def _unsplit(name: str) -> str:
-    return re.sub("[a-z]+", lambda word: "*" if word[0] in SPLIT_NAMES else word[0], name.lower())
+    return re.sub(
+        "[a-z]+", lambda word: "*" if word[0] in SPLIT_NAMES else word[0], _unsharded(name)
+    )
+
+
+def _unsharded(name: str) -> str:
+    """In lower case, without the numbers of Hugging Face's train-00000-of-00002.parquet."""
+    return re.sub(r"-\d{5}-of-\d{5}(-[0-9a-f]{16})?", "", name.lower())
 
 
 def given_splits(table: Table, file_split: str | None) -> list[str]:

@@ -92,7 +92,8 @@ def read_predicted_rows(path: Path) -> dict[str, str] | None:
     positions = [header.index(name) for name in ("id", "prediction")]
     text = as_written if suffix == ".csv" else str
     answers: dict[str, str] = {}
-    for line, (id, answer) in sheet.rows(positions, 1 + max(positions)):
+    lines, columns = sheet.columns(positions, 1 + max(positions))
+    for line, id, answer in zip(lines, *columns, strict=True):
         if text(id) in answers:
             raise row_error(path, line, f"{id} has two predictions. Keep one.")
         answers[text(id)] = plain_text(text(answer))

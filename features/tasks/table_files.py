@@ -12,11 +12,10 @@ from reelcache.features.common.errors import UsageError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 _MAX_BYTES = 2**30  # about six million questions
-_MAX_ROWS = 10**7
 _TITLE_LINES = 50
 _DELIMITERS = ",;\t|"
 
-Rows = Iterator[tuple[int, list[Any]]]  # each with the number that its owner knows it by
+Columns = tuple[Sequence[int], list[Sequence[Any]]]  # the rows' numbers, and each column's cells
 
 
 class NoHeaderError(UsageError):
@@ -27,7 +26,7 @@ class Sheet(NamedTuple):
     header: list[str]
     header_line: int
     # The cells of these columns. A row of text may stop early, but not before the second argument.
-    rows: Callable[[Sequence[int], int], Rows]
+    columns: Callable[[Sequence[int], int], Columns]
 
 
 def row_error(path: Path, line: int, problem: str) -> UsageError:
@@ -44,7 +43,10 @@ def open_sheet(path: Path, fitness: Callable[[list[str]], int]) -> Sheet:
     if path.stat().st_size > _MAX_BYTES:
         raise UsageError(f"{path} is over 1 GB, the limit for a table.")
     if suffix == ".parquet":
-        return _parquet(path)
+        from reelcache.features.tasks.parquet import ParquetTable  # pyarrow is slow to import
+
+        file = ParquetTable(path)
+        return Sheet(file.header, 0, lambda positions, _: file.columns(positions))
     if suffix in (".jsonl", ".ndjson"):
         lines = enumerate(io.StringIO(read_text(path), newline=None), 1)
         return _objects(
@@ -58,7 +60,10 @@ def open_sheet(path: Path, fitness: Callable[[list[str]], int]) -> Sheet:
         hint = " A file with one row a line is named .jsonl." * ("Extra data" in str(error))
         raise NoHeaderError(f"{error}{hint}") from None
     if not isinstance(document, list):
-        raise NoHeaderError(f'{path} must hold a list of rows, as in [{{"video": "a.mp4"}}].')
+        raise NoHeaderError(
+            f'{path} must hold a list of rows, as in [{{"video": "a.mp4"}}]. '
+            'pandas writes that with orient="records".'
+        )
     return _objects(path, list(enumerate(document, 1)))
 
 
@@ -68,32 +73,11 @@ def _objects(path: Path, objects: list[tuple[int, Any]]) -> Sheet:
             raise NoHeaderError(f'{path}, row {line}: a row is an object, as {{"video": "a.mp4"}}.')
     header = list(dict.fromkeys(key for _, row in objects for key in row))
 
-    def rows(positions: Sequence[int], _: int) -> Rows:
-        return ((line, [row.get(header[at]) for at in positions]) for line, row in objects)
+    def columns(positions: Sequence[int], _: int) -> Columns:
+        lines = [line for line, _ in objects]
+        return lines, [[row.get(header[at]) for _, row in objects] for at in positions]
 
-    return Sheet(header, 0, rows)
-
-
-def _parquet(path: Path) -> Sheet:
-    import pyarrow.parquet
-
-    def checked(read: Callable[[], Any]) -> Any:
-        try:
-            return read()
-        except (pyarrow.ArrowException, OSError, ValueError) as error:
-            raise UsageError(f"{path} is not a whole Parquet file: {error}") from None
-
-    file = checked(lambda: pyarrow.parquet.ParquetFile(path))
-    if file.metadata.num_rows > _MAX_ROWS:
-        raise UsageError(f"{path} has over {_MAX_ROWS:,} rows, the limit for a table.")
-    header = file.schema_arrow.names
-
-    def rows(positions: Sequence[int], _: int) -> Rows:
-        names = [header[at] for at in positions]
-        columns = checked(lambda: file.read(list(set(names))).to_pydict())
-        return enumerate(map(list, zip(*(columns[name] for name in names), strict=True)), 1)
-
-    return Sheet(header, 0, rows)
+    return Sheet(header, 0, columns)
 
 
 def _delimited(path: Path, fitness: Callable[[list[str]], int]) -> Sheet:
@@ -109,7 +93,7 @@ def _delimited(path: Path, fitness: Callable[[list[str]], int]) -> Sheet:
         raise NoHeaderError(f"{path} is empty.")
     header, header_line, delimiter = max(readings, key=lambda reading: fitness(reading[0]))
 
-    def rows(positions: Sequence[int], needed: int) -> Rows:
+    def rows(needed: int) -> Iterator[tuple[int, list[str]]]:
         text.seek(0)
         below = islice(text, header_line, None)
         reader = csv.reader(below, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -129,8 +113,7 @@ def _delimited(path: Path, fitness: Callable[[list[str]], int]) -> Sheet:
                         f"the header has {len(header)} cells, and this row {len(cells)}. Give each "
                         f"column a cell, and put text that holds a {delimiter!r} in double quotes.",
                     )
-                cells += [""] * (len(header) - len(cells))
-                yield line, [cells[at] for at in positions]
+                yield line, cells + [""] * (len(header) - len(cells))
         except csv.Error as error:
             raise row_error(
                 path,
@@ -139,7 +122,11 @@ def _delimited(path: Path, fitness: Callable[[list[str]], int]) -> Sheet:
                 "quote must end with one, and any within it must be doubled.",
             ) from None
 
-    return Sheet(header, header_line, rows)
+    def columns(positions: Sequence[int], needed: int) -> Columns:
+        found = list(rows(needed))
+        return [line for line, _ in found], [[row[at] for _, row in found] for at in positions]
+
+    return Sheet(header, header_line, columns)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -62,11 +62,54 @@ def test_every_format_gives_the_same_questions(read, suffix):
 
 @pytest.mark.parametrize(
     "choices",
-    [[{"choice_id": 0, "choice": "x"}, {"choice_id": 1, "choice": "y"}], {"A": "x", "B": "y"}],
+    [
+        [{"choice_id": 0, "choice": "x"}, {"choice_id": 1, "choice": "y"}],
+        {"A": "x", "B": "y"},
+        {"label": ["A", "B"], "text": ["x", "y"]},
+    ],
 )
 def test_choices_may_be_objects(read, choices):
     [question] = questions(read([ROWS[0] | {"choices": choices, "answer": "y"}], "t.json"))
     assert (question.choices, question.answer) == (("x", "y"), 1)
+
+
+def test_parquet_cells_are_read_as_their_writer_shows_them(tmp_path):
+    features = {"label": {"names": ["cat", "dog"], "_type": "ClassLabel"}}
+    columns = {
+        "video": [{"path": "a.mp4", "bytes": None}, {"path": "b.mp4", "bytes": None}],
+        "label": [1, -1],
+        "group": [b"yard", b"roof"],
+        "start": pa.array([1019.6, None], pa.float32()),
+        "end": pa.array([1020_500_000_000, 86400 * 10**9], pa.duration("ns")),
+    }
+    table = pa.table(
+        columns, metadata={"huggingface": json.dumps({"info": {"features": features}})}
+    )
+    pa.parquet.write_table(table, tmp_path / "t.parquet")
+    assert [
+        (q.id, q.label, q.group) for q in questions(read_annotations(tmp_path / "t.parquet"))
+    ] == [
+        ("a.mp4#t=1019.6,1020.5", "dog", "yard"),
+        ("b.mp4#t=0,86400", "", "roof"),
+    ]
+
+
+def test_a_parquet_table_may_come_in_parts(tmp_path):
+    rows = [
+        {"video": "a", "label": "x"},
+        {"video": "b", "label": "y"},
+        {"video": "c", "label": "y"},
+    ]
+    names = ["train-00000-of-00002", "train-00001-of-00002", "test-00000-of-00001"]
+    for name, row in zip(names, rows, strict=True):
+        save(tmp_path / f"{name}.parquet", [row])
+    splits = ["train", "train", "test"]
+    table = pa.Table.from_pylist(rows).append_column("split", [splits])
+    pa.parquet.write_to_dataset(table, tmp_path / "parts.parquet", partition_cols=["split"])
+    for source in (tmp_path, tmp_path / "parts.parquet"):
+        found = sorted(questions(read_annotations(source)))
+        assert [(q.id, q.split) for q in found] == list(zip("abc", splits, strict=True))
+    assert questions(read_annotations(tmp_path / f"{names[2]}.parquet"))[0].split == "test"
 
 
 def test_columns_map_headings_and_the_others_are_named(read):
@@ -111,7 +154,9 @@ def test_features_only_rows_are_kept_where_they_have_a_split(read):
 
 
 def test_each_segment_is_an_item_however_its_times_are_written(read):
-    source = read("video;start;end\na;;5\na;0:00;5.0 s\na;0:01:01,1;1:02:03\na;61.1;\na;0;\n")
+    source = read(
+        "video;start;end\na;;5\na;0:00;5.0 s\na;0:01:01,1;1:02:03\na;0 days 0:01:01.1;\na;0;\n"
+    )
     assert {id: (m.path, m.start, m.end) for id, m in source.annotations.media.items()} == {
         "a#t=0,5": ("a", 0, 5),
         "a#t=61.1,3723": ("a", 61.1, 3723),
