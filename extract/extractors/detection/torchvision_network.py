@@ -21,6 +21,7 @@ from reelcache.extract.extractors.detection.detector_network import (
     ScoreWatch,
     stack_detections,
 )
+from reelcache.extract.extractors.detection.pyramid_pooling import pool_boxes
 from reelcache.extract.extractors.pixels import Normalize
 from reelcache.features.weights.checkpoints import fill
 from reelcache.features.weights.library import Weights
@@ -101,7 +102,11 @@ class TorchvisionRcnn(nn.Module):
         self, pyramid: Any, proposals_BP4: Tensor, real_BP: Tensor, size: tuple[int, int]
     ) -> list[dict[str, Tensor]]:
         heads = self.model.roi_heads
-        pooled = heads.box_roi_pool(pyramid, list(proposals_BP4), [size] * len(real_BP))
+        if real_BP.is_cuda:
+            pooled = heads.box_roi_pool(pyramid, list(proposals_BP4), [size] * len(real_BP))
+        else:
+            levels = [pyramid[name] for name in heads.box_roi_pool.featmap_names]
+            pooled = pool_boxes(levels, proposals_BP4)
         logits, shifts = heads.box_predictor(heads.box_head(pooled))
         scores_BPL = logits.float().softmax(1).unflatten(0, real_BP.shape)
         boxes_BPL4 = _shifted(heads, proposals_BP4, shifts, size)
