@@ -1,8 +1,8 @@
-"""A model on a dataset: checked, split, loaded once, and trained for each seed."""
+"""A model on a dataset: checked, split, and trained for each seed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ from reelcache.features.gaps import Gaps
 from reelcache.features.store import Store
 from reelcache.train import registry
 from reelcache.train.data import reading
-from reelcache.train.data.batches import Batches
 from reelcache.train.data.splits import (
     Splits,
     by_split,
@@ -25,16 +24,14 @@ from reelcache.train.data.splits import (
     links_in,
     make_splits,
 )
-from reelcache.train.interface import Network
-from reelcache.train.loop.fitting import fit, score
-from reelcache.train.loop.machine import feature_budget, find_device, on_device
-from reelcache.train.probe.fitting import fit_probe
+from reelcache.train.loop.machine import find_device, on_device
 from reelcache.train.probe.model import Probe
-from reelcache.train.runs import cautions, checkpoints
+from reelcache.train.runs import cautions
 from reelcache.train.runs import folder as runs
 from reelcache.train.runs.finishing import finish
 from reelcache.train.runs.folder import Run, RunRecord
 from reelcache.train.settings import MACHINE_SETTINGS, TrainSettings
+from reelcache.train.trainer import Trainer
 
 
 class Experiment:
@@ -83,13 +80,7 @@ class Experiment:
         self.warnings[:0] = cautions.feature_warnings(
             read.stages, data.annotations, self.settings, report_split
         )
-        self._weights_N = self._model.sampling_weights(self._splits.train, data.annotations)
-        classes = self._model.classes
-        self._train = Batches(
-            self._splits.train, read.inputs, data, read.index, self._device, classes=classes
-        )
-        with on_device(torch.device("cpu")):
-            self._build(self.settings.seed)  # a backbone may refuse these shapes
+        self._trainer = Trainer(self._model, data, read, self._splits, self._device)
 
     @property
     def settings(self) -> TrainSettings:
@@ -115,29 +106,15 @@ class Experiment:
             arrays=self._reading.arrays,
             upstream=reading.upstream_stages(self._data, self._reading.stages),
             scoring_stages=reading.stages_read(self._reading.scoring),
-            shapes=self._train.shapes,
+            shapes=self._trainer.shapes,
             versions={"torch": torch.__version__, "device": self._device.type},
         )
 
     def train(self, run: Run) -> None:
         """Take an unfinished run to its end."""
-        settings = self.settings.model_copy(update={"seed": run.settings["seed"]})
-
-        def build() -> Network:
-            return self._build(settings.seed).to(self._device)
-
         self._data.protect(run.folder)
-        with on_device(self._device, self._train.describe_longest()):
-            if len(run.history) == settings.epochs:
-                network = build()
-            elif isinstance(self._model, Probe):
-                network = fit_probe(run, build(), self._loaded[0], links_in(self._data))
-            else:
-                train, rows = self._loaded
-                select = partial(self._selection_accuracy, rows) if rows else None
-                lengths_N = self._model.batch_lengths(train.questions)
-                network, _ = fit(run, build, settings, train, select, self._weights_N, lengths_N)
-            checkpoints.load_best(run, network)
+        network = self._trainer.train(run)
+        with on_device(self._device):
             finish(
                 run, self._model, network, self._data, self._splits, self._dropped, self.warnings
             )
@@ -181,35 +158,6 @@ class Experiment:
                 return make_splits(self._questions, self.settings, report_split, links)
             notify(f"The epoch is chosen on {splits.selected_on}: too few to tell epochs apart.")
         return splits
-
-    def _selection_accuracy(self, rows: Batches, network: Network) -> float:
-        scored = score(
-            network,
-            rows,
-            self._data.annotations.kind,
-            self.settings.batch_size,
-            self._model.batch_lengths(rows.questions),
-        )
-        return network.calibrate(scored).accuracy()
-
-    def _build(self, seed: int) -> Network:
-        torch.manual_seed(seed)
-        return self._model.build(self._train.shapes, self._reading.shown)
-
-    @cached_property
-    def _loaded(self) -> tuple[Batches, Batches | None]:
-        """The rows that are read every epoch."""
-        budget = self._train.keep_on_device(feature_budget(self._device, self.settings.memory_gb))
-        if self._train.streamed:
-            notify(f"Too large for memory, so streamed: {', '.join(self._train.streamed)}.")
-        if not self._splits.select:
-            return self._train, None
-        read, shapes, classes = self._reading, self._train.shapes, self._model.classes
-        select = Batches(
-            self._splits.select, read.scoring, self._data, read.index, self._device, shapes, classes
-        )
-        select.keep_on_device(budget)
-        return self._train, select
 
     def _complete(self, questions: Sequence[Question], report_split: str) -> list[Question]:
         """The questions that have all their features. Gaps stop the run unless told otherwise."""

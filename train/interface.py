@@ -65,6 +65,7 @@ class Network(nn.Module, ABC):
     # Whether a step may be replayed as a CUDA graph: it never reads a tensor's values in Python,
     # copies nothing from the host, and does the same work whenever `phase` and shapes are equal.
     capturable = False
+    calibrates = False  # whether `calibrate` has anything to set
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:

@@ -112,6 +112,11 @@ def _print_run(run: Mapping[str, Any], opening: str) -> None:
     sentences = [f"Epoch {run['epoch']}."] if "epoch" in run and run["model"] != "probe" else []
     if lead := run.get("over_probe"):
         sentences.append(f"Over the probe: {lead['points']:+.2f} points{_interval(lead)}.")
+    if weights := run.get("blend"):
+        sentences.append(
+            f"The scores are {weights['alone']:g} times the network's plus {weights['probe']:g} "
+            f"times a probe's; the network alone gives {run['alone']['accuracy']:.2f}%."
+        )
     if unseen := run.get("unseen_answers"):
         sentences.append(
             f"{unseen:,} answers are none of the training answers, and count as wrong."

@@ -17,7 +17,7 @@ _MARKDOWN_SIGNS = re.compile(r"[\\`*_\[\]<>|&~$]")
 _CSV_COLUMNS = (
     *("name", "model", "dataset", "split", "count", "seeds", "accuracy", "deviation"),
     *("interval_low", "interval_high", "without_cf", "baseline", "gain", "gain_low", "gain_high"),
-    *("selection_accuracy", "chosen", "paper", *RIVALS),
+    *("selection_accuracy", "chosen", "paper", *RIVALS, "alone"),
 )
 
 
@@ -53,8 +53,8 @@ def _figures(row: Trial, runs: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
         return {**named, "accuracy": None}
     figures = {**combine_runs(own), **named}
     results = figures.pop("runs")
-    if "without_cf" in results[0]:
-        figures["without_cf"] = _mean([result["without_cf"]["accuracy"] for result in results])
+    for part in {"without_cf", "alone"} & results[0].keys():
+        figures[part] = _mean([result[part]["accuracy"] for result in results])
     best = [run.history[r["epoch"] - 1]["accuracy"] for run, r in zip(own, results, strict=True)]
     figures["selection_accuracy"] = None if best[0] is None else _mean([x or 0 for x in best])
     if theirs := runs.get(row.baseline or ""):
@@ -96,6 +96,7 @@ def _cells(
         **{group: _number(row.get("groups", {}).get(group)) for group in groups},
         "Accuracy": accuracy,
         "95% interval": " to ".join(map(_number, row.get("interval", ()))),
+        "Network alone": _number(row.get("alone")),
         "τ = 0": _number(row.get("without_cf")),
         "Paired gain": gain,
         "Selection": (_number(row.get("selection_accuracy")) + " chosen" * ("chosen" in row))

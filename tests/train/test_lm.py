@@ -24,7 +24,7 @@ from tests.train.choices import COLOURS, choice_annotations, media_rows, write_c
 from tests.train.text_models import VOCABULARY, write_text_model
 
 QUICK = {"epochs": 10, "batch_size": 8, "lr": 3e-3, "holdout": 0, "device": "cpu"}
-QUICK |= {"probe": False}
+QUICK |= {"probe": False, "blend": False}
 COLOURED = choice_annotations(32, 16, [2, 3], "which")
 QUESTIONS = [
     Question("a", "", "why is the dog red", ("v",), ("a ball", "it runs the boy", "cat")),
@@ -160,6 +160,7 @@ def test_sounds_of_any_length_and_silent_videos_are_read(bert, tmp_path):
 def test_it_learns_on_pairs(bert, tmp_path, model, task):
     store = pairs.write_pairs(tmp_path / "store", stages=("image", "motion", "audio"))
     settings = QUICK | {"lm": bert, "task": task, "epochs": 6, "batch_size": 16}
+    del settings["blend"]
     result = pairs.train(store, tmp_path / "run", model, **settings)
     assert evaluate(tmp_path / "run")["accuracy"] == result["accuracy"] >= 90
 

@@ -249,6 +249,6 @@ def test_the_speed_benchmark_s_two_sides_agree():
 def test_the_planted_confounder_holds_in_training_and_not_under_shift(tmp_path):
     world = videoqa_confounders.World("keyword", 0.9, training_videos=128, test_videos=100)
     [(_, figures)] = videoqa_confounders.trial(
-        world, 0, ["blind"], {"epochs": 5, "lr": 1e-2, "device": "cpu"}
+        world, 0, ["blind"], {"epochs": 5, "lr": 1e-2, "blend": False}
     )
     assert figures["unshifted"] > 60 > 40 > figures["shifted"]

@@ -1,12 +1,15 @@
 """Which questions train, which choose the epoch and which are reported."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
+
 from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError, some
+from reelcache.features.common.rows import Array
 from reelcache.features.datasets.splitting import hold_out, links
 from reelcache.features.store import Dataset
 from reelcache.train.settings import TrainSettings
@@ -15,6 +18,7 @@ Links: TypeAlias = Callable[[Question], tuple[str, ...]]  # rows that share one 
 
 # With fewer, the best epoch is mostly the luckiest: on 100, the standard error is 5 points.
 _FEWEST_QUESTIONS, _FEWEST_VIDEOS = 100, 20
+_ENOUGH_HELD_OUT = 2000  # questions; further folds would change no choice
 
 
 @dataclass(frozen=True)
@@ -116,3 +120,19 @@ def slice_off(
         return list(questions), []
     rest = [question for question, held in zip(questions, sides, strict=True) if held is False]
     return rest, [question for question, held in zip(questions, sides, strict=True) if held]
+
+
+def make_folds(links: Sequence[tuple[str, ...]], folds: int) -> Iterator[tuple[Array, Array]]:
+    """The numbers of the kept rows and of the held ones, which have no link in common."""
+    waiting, count = list(range(len(links))), 0
+    for left in range(folds, 0, -1):
+        rows = [links[row] for row in waiting]
+        sides = hold_out(rows, 1 / left, seed=left) if left > 1 and rows else [True] * len(rows)
+        held = [row for row, side in zip(waiting, sides, strict=True) if side]
+        waiting = [row for row, side in zip(waiting, sides, strict=True) if side is False]
+        taken = {link for row in held for link in links[row]}
+        kept = [row for row, own in enumerate(links) if taken.isdisjoint(own)]
+        if held and kept:
+            yield np.array(kept), np.array(held)
+            if (count := count + len(held)) >= _ENOUGH_HELD_OUT:
+                return

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,7 @@ def effect_figures(scored: Scored, tau: float, backbone: str | None) -> dict[str
     """
     rivals = {"without_cf": with_tau(scored, 0)}
     if backbone:
-        rivals["backbone"] = replace(scored, outputs={"scores": scored.outputs[backbone]})
+        rivals["backbone"] = scored.by_output(backbone)
     return {
         "tau": tau,
         **{

@@ -123,6 +123,7 @@ class CfpacrApart(Cfpacr):
         self, visual: Branch, audiovisual: Branch, classes: int | None, settings: CfpacrSettings
     ) -> None:
         super().__init__(visual, audiovisual, classes, settings)
+        self.calibrates = settings.tau is None
         del self.d  # a constant would cancel from the answer
         self.tau.fill_(effects.CAUTIOUS_TAU if settings.tau is None else settings.tau)
 

@@ -31,7 +31,7 @@ def fit_probe(run: Run, network: Network, rows: Batches, links: Links) -> Networ
     """The whole fit counts as one epoch."""
     assert isinstance(network, ProbeNetwork)
     started = time.perf_counter()
-    found = network.solve(rows, list(map(links, rows.questions)))
+    found = network.solve(rows, links)
     epoch = Epoch(
         epoch=1,
         lr=0,
@@ -77,7 +77,7 @@ def probe_predictions(
             rows = Batches(training, inputs, data, reading.index, _CPU, classes=model.classes)
             rows.keep_on_device(feature_budget(_CPU, model.settings.memory_gb))
             network = probe.build(rows.shapes, reading.shown)
-            network.solve(rows, links)
+            network.solve(rows, links_in(data))
             rows = Batches(asked, inputs, data, reading.index, _CPU, rows.shapes, model.classes)
             _latest.clear()
             _latest[key] = score(network, rows, kind, model.settings.batch_size).predictions

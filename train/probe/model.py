@@ -35,6 +35,14 @@ class Probe(Model):
         self.target, self.has_text = str(task_of(kind).target), task_of(kind).has_text
 
     def inputs(self, stages: Stages) -> dict[str, Input]:
+        if not self.suffice(inputs := self.pooled(stages)):
+            raise UsageError(
+                "probe needs a stage of video or sound features, and this dataset has none. "
+                "Add one with `reelcache extract`, or name it with --set stages=NAME."
+            )
+        return inputs
+
+    def pooled(self, stages: Stages) -> dict[str, Input]:
         own = [
             name
             for name, record in stages.items()
@@ -50,11 +58,6 @@ class Probe(Model):
             return inputs | {TEXT: Input(arrays, "text", _question_and_candidate)}
         if self.has_text and TEXT in stages:
             inputs[TEXT] = Input((TEXT,), "text", _pooled)
-        if not self.suffice(inputs):
-            raise UsageError(
-                "probe needs a stage of video or sound features, and this dataset has none. "
-                "Add one with `reelcache extract`, or name it with --set stages=NAME."
-            )
         return inputs
 
     def suffice(self, inputs: Mapping[str, Input]) -> bool:

@@ -3,14 +3,16 @@
 Axes: B or N questions, K candidates, D an input's width; the solver names the others.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from reelcache.features.common.rows import Array
 from reelcache.train.data.batches import Batches
+from reelcache.train.data.splits import Links
 from reelcache.train.interface import Batch, Network, Shapes
 from reelcache.train.probe import solver
 
@@ -95,15 +97,16 @@ class ProbeNetwork(Network):
         raise NotImplementedError("A probe takes no steps: `solve` fits it.")
 
     @torch.no_grad()
-    def solve(self, rows: Batches, links: Sequence[tuple[str, ...]]) -> solver.Solution:
-        answers_N = np.array([question.answer for question in rows.questions])
-        kept_N = np.arange(len(answers_N))
+    def solve(self, rows: Batches, links: Links, kept_N: Array | None = None) -> solver.Solution:
+        """On all the rows, or on those with the numbers `kept_N`."""
+        kept_N = np.arange(len(rows.questions)) if kept_N is None else kept_N
+        answers_N = np.array([rows.questions[row].answer for row in kept_N])
         if self._target == "class":
             counts_K = np.bincount(answers_N, minlength=len(self.fitted_K))
             fitted_K = np.sort(np.argsort(-counts_K, kind="stable")[: len(self.fitted_K)])
             self.fitted_K.copy_(torch.tensor(fitted_K))
-            kept_N = np.flatnonzero(np.isin(answers_N, fitted_K))
-            answers_N = np.searchsorted(fitted_K, answers_N[kept_N])
+            is_fitted_N = np.isin(answers_N, fitted_K)
+            kept_N, answers_N = kept_N[is_fitted_N], fitted_K.searchsorted(answers_N[is_fitted_N])
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
             self._observe(rows.load(_in_batches(kept_N[:: -(-len(kept_N) // _MOST_OBSERVED)])))
@@ -113,7 +116,7 @@ class ProbeNetwork(Network):
         )
         design = (torch.cat(part).numpy() for part in zip(*parts, strict=True))
         found = solver.solve(
-            solver.Design(answers_N, *design), [links[row] for row in kept_N.tolist()]
+            solver.Design(answers_N, *design), [links(rows.questions[row]) for row in kept_N]
         )
         self.weights_CA.copy_(torch.tensor(found.weights_CA))
         self.gains_S.copy_(torch.tensor(found.gains_S))

@@ -8,7 +8,7 @@ Axes: N questions, K candidates, C context, A a candidate's width, S similaritie
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -16,12 +16,11 @@ import numpy as np
 import scipy  # which loads each part on first use
 
 from reelcache.features.common.rows import Array
-from reelcache.features.datasets.splitting import hold_out
+from reelcache.train.data.splits import make_folds
 
 _STRENGTHS = tuple(10 ** (power / 2) for power in range(3, -9, -1))  # from 32 to 0.0001
 _UNVALIDATED_STRENGTH = 0.01
 _FOLDS = 5
-_ENOUGH_HELD_OUT = 2000  # questions; further folds would not change the choice
 _MOST_STEPS = 100
 _MOST_PRODUCTS = 5e8  # questions times weights, above which classes are fitted by least squares
 _LEAST_SQUARES_STRENGTHS = (100, 30, 10, 3, 1, 0.3, 0.1, 0.01)
@@ -48,7 +47,7 @@ class Solution(NamedTuple):
 
 def solve(design: Design, links: Sequence[tuple[str, ...]]) -> Solution:
     """Questions that have one of their `links` in common are never on both sides of a fold."""
-    folds = [(design.take(kept), design.take(held)) for kept, held in _folds(links)]
+    folds = [(design.take(kept), design.take(held)) for kept, held in make_folds(links, _FOLDS)]
     if folds and design.candidates_NKA is None and len(links) * _size(design) > _MOST_PRODUCTS:
         return _by_least_squares(design, folds)
     starts = [np.zeros(_size(design))] * max(1, len(folds))
@@ -101,21 +100,6 @@ def _normal_equations(design: Design) -> tuple[Array, Array]:
 def _ridge(gram_CC: Array, sums_CK: Array, strength: float) -> Array:
     weights_CK: Array = np.linalg.solve(gram_CC + strength * np.eye(len(gram_CC)), sums_CK)
     return weights_CK.astype(np.float32)
-
-
-def _folds(links: Sequence[tuple[str, ...]]) -> Iterator[tuple[Array, Array]]:
-    waiting, count = list(range(len(links))), 0
-    for left in range(_FOLDS, 0, -1):
-        rows = [links[row] for row in waiting]
-        sides = hold_out(rows, 1 / left, seed=left) if left > 1 and rows else [True] * len(rows)
-        held = [row for row, side in zip(waiting, sides, strict=True) if side]
-        waiting = [row for row, side in zip(waiting, sides, strict=True) if side is False]
-        taken = {link for row in held for link in links[row]}
-        kept = [row for row, own in enumerate(links) if taken.isdisjoint(own)]
-        if held and kept:
-            yield np.array(kept), np.array(held)
-            if (count := count + len(held)) >= _ENOUGH_HELD_OUT:
-                return
 
 
 def _shape(design: Design) -> tuple[int, int]:

@@ -48,11 +48,15 @@ def save_epoch(
             path.unlink()
 
 
+def can_resume(run: Run) -> bool:
+    return (run.folder / _RESUME).exists()
+
+
 def resume(run: Run, network: Network, optimizer: Optimizer) -> list[Epoch]:
     """Restore both to the end of the last saved epoch, and return the epochs so far."""
-    path = run.folder / _RESUME
-    if not path.exists():
+    if not can_resume(run):
         return []
+    path = run.folder / _RESUME
     tensors, metadata = _read(path)
     for name, weight in network.named_parameters():
         if f"{name}/steps" in tensors:

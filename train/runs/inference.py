@@ -39,7 +39,7 @@ def predict(
     question = model.pose(question)
     batch, present = _single_batch(run, network, reading_of(run, model), question, rows)
     with torch.no_grad():
-        scores_K = network(batch)[0]
+        scores_K = network.outputs(batch)["scores"][0]
         explanation = network.explain(batch, question, present)
     return {
         "choices": list(model.classes or question.choices or question.media),

@@ -78,6 +78,10 @@ class Scored:
         rows = dict(zip(self.predictions, self.outputs["scores"], strict=True))
         return write_predictions(self.kind, self.questions, rows, folder, split, self.classes)
 
+    def by_output(self, name: str) -> "Scored":
+        """As if that output were the scores."""
+        return replace(self, outputs={"scores": self.outputs[name]})
+
     def by_id(self, output: str = "scores") -> dict[str, list[float]]:
         rows = zip(self.questions, self.outputs[output].tolist(), strict=True)
         return {question.id: row[: len(self.candidates(question))] for question, row in rows}
@@ -116,6 +120,17 @@ class Scored:
             name: _unpacked(rows, len(classes)) for name, rows in document["outputs"].items()
         }
         return cls(document["kind"], questions, outputs, classes)
+
+
+def joined(parts: Sequence[Scored]) -> Scored:
+    width = max(part.scores.shape[1] for part in parts)
+    outputs = {
+        name: np.concatenate(
+            [np.pad(p.outputs[name], ((0, 0), (0, width - p.scores.shape[1]))) for p in parts]
+        )
+        for name in parts[0].outputs
+    }
+    return replace(parts[0], questions=[q for p in parts for q in p.questions], outputs=outputs)
 
 
 def _packed(values_NK: Array) -> Any:

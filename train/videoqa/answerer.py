@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from reelcache.features.common.errors import UsageError
 from reelcache.train.interface import Batch, Network, Shapes
 from reelcache.train.pacs.scorers import Standardise
+from reelcache.train.probe.blend import Blend
+from reelcache.train.runs.scored import Scored
 from reelcache.train.videoqa.backbone import (
     Backbone,
     ClipFeatures,
@@ -61,6 +63,7 @@ class Answerer(Network):
                 layer.p = min(layer.p * settings.dropout_scale, 0.99)
         names = ("appearance", "motion") if settings.standardise and self.sizes.clips else ()
         self.standardise = nn.ModuleDict({name: Standardise([name], shapes) for name in names})
+        self.blend: Blend | None = None
         self.classifier = None
         if "classes" in shapes:
             self.classifier = Classifier(self.widths.fused, shapes["classes"][0], settings)
@@ -102,7 +105,15 @@ class Answerer(Network):
         by_candidate = {
             name: rows[:, None] * batch["valid"].float() for name, rows in marks.items()
         }
-        return super().outputs(batch) | by_candidate
+        scores_BK = self(batch)
+        outputs = self.blend(batch, scores_BK) if self.blend else {"scores": scores_BK}
+        return outputs | by_candidate
+
+    def calibrate(self, selection: Scored) -> Scored:
+        if self.blend is None:
+            return selection
+        self.blend.calibrate(selection)
+        return selection.by_output("alone")
 
     def clips(self, batch: Batch) -> ClipFeatures:
         if self.sizes.clips:

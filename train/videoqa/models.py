@@ -7,9 +7,10 @@ from typing import Any
 from reelcache.features.annotations import Annotations, Kind, Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
-from reelcache.features.datasets import task_of
+from reelcache.features.datasets import dataset_kind, task_of
 from reelcache.train.interface import Family, Input, Model, Network, Shapes, Stages
 from reelcache.train.lm.backbone import LM
+from reelcache.train.probe.blend import PARTS, Blend, blend_inputs, probe_part
 from reelcache.train.runs.scored import Scored
 from reelcache.train.videoqa.answerer import Answerer
 from reelcache.train.videoqa.backbone import Backbone, RawTextBackbone
@@ -55,7 +56,8 @@ class VideoQA(Model):
             inputs |= tag_inputs(stages) if has_clips else {}
         if has_clips:
             inputs |= video_inputs(reads_frames=backbone.reads_video == "frames")
-        return inputs | (object_inputs() if "visual" in modules else {})
+        inputs |= object_inputs() if "visual" in modules else {}
+        return inputs | (blend_inputs(self.kind, inputs, stages) if settings.blend else {})
 
     def derived_settings(self, training: Sequence[Question], stages: Stages) -> dict[str, Any]:
         return self.backbone.derived_settings(self.settings, self.kind, training, stages)
@@ -66,9 +68,13 @@ class VideoQA(Model):
     def build(self, shapes: Shapes, stages: Stages) -> Network:
         if self.method == "mcr":
             labels = stages["objects"].info.get("labels", ()) if "objects" in shapes else ()
-            return MCR(self.backbone, shapes, self.settings, labels)
-        grounded = self.method == "igv" and self.backbone.reads_video
-        return (IGV if grounded else Answerer)(self.backbone, shapes, self.settings)
+            network: Answerer = MCR(self.backbone, shapes, self.settings, labels)
+        else:
+            grounded = self.method == "igv" and self.backbone.reads_video
+            network = (IGV if grounded else Answerer)(self.backbone, shapes, self.settings)
+        if probe_part(shapes):
+            network.blend, network.calibrates = Blend(self.kind, shapes), True
+        return network
 
     def warnings(self, stages: Stages) -> list[str]:
         name, found = self.backbone.__name__, []
@@ -89,8 +95,16 @@ class VideoQA(Model):
         return found
 
     def summarise(self, network: Network, scored: Scored, data: Annotations) -> dict[str, Any]:
-        marks = {name: rows for name, rows in scored.outputs.items() if name != "scores"}
-        return {f"questions_{name}": int(rows.any(1).sum()) for name, rows in marks.items()}
+        figures: dict[str, Any] = {
+            f"questions_{name}": int(rows.any(1).sum())
+            for name, rows in scored.outputs.items()
+            if name not in ("scores", *PARTS)
+        }
+        if isinstance(network, Answerer) and network.blend and scored.is_labelled:
+            alone, weights = scored.by_output("alone"), network.blend.weights_2.tolist()
+            figures["alone"] = {"accuracy": alone.accuracy(), "interval": alone.interval()}
+            figures["blend"] = {n: round(x, 2) for n, x in zip(PARTS, weights, strict=True)}
+        return figures
 
 
 def create(
@@ -99,7 +113,10 @@ def create(
     if len(backbones) != 1:
         raise UsageError("A model of one video has one backbone, as in hga, mcr+hga or igv+b2a.")
     backbone = backbones[0]
-    defaults = backbone.defaults(kind, method) | {"alternate": "k1" in values or "k2" in values}
+    defaults = backbone.defaults(kind, method) | {
+        "alternate": "k1" in values or "k2" in values,
+        "blend": not dataset_kind(kind).is_published,
+    }
     settings = backbone.settings_type.parse(defaults | dict(values), "training")
     return VideoQA(method, backbone, settings, kind)
 

@@ -1,0 +1,84 @@
+"""A network's scores with the probe's added, each weighted as held-out rows bear out.
+
+The two are fitted apart. The network trains as it would alone, and chooses its own epoch.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+import scipy
+import torch
+from torch import Tensor, nn
+
+from reelcache.features.annotations import Kind
+from reelcache.features.common.rows import Array
+from reelcache.train.data.columns import stage_of
+from reelcache.train.interface import Batch, Input, Shapes, Stages
+from reelcache.train.probe.model import Probe
+from reelcache.train.probe.network import TEXT
+from reelcache.train.runs.scored import Scored
+
+PARTS = ("alone", "probe")  # the outputs that are added
+PREFIX = "probe:"  # of the probe's inputs, among a model's
+# Until held-out rows say otherwise: the probe is calibrated, and a network is too sure.
+_USUAL_WEIGHTS = (0.25, 1.0)
+_CONTENDERS = 10  # of a question's candidates; how the others rank does not matter
+
+_Value = TypeVar("_Value")
+
+
+def blend_inputs(kind: Kind, own: Mapping[str, Input], stages: Stages) -> dict[str, Input]:
+    """The probe sees and hears only what the network does, so that `blind` stays blind."""
+    read = {stage_of(n) for spec in own.values() if not spec.training_only for n in spec.arrays}
+    # `lm` reads the words themselves. An encoder that was tuned on the rows would win unfairly.
+    if TEXT in stages and not stages[TEXT].info.get("tuned_on"):
+        read.add(TEXT)
+    shown = {name: record for name, record in stages.items() if stage_of(name) in read}
+    probe = Probe({}, kind)
+    inputs = {
+        name: replace(spec, may_be_absent=name != TEXT)
+        for name, spec in probe.pooled(shown).items()
+        if name in shown
+    }
+    return {PREFIX + name: spec for name, spec in inputs.items()} if probe.suffice(inputs) else {}
+
+
+def probe_part(named: Mapping[str, _Value]) -> dict[str, _Value]:
+    """The probe's inputs, shapes or tensors, under its own names for them."""
+    return {name.removeprefix(PREFIX): x for name, x in named.items() if name.startswith(PREFIX)}
+
+
+class Blend(nn.Module):
+    weights_2: Tensor
+
+    def __init__(self, kind: Kind, shapes: Shapes) -> None:
+        super().__init__()
+        classes = {"classes": shapes["classes"]} if "classes" in shapes else {}
+        self.probe = Probe({}, kind).build(probe_part(shapes) | classes, {})
+        self.register_buffer("weights_2", torch.tensor(_USUAL_WEIGHTS))
+
+    def forward(self, batch: Batch, alone_BK: Tensor) -> dict[str, Tensor]:
+        probe_BK = self.probe({**batch, **probe_part(batch)})
+        scores_BK = self.weights_2[0] * alone_BK + self.weights_2[1] * probe_BK
+        return {"scores": scores_BK, "alone": alone_BK, "probe": probe_BK}
+
+    def calibrate(self, selection: Scored) -> None:
+        """The weights under which the held-out answers are likeliest."""
+        alone, probe = (selection.by_output(name).scores for name in PARTS)
+        usual_NK = _USUAL_WEIGHTS[0] * alone + _USUAL_WEIGHTS[1] * probe
+        best_NC = np.argsort(-usual_NK, axis=1)[:, :_CONTENDERS]
+        right_NC = best_NC == np.array([[question.answer] for question in selection.questions])
+        valid_NC = np.isfinite(np.take_along_axis(usual_NK, best_NC, 1))
+        parts_NC2 = np.stack(
+            [np.take_along_axis(selection.outputs[name], best_NC, 1) for name in PARTS], -1
+        )
+
+        def loss(weights_2: Array) -> float:
+            scores_NC = np.where(valid_NC, parts_NC2 @ weights_2, -np.inf)
+            log_p_NC = scipy.special.log_softmax(scores_NC, axis=1)
+            return float(np.square(weights_2 - _USUAL_WEIGHTS).sum() - log_p_NC[right_NC].sum())
+
+        found = scipy.optimize.minimize(loss, _USUAL_WEIGHTS, bounds=[(0, None), (0.01, None)])
+        self.weights_2.copy_(torch.tensor(found.x))
