@@ -5,7 +5,7 @@ other file must keep its own. These rules go by a file's bytes, never by a libra
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -15,8 +15,6 @@ from reelcache.extract.media.pixels.colours import has_alpha
 from reelcache.extract.media.pixels.tones import HDR_CURVES
 from reelcache.features.common.errors import MediaError
 
-_ALWAYS_REVISED = {".avif", ".heic", ".heif", ".hif", ".mjpeg"}
-
 
 def picture_revision(path: Path) -> int:
     """1 for such a file; 0 for any other, also a bad one. Of most it reads the header alone."""
@@ -24,15 +22,6 @@ def picture_revision(path: Path) -> int:
         name = pictures.picture_format(path)
         return int(_picture_differs(path, name) if name else _video_differs(path))
     return 0
-
-
-def misread(paths: Iterable[Path]) -> list[Path]:
-    """Those whose rows of format 1 are wrong. A file that is not here goes by its name."""
-    return [
-        path
-        for path in paths
-        if (picture_revision(path) if path.exists() else path.suffix.lower() in _ALWAYS_REVISED)
-    ]
 
 
 def _video_differs(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """Progress bars and notices, on standard error."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
@@ -20,6 +21,7 @@ from rich.text import Text
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 _CONTROLS = {code: f"\\x{code:02x}" for code in [*range(10), *range(11, 32), *range(127, 160)]}
 _LOG_EVERY_SECONDS = 30
+_MANY = 10_000  # items, each of which may take less time than telling the bar does
 
 
 class Advance(Protocol):
@@ -56,13 +58,17 @@ def progress(label: str, total: int, unit: str, transient: bool = False) -> Iter
         disable=total == 0 or (transient and not _console.is_terminal),
     )
     task = bar.add_task(printable(label), total=total, unit=unit)
-    logged_at = bar.get_time()
+    done, shown_at, logged_at = 0, 0.0, time.monotonic()
 
     def advance(count: int = 1, /) -> None:
-        nonlocal logged_at
-        bar.advance(task, count)
-        if not _console.is_terminal and bar.get_time() - logged_at > _LOG_EVERY_SECONDS:
-            logged_at = bar.get_time()
+        nonlocal done, shown_at, logged_at
+        done, now = done + count, time.monotonic()
+        if total > max(done, _MANY) and now - shown_at < 0.1:
+            return
+        shown_at = now
+        bar.update(task, completed=done)
+        if now - logged_at > _LOG_EVERY_SECONDS and not _console.is_terminal:
+            logged_at = now
             _console.print(bar.get_renderable())
 
     with bar:

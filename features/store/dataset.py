@@ -111,8 +111,7 @@ class Dataset:
 
     def keys(self, stage: str) -> Mapping[str, str]:
         """The key of each id that has a row, is stored as absent, or has lost its row."""
-        if stage not in self._keys:
-            self.rows(stage)  # refuses an unknown stage
+        if self._known(stage) not in self._keys:
             keys = self.catalog.keys(stage)
             if "waiting" in self._pin:
                 waiting = set(self._pin["waiting"].get(stage, ()))
@@ -125,13 +124,11 @@ class Dataset:
 
     def failures(self, stage: str) -> Mapping[str, str]:
         """The reason for each id that the stage could not compute."""
-        keys = self.keys(stage)
-        return {id: why for id, why in self.catalog.failures(stage).items() if id not in keys}
+        reasons = self.catalog.failures(self._known(stage))
+        return {id: why for id, why in reasons.items() if id not in self.keys(stage)}
 
     def rows(self, stage: str) -> StageRows:
-        if stage not in self.stages:
-            raise unknown("stage", stage, self.stages)
-        if stage not in self._rows:
+        if self._known(stage) not in self._rows:
             pinned = self._pin.get("parts", {}).get(stage, ())
             self._rows[stage] = StageRows.of(self._storage, stage, self.stages[stage], pinned)
         return self._rows[stage]
@@ -147,6 +144,11 @@ class Dataset:
     def protect(self, run: Path) -> None:
         """Tell `gc` that the run in this folder needs the dataset and its rows."""
         add_hold(self._storage, run, self.name, {r.fingerprint for r in self.stages.values()})
+
+    def _known(self, stage: str) -> str:
+        if stage not in self.stages:
+            raise unknown("stage", stage, self.stages)
+        return stage
 
     def _without_rows(self, stage: str) -> list[str]:
         keys = self.catalog.keys(stage)

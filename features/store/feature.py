@@ -37,7 +37,7 @@ class Feature:
         return f"<Feature {self.stage}.{self.array}: {len(self):,} × {self.shape} {self.dtype}>"
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self._lengths)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.ids)
@@ -56,12 +56,12 @@ class Feature:
     @cached_property
     def shape(self) -> tuple[int | None, ...]:
         """An item's shape. Its first axis is None if that differs between items."""
-        lengths = np.unique(self.lengths(self.ids))
+        lengths = np.unique(self._lengths)
         return (int(lengths[0]) if len(lengths) == 1 else None, *self._inner_shape)
 
-    @cached_property
+    @property
     def nbytes(self) -> int:
-        return int(self.lengths(self.ids).sum()) * self._step_bytes
+        return int(self._lengths.sum()) * self._step_bytes
 
     def lengths(self, ids: Iterable[str]) -> Array:
         """Each item's size on its first axis."""
@@ -92,6 +92,12 @@ class Feature:
         """Those of the ids that have no row, each with the reason."""
         return {id: self._gap(id) for id in ids if id not in self}
 
+    @cached_property
+    def _lengths(self) -> Array:
+        """Of every item that has a row."""
+        numbers = [n for n in map(self._rows.numbers.get, self._keys.values()) if n is not None]
+        return self._rows.lengths(self.array)[numbers]
+
     def _fill(self, out: Array, numbers: list[int], starts: Array, lengths: Array) -> Array:
         byte_starts, byte_counts = starts * self._step_bytes, lengths * self._step_bytes
         self._rows.read_into(self.array, numbers, out, byte_starts.tolist(), byte_counts.tolist())
@@ -105,8 +111,6 @@ class Feature:
                 numbers.append(known[keys[id]])
             except KeyError:
                 raise self._no_row(id) from None
-        if not numbers:
-            return numbers, np.zeros(0, np.int64)
         return numbers, self._rows.lengths(self.array)[numbers]
 
     def _gap(self, id: str) -> Absent | Failure:

@@ -10,6 +10,7 @@ from reelcache.features.store.dataset import Dataset
 from reelcache.features.store.history import History
 from reelcache.features.store.layout import FORMAT, METADATA, stage_folder
 from reelcache.features.store.parts import list_parts, read_part
+from reelcache.features.store.records import QUESTIONS
 from reelcache.features.store.store import Store
 
 
@@ -37,11 +38,10 @@ def ls(store: str | Path) -> dict[str, Any]:
 def _dataset(history: History) -> dict[str, Any]:
     try:
         data = Dataset(history)
-        annotations = data.annotations
         return {
-            "kind": annotations.kind,
-            "media": len(annotations.media),
-            "questions": len(annotations.questions),
+            "kind": data.catalog.version.kind,
+            "media": len(data.catalog.media),
+            "questions": len(data.catalog.table(QUESTIONS, "text")),
             "sources": [source.path for source in data.catalog.version.sources if source.path],
             "snapshots": data.snapshots,
             "stages": {stage: _stage(data, stage) for stage in data.stages},
@@ -54,13 +54,23 @@ def _stage(data: Dataset, stage: str) -> dict[str, Any]:
     record = data.stages[stage]
     return {
         "fingerprint": record.fingerprint,
-        "items": len(data.keys(stage)),
+        "items": _count_items(data, stage),
         "failed": len(data.failures(stage)),
         "settings": record.recipe or record.identity,
         "imported": not record.recipe,
         "random_weights": bool(record.info.get("random_weights")),
         "tuned_on": record.info.get("tuned_on"),
     }
+
+
+def _count_items(data: Dataset, stage: str) -> int:
+    """Texts are many, so where every question got its rows their keys are not worked out."""
+    record = data.stages[stage]
+    if record.per == "text" and record.sources and not data.catalog.failures(stage):
+        questions = data.catalog.table(QUESTIONS, "text")
+        if questions.keys() <= data.catalog.table(record.tables(stage).stored, "text").keys():
+            return sum(len(entry.get("choices", ())) or 1 for entry in questions.values())
+    return len(data.keys(stage))
 
 
 def _fingerprint(store: Store, stage: str, fingerprint: str) -> dict[str, Any]:

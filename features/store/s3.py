@@ -17,7 +17,7 @@ from reelcache.features.common.errors import StoreError, UsageError
 from reelcache.features.common.rows import Array
 from reelcache.features.store.layout import checked_blocks
 from reelcache.features.store.part_cache import PartCache
-from reelcache.features.store.storage import BLOCK_BYTES, Blocks, FileDigest, ReadAt
+from reelcache.features.store.storage import Blocks, FileDigest, ReadAt
 
 
 class S3Storage:
@@ -57,7 +57,7 @@ class S3Storage:
 
     def blocks(self, path: str) -> Iterator[bytes]:
         with self._bucket() as bucket:
-            for block in bucket.get(path).stream(BLOCK_BYTES):
+            for block in bucket.get(path).stream():
                 yield bytes(block)
 
     @contextmanager

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from google_crc32c import value as crc32c
+from fastcrc.crc32 import iscsi as crc32c
 
 from reelcache.features.common.hashing import canonical_json
 from reelcache.features.common.rows import Array
@@ -108,7 +108,7 @@ def _shard_blocks(layout: ArrayLayout, items: Sequence[Array]) -> Iterator[memor
     index = np.stack([starts, np.full(count, size + CRC_BYTES)], axis=1).astype("<u8")
     for block in (*_chunks(layout, items), index.reshape(-1).view(np.uint8)):
         yield block.data
-        yield memoryview(crc32c(block).to_bytes(CRC_BYTES, "little"))
+        yield memoryview(crc32c(block.data).to_bytes(CRC_BYTES, "little"))
 
 
 def _chunks(layout: ArrayLayout, items: Sequence[Array]) -> list[Array]:
@@ -176,7 +176,7 @@ class ShardReader:
         """Read a chunk into `out`, and say whether it came whole and matches its checksum."""
         stride = len(out) + CRC_BYTES
         complete = self._read_at((out, self._crc), chunk * stride) == stride
-        return complete and crc32c(out) == int.from_bytes(self._crc.data, "little")
+        return complete and crc32c(out.data) == int.from_bytes(self._crc.data, "little")
 
     def _read_chunk(self, chunk: int, out: Array) -> Array:
         if not self.is_sound(chunk, out):

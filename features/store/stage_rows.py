@@ -102,7 +102,7 @@ class StageRows:
         """Every row's size on its first axis, by row number."""
         if array not in self._lengths:
             by_part = [part.arrays[array].lengths() for part in self.parts if part.keys]
-            self._lengths[array] = np.concatenate(by_part)
+            self._lengths[array] = np.concatenate([np.zeros(0, np.int64), *by_part])
         return self._lengths[array]
 
     def read(self, key: str) -> Row | Absent:

@@ -14,9 +14,8 @@ from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 from reelcache.features.common.errors import StoreError
 from reelcache.features.common.rows import Array
 
-BLOCK_BYTES = 8 * 2**20
 TEMPORARY_PREFIX = ".tmp-"
-_WRITE_BUFFER_BYTES = 2**18  # gathers small chunks, and lets large ones pass
+_BLOCK_BYTES = 2**18  # stays in the processor's cache between reading, hashing and writing
 _REQUESTS_AT_ONCE = 32
 
 Read = TypeVar("Read")
@@ -97,7 +96,7 @@ class LocalStorage:
 
     def blocks(self, path: str) -> Iterator[bytes]:
         with Path(self.location, path).open("rb") as file:
-            yield from iter(partial(file.read, BLOCK_BYTES), b"")
+            yield from iter(partial(file.read, _BLOCK_BYTES), b"")
 
     @contextmanager
     def reader(self, path: str, expected: FileDigest) -> Iterator[ReadAt]:
@@ -115,7 +114,7 @@ class LocalStorage:
         temporary = target.with_name(TEMPORARY_PREFIX + secrets.token_hex(8))
         try:
             self._make_folder(target.parent)
-            with temporary.open("xb", _WRITE_BUFFER_BYTES) as file:
+            with temporary.open("xb", _BLOCK_BYTES) as file:
                 self._share(temporary, 0o666)
                 file.writelines(blocks)
                 file.flush()

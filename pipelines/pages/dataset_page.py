@@ -11,6 +11,7 @@ from reelcache.features.annotations import Question
 from reelcache.features.captions import Caption, captions_from_row, holds_captions
 from reelcache.features.common.errors import StoreError, UsageError, unknown
 from reelcache.features.common.rows import Absent
+from reelcache.features.datasets import task_of
 from reelcache.features.store import Dataset, StageRecord, Store
 from reelcache.pipelines.pages.locating import VideoFolder
 from reelcache.pipelines.pages.neighbours import Neighbours, find_neighbours
@@ -64,6 +65,7 @@ def show(
             page,
             "dataset.html",
             data=data,
+            asks=task_of(data.annotations.kind).has_text,
             notices=_random_weights(data) + notices,
             splits=Counter(question.split for question in data.annotations.questions.values()),
             coverage=[_coverage(data, stage) for stage in data.stages],
@@ -131,12 +133,13 @@ def _random_weights(data: Dataset) -> list[str]:
 
 def _coverage(data: Dataset, stage: str) -> Coverage:
     annotations, record, feature = data.annotations, data.stages[stage], data[stage]
-    ids = annotations.media if record.per == "media" else [t.id for t in annotations.texts()]
-    gaps, failures = feature.gaps(ids), data.failures(stage)
-    counts = {"stored": len(ids) - len(gaps), "absent": 0, "failed": 0, "missing": 0}
-    for id, gap in gaps.items():
-        without_row = "failed" if id in failures else "missing"
-        counts["absent" if isinstance(gap, Absent) else without_row] += 1
+    texts = (len(q.choices) or 1 for q in annotations.questions.values() if q.text)
+    total = len(annotations.media) if record.per == "media" else sum(texts)
+    rows, keys = data.rows(stage), data.keys(stage).values()
+    absent = rows.absent.keys() - rows.numbers.keys() if rows.absent else ()
+    counts = {"stored": len(feature), "absent": sum(map(absent.__contains__, keys))}
+    counts["failed"] = len(data.failures(stage))
+    counts["missing"] = total - sum(counts.values())
     size = sum(data[f"{stage}.{array}"].nbytes for array in data.arrays(stage))
     return Coverage(stage, record, feature.shape if len(feature) else (), size, counts)
 
@@ -146,8 +149,7 @@ def _failures(data: Dataset) -> list[tuple[str, str, list[str]]]:
     stages = defaultdict(list)
     for stage in data.stages:
         for id, reason in data.failures(stage).items():
-            if id not in data.keys(stage):
-                stages[id, reason].append(stage)
+            stages[id, reason].append(stage)
     return [(id, reason, stopped) for (id, reason), stopped in sorted(stages.items())]
 
 

@@ -3,12 +3,10 @@
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
 from reelcache.features.annotations import Question
+from reelcache.features.clips import follows_the_video, resampled
 from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.rows import Array
@@ -113,11 +111,6 @@ def upstream_stages(data: Dataset, stages: Stages) -> dict[str, StageRecord]:
     return {name: record for name, record in known.items() if name not in stages}
 
 
-def follows_the_video(record: StageRecord) -> bool:
-    """Whether rows are as long as their videos."""
-    return bool(record.recipe.get("fps") or record.info.get("fps"))
-
-
 def gaps_error(counts: Mapping[str, int], gaps: Gaps, can_skip: bool) -> UsageError:
     """`counts` are the incomplete questions of each split."""
     way_out = ", or leave these questions out with --set skip_missing=true" if can_skip else ""
@@ -156,18 +149,3 @@ def _fixed_length(spec: Input, stages: Stages, clips: int) -> Input:
         return spec.convert(item, *fixed) if spec.convert else fixed[0]
 
     return replace(spec, convert=convert)
-
-
-def resampled(row: Array, count: int) -> Array:
-    """The mean over each of `count` equal spans of the first axis; for integers, its middle."""
-    edges_C = np.linspace(0, len(row), count + 1)
-    spans = pairwise(edges_C)
-    if row.dtype.kind != "f":
-        return row[[int((start + end) / 2) for start, end in spans]]
-    return np.array([_mean_between(row, start, end) for start, end in spans], row.dtype)
-
-
-def _mean_between(row: Array, start: float, end: float) -> Array:
-    places_T = np.arange(int(start), int(np.ceil(end)))
-    shares_T = (np.minimum(places_T + 1, end) - np.maximum(places_T, start)) / (end - start)
-    return np.tensordot(shares_T.astype(np.float32), row[places_T], 1)
