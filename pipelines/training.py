@@ -77,10 +77,9 @@ def prepare(
     by_seed = seeds > 1 or any(run.folder != out for run in earlier)
     for run in earlier:
         _check_same(run, experiment.record(run.settings["seed"]) if by_seed else record)
-    if not earlier:
-        check_pictures(data, [*record.stages, *record.upstream])
     if before and before.pin != record.pin:  # two copies of a row may differ slightly
         experiment = Experiment(model, store, dataset, values, before.pin, before)
+    experiment.warnings += check_pictures(data, [*record.stages, *record.upstream], not earlier)
     return experiment, [
         Run(seed_folder(out, seed) if by_seed else out, experiment.record(seed))
         for seed in range(first, first + seeds)
@@ -117,10 +116,12 @@ def evaluate(
 
     from reelcache.train.runs.inference import evaluate_run
 
+    cautions = check_pictures(data, [*runs[0].stages, *runs[0].record.upstream], refuse=False)
     results = []
     for each in runs:
         folder = None if out is None else Path(out, each.folder.relative_to(run))
         results.append(evaluate_run(each, data, split, device=device, code=code, out=folder))
+        results[-1]["warnings"] += cautions
     return _over_seeds(results) if len(results) > 1 else results[0]
 
 

@@ -61,7 +61,7 @@ class TrainSettings(ScoringSettings):
     clips: PositiveInt | None = None  # what rows as long as their videos are averaged to
 
     memory_gb: float | None = Field(None, ge=0)  # for features; by default half of what is free
-    precision: Literal["auto", "bfloat16", "float32"] = "auto"  # auto: bfloat16 where CUDA has it
+    precision: Literal["auto", "bfloat16", "float32"] = "auto"  # auto: bfloat16 where it is faster
     cuda_graphs: bool = True
 
     @property

@@ -9,7 +9,7 @@ the action that another model saw in the video, of the ten commonest.
 import argparse
 import statistics
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -54,16 +54,18 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # so that the figures do not depend on the number of cores
     arguments.work.mkdir(parents=True, exist_ok=True)
-    world, found = StandIn(arguments.data, arguments.work), {m: [] for m in arguments.models}
+    world, found = StandIn(arguments.data, arguments.work), defaultdict(list)
     for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as name:
             store = Path(name, "store")
             write_dataset(store, world, arguments.clips, seed)
             values = {"probe": False, "seed": seed} | parse_assignments(arguments.set)
-            for model, accuracies in found.items():
+            for model in arguments.models:
                 out = Path(name, model)
                 result = train_model(model, store, "clips", out, settings=values, report=False)
-                accuracies.append(result["accuracy"])
+                found[model].append(result["accuracy"])
+                if "alone" in result:
+                    found[f"{model} alone"].append(result["alone"]["accuracy"])
     for model, accuracies in found.items():
         spread = f" ± {statistics.stdev(accuracies):.1f}" if len(accuracies) > 1 else ""
         print(f"{model}: {statistics.fmean(accuracies):.1f}{spread} {accuracies}", flush=True)

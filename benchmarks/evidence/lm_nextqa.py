@@ -1,8 +1,8 @@
-"""`lm` beside simple rivals, on real questions with stand-in evidence and a non-standard split.
+"""The models beside simple rivals: real questions, stand-in evidence and a non-standard split.
 
     python -m benchmarks.evidence.lm_nextqa DATA WORK [--rows features mlp] [--seeds 3]
 
-It goes on from what WORK holds. Val chooses nothing: the last epoch counts, and the settings were
+It goes on from what WORK holds. Val chooses nothing, and the settings were
 fixed on a quarter of the training videos.
 """
 
@@ -25,17 +25,22 @@ from reelcache.train.loop.fitting import score
 from reelcache.train.runs.folder import Run
 from reelcache.train.runs.inference import load_run, reading_of
 
-_SETTINGS = {"epochs": 1, "holdout": 0, "probe": False, "precision": "bfloat16", "device": "cpu"}
-ROWS: dict[str, tuple[str, dict[str, Any]]] = {  # the dataset, and `lm`'s settings
-    "features": ("choices", {"evidence": "appearance,motion"}),
-    "blind": ("choices", {"evidence": "none"}),
-    "captions": ("choices", {}),
-    "more-questions": ("more-choices", {"batch_size": 32}),
-    "open": ("open", {"batch_size": 64, "evidence": "appearance,motion"}),
-    "open-captions": ("open", {"batch_size": 64, "evidence": "captions"}),
-    "open-probe": ("open-text", {}),
-    "open-probe-blind": ("open-text-alone", {}),
-    "open-blind": ("open", {"batch_size": 64, "evidence": "none"}),
+_LM = {"epochs": 1, "holdout": 0, "blend": False, "precision": "bfloat16"}
+_OPEN = _LM | {"batch_size": 64}
+_VECTORS = {"evidence": "appearance,motion"}
+ROWS: dict[str, tuple[str, str, dict[str, Any]]] = {  # the model, the dataset and the settings
+    "probe": ("probe", "own", {}),
+    "hga": ("hga", "own", {}),
+    "features": ("lm", "choices", _LM | _VECTORS),
+    "blind": ("lm", "choices", _LM | {"evidence": "none"}),
+    "captions": ("lm", "choices", _LM),
+    "more-questions": ("lm", "more-choices", _LM | {"batch_size": 32}),
+    "open": ("lm", "open", _OPEN | _VECTORS),
+    "open-captions": ("lm", "open", _OPEN | {"evidence": "captions"}),
+    "open-blind": ("lm", "open", _OPEN | {"evidence": "none"}),
+    "open-blend": ("lm", "open-text", _OPEN | {"blend": True, "holdout": 0.1}),
+    "open-probe": ("probe", "open-text", {}),
+    "open-probe-blind": ("probe", "open-text-alone", {}),
 }
 RIVALS = ("cosine", "mlp", "mlp-blind")
 
@@ -126,9 +131,9 @@ def main() -> None:
             found = [rival(name, world, seed) for seed in seeds]
             report(name, world.choices.kind, world.choices.split("val"), found)
             continue
-        model, values = ("probe", {}) if "probe" in name else ("lm", _SETTINGS | ROWS[name][1])
-        dataset = world.dataset(ROWS[name][0])
-        values |= parse_assignments(arguments.set)
+        model, dataset, values = ROWS[name]
+        world.write(dataset)
+        values = values | {"probe": False, "device": "cpu"} | parse_assignments(arguments.set)
         folders = [arguments.work / "-".join([name, *arguments.set, str(seed)]) for seed in seeds]
         for seed, out in enumerate(folders):
             settings = values | {"seed": seed}
@@ -136,7 +141,10 @@ def main() -> None:
         runs = [Run.open(folder) for folder in folders]
         kind, questions, classes = runs[0].kind, runs[0].scored().questions, runs[0].record.classes
         report(name, kind, questions, [run.scored().predictions for run in runs], classes)
-        if not classes and values.get("evidence") != "none":
+        if "alone" in runs[0].result:
+            alone = [run.scored().by_output("alone").predictions for run in runs]
+            report(f"{name}, the network alone", kind, questions, alone, classes)
+        if model == "lm" and not classes and values.get("evidence") != "none":
             swapped = [with_other_videos(runs[0])]
             report(f"{name}, with another video's evidence", kind, questions, swapped, classes)
 

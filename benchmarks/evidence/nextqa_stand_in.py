@@ -20,6 +20,7 @@ from reelcache.features.datasets import read_questions
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.features.weights.library import Library
 from reelcache.features.weights.text_models import load_text_model, locate_text_model
+from reelcache.pipelines.extraction.command import extract_features
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _NEIGHBOURS = 50  # as in NExT-QA, wrong choices are the answers to this many similar questions
@@ -44,16 +45,19 @@ class StandIn:
         }
         return replace(found, questions=renamed)
 
-    def dataset(self, name: str) -> str:
+    def write(self, name: str) -> None:
         """One of `choices`, `more-choices` (with NExT-OE's training questions) and `open`.
 
-        `open-text` adds each question's embedding as `text`, and `open-text-alone` has only that.
+        `own` is `choices` as one's own table, with the `light` recipe's `text` stage. `open-text`
+        adds each question's embedding as `text`, and `open-text-alone` has only that.
         """
         store = Store.open(self.store) if self.store.exists() else Store.create(self.store)
-        if name not in store.datasets:
+        if name == "own":
+            extract_features(self._table(), self.store, name=name, stages=["text"])
+            self._write(Store.open(self.store), name, store.dataset(name).annotations)
+        elif name not in store.datasets:
             annotations = self._open() if name.startswith("open") else self.choices
             self._write(store, name, self._more() if name == "more-choices" else annotations)
-        return name
 
     def embed(self, name: str, texts: Sequence[str]) -> Tensor:
         """(N, D) unit vectors, kept under `name`."""
@@ -77,6 +81,16 @@ class StandIn:
         """(2, D) for each video."""
         texts = [text for pair in self.described.values() for text in pair]
         return dict(zip(self.described, self.embed("videos", texts).split(2), strict=True))
+
+    def _table(self) -> Path:
+        header = ["video", "question", *(f"a{place}" for place in range(5)), "answer", "split"]
+        rows = (
+            [f"{video_of(q)}.mp4", q.text, *q.choices, q.answer, q.split]
+            for q in self.choices.questions.values()
+        )
+        with (self.work / "own.csv").open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([header, *rows])
+        return self.work / "own.csv"
 
     def _open(self) -> Annotations:
         return read_questions(self.data / "nextqa-open").annotations

@@ -58,7 +58,7 @@ MODELS = {
     "probe": ("probe", {}),
     "hga": ("hga", {}),
     "mcr+hga": ("mcr+hga", {}),
-    "alternating": ("mcr+hga", {"alternate": True}),
+    "alternating": ("mcr+hga", {"alternate": True, "blend": False}),
 }
 
 
@@ -182,6 +182,9 @@ def trial(
             result = train_model(model, store, "planted", out, settings=values, report=False)
             shifted = result["splits"]["test"]["accuracy"]
             figures, run = {"unshifted": result["accuracy"], "shifted": shifted}, Run.open(out)
+            if "alone" in result:
+                figures["alone, unshifted"] = result["alone"]["accuracy"]
+                figures["alone, shifted"] = result["splits"]["test"]["alone"]["accuracy"]
             if settings.get("precision") == "bfloat16":
                 figures["in bfloat16"] = 100 * all(epoch["bfloat16"] for epoch in run.history)
             yield row, figures | indicator_figures(run)
