@@ -1,6 +1,6 @@
 """`reelcache import` and `reelcache export`: the field's feature files into and out of a store."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace as with_fields
@@ -171,9 +171,8 @@ def _write(
                 advance(not isinstance(result, Absent))
     stages = {}
     for stage, by_id in outcomes.items():
-        counts = defaultdict(int, imported=0, cached=0, absent=0, failed=0)
-        for outcome in by_id.values():
-            counts[outcome] += 1
+        counts = dict.fromkeys(("imported", "cached", "absent", "failed"), 0)
+        counts |= Counter(by_id.values())
         stages[stage] = {**counts, "missing": len(wanted[plans[stage].per]) - len(by_id)}
     return {"stages": stages, "failures": failures}
 

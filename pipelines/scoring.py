@@ -13,7 +13,6 @@ from reelcache.features.datasets.splitting import SPLIT_NAMES
 from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
 from reelcache.features.tasks.predictions import (
     choice_indexes,
-    read_named_predictions,
     read_predicted_rows,
     read_predictions,
 )
@@ -34,13 +33,12 @@ def score(
     task = task_of(kind)
     if not task.target:
         raise UsageError(f"{source} holds media and no questions, so there is nothing to score.")
-    rows, is_named = read_predicted_rows(path), task.target == "class"
-    names = (rows or read_named_predictions(kind, path)) if is_named else {}
-    chosen = {} if is_named or rows else read_predictions(kind, path)
-    answered = {*names, *chosen, *(rows or ())}
-    if not answered or not answered <= written.annotations.questions.keys():
+    rows = read_predicted_rows(path)
+    answered = rows or read_predictions(kind, path)
+    if not answered or not answered.keys() <= written.annotations.questions.keys():
         written = read_annotations(source, labels, columns)
-    if rows and not is_named:
+    chosen: dict[str, Any] = answered
+    if rows and task.target != "class":
         chosen = choice_indexes(path, rows, written.annotations.questions)
     found = split_by_content(written, videos)
     known = [q for q in written.annotations.questions.values() if q.id in answered]
@@ -53,9 +51,11 @@ def score(
         split, notes = _choose_split(found.annotations, placed, split), found.notes
         questions = _asked(found.annotations, placed, split)
 
-    classes = sorted({*task.classes(questions), *names.values()})
-    places = {name: place for place, name in enumerate(classes)}
-    chosen |= {id: places[name] for id, name in names.items()}
+    classes: list[str] = []
+    if task.target == "class":
+        classes = sorted({*task.classes(questions), *chosen.values()})
+        places = {name: place for place, name in enumerate(classes)}
+        chosen = {id: places[name] for id, name in chosen.items()}
     questions = task.numbered(questions, classes)
     if all(question.answer is None for question in questions):
         hint = " Give a label file with --labels." * dataset_kind(kind).takes_labels

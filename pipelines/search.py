@@ -40,7 +40,8 @@ def search(
         if len(query_D) != feature.shape[-1]:
             raise UsageError(f"The rows of {stage} are not in the space of its model's texts.")
     else:
-        _check_id(data, stage, like)
+        if data.stages[stage].per == "media" and like not in data.catalog.media:
+            raise unknown("item", like, data.catalog.media)
         [query_D] = directions(feature, [like])
         if not query_D.any():
             raise UsageError(f"The {stage} of {like!r} is empty or all zeros. Try another --stage.")
@@ -49,12 +50,8 @@ def search(
     ids = [id for id, length in zip(feature.ids, lengths, strict=True) if length and id != like]
     scores_N = _scores(feature, ids, query_D, also_whole=like is not None)
     matches = [
-        {
-            "id": ids[at],
-            "score": float(scores_N[at]),
-            "time": _time(data, feature, ids[at], query_D),
-        }
-        for at in np.argsort(-scores_N, kind="stable")[:top]
+        {"id": ids[n], "score": float(scores_N[n]), "time": _time(data, feature, ids[n], query_D)}
+        for n in np.argsort(-scores_N, kind="stable")[:top]
     ]
     if data.stages[stage].per == "media" and (left_out := len(data.catalog.media) - len(feature)):
         notify(f"{left_out:,} items have no {stage}, and were not searched.")
@@ -108,11 +105,6 @@ def _check_stage(data: Dataset, stage: str, feature: Feature) -> None:
 
         for caution in check_rows(data.name, data.stages, [stage]):
             notify(caution)
-
-
-def _check_id(data: Dataset, stage: str, id: str) -> None:
-    if data.stages[stage].per == "media" and id not in data.catalog.media:
-        raise unknown("item", id, data.catalog.media)
 
 
 def _scores(feature: Feature, ids: list[str], query_D: Array, also_whole: bool) -> Array:

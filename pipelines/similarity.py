@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reelcache.features.common.rows import Array
+from reelcache.features.exchange.halves import to_single
 from reelcache.features.store import Feature
 
 _BATCH_BYTES = 2**22
@@ -52,7 +53,7 @@ def _compare(moments_MD: Array, edges: list[int], query_D: Array | None, block_K
     cosines_M, ones_K = np.zeros(len(moments_MD), np.float32), np.ones(len(block_KD), np.float32)
     for start in range(0, len(moments_MD), len(block_KD)):
         end = min(start + len(block_KD), len(moments_MD))
-        moments_KD = _widened(moments_MD[start:end], block_KD)
+        moments_KD = to_single(moments_MD[start:end], block_KD[: end - start])
         for item in range(bisect_right(edges, start) - 1, bisect_left(edges, end)):
             own_KD = moments_KD[max(edges[item] - start, 0) : edges[item + 1] - start]
             sums_BD[item] += ones_K[: len(own_KD)] @ own_KD
@@ -64,17 +65,3 @@ def _compare(moments_MD: Array, edges: list[int], query_D: Array | None, block_K
 def _norms(vectors_KD: Array) -> Array:
     norms_K: Array = np.maximum(np.sqrt(np.vecdot(vectors_KD, vectors_KD)), 1e-12)
     return norms_K
-
-
-def _widened(values_KD: Array, buffer: Array) -> Array:
-    """Exactly `astype(float32)` for finite values, which NumPy does seven times as slowly."""
-    out = buffer[: len(values_KD)]
-    if values_KD.dtype != np.float16:
-        np.copyto(out, values_KD, "same_kind")
-        return out
-    bits = out.view(np.int32)
-    np.copyto(bits, values_KD.view(np.int16))
-    bits <<= 13
-    bits &= ~0x70000000  # the sign's copies
-    out *= np.float32(2.0**112)  # the difference of the two exponents' biases
-    return out

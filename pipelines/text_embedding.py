@@ -38,9 +38,8 @@ def embed_texts(record: StageRecord, texts: Sequence[str]) -> Array:
             f"These rows are not from a model that also reads text, as SigLIP, CLIP and CLAP do"
             f"{f', but from {model}' if model else ''}. Extract --recipe modern, or use --like."
         )
-    stage = resolve_stages({name: record.recipe}, recorded_revisions([record]), own_code=False)[
-        name
-    ]
+    revisions = recorded_revisions([record])
+    stage = resolve_stages({name: record.recipe}, revisions, own_code=False)[name]
     if record.fingerprint not in (stage.fingerprint, stage.info.get("corrects")):
         raise UsageError(
             f"The files of {model} are not those that the rows were extracted with. Restore them, "

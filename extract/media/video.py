@@ -3,7 +3,6 @@
 import operator
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -101,27 +100,20 @@ class Video:
 
 def _read(paint: Callable[[int, Array], None], runs: list[Array], readers: list[Reader]) -> None:
     """Each reader takes runs of frames, on a thread of its own, until none is left."""
-    pending = deque(runs)
+    pending = iter(runs)
 
     def work(reader: Reader) -> None:
         try:
-            while (run := _next_run(pending)) is not None:
+            for run in pending:
                 for index, stored_HWC in reader.read(run):
                     paint(index, stored_HWC)
         finally:
-            pending.clear()  # after an error or an interrupt, the others stop too
+            runs.clear()  # after an error or an interrupt, the others stop too
 
     with ThreadPoolExecutor(len(readers)) as pool:
         others = pool.map(work, readers[1:])
         work(readers[0])
         list(others)
-
-
-def _next_run(pending: deque[Array]) -> Array | None:
-    try:
-        return pending.popleft()
-    except IndexError:
-        return None
 
 
 def _checked(size: Size) -> Size:

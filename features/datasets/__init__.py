@@ -59,17 +59,12 @@ def read_source(
 def read_questions(
     path: str | Path,
     labels: str | Path | None = None,
-    only: str | None = None,
     *,
     videos: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
 ) -> Source:
-    """The annotations with all their splits. Media files are read only to make those it lacks.
-
-    With `only`, a large dataset may leave the files of its other splits unread.
-    """
-    source = read_annotations(path, labels, columns, only)
-    return split_by_content(source, videos)
+    """The annotations with all their splits. Media files are read only to make those it lacks."""
+    return split_by_content(read_annotations(path, labels, columns), videos)
 
 
 def split_by_content(source: Source, videos: str | Path | None) -> Source:
@@ -100,7 +95,8 @@ def read_annotations(
 ) -> Source:
     """What the source says, without looking for the media files that it names.
 
-    Each of `columns` must fit one of its tables, except the `spare_columns`.
+    Each of `columns` must fit one of its tables, except the `spare_columns`. With `only`, a large
+    dataset may leave the files of its other splits unread.
     """
     columns = {ours: str(theirs) for ours, theirs in (columns or {}).items()}
     path = user_path(path).absolute()

@@ -9,17 +9,8 @@ from reelcache.features.datasets.files import find_by_id
 from reelcache.features.datasets.interface import DatasetKind, Request
 from reelcache.features.tasks import TASKS
 
-_TYPES = (
-    "motion",
-    "spatial",
-    "temporal",
-    "yes/no",
-    "color",
-    "object",
-    "location",
-    "number",
-    "other",
-)
+_QUESTION_TYPES = ("motion", "spatial", "temporal")
+_TYPES = (*_QUESTION_TYPES, "yes/no", "color", "object", "location", "number", "other")  # by number
 
 
 class _ActivityNetQA(DatasetKind):
@@ -33,11 +24,10 @@ class _ActivityNetQA(DatasetKind):
         media = {id: Media(id, f"{id}.mp4") for q in questions.values() for id in q.media}
         return Source(Annotations(self.name, media, questions), {}, request.path) if media else None
 
-    def find_files(self, source: Source) -> Source:
-        return find_by_id(source)
 
-
-ACTIVITYNET_QA = _ActivityNetQA("activitynet-qa", TASKS["open"], "ActivityNet-QA", _TYPES)
+ACTIVITYNET_QA = _ActivityNetQA(
+    "activitynet-qa", TASKS["open"], "ActivityNet-QA", _TYPES, find_files=find_by_id
+)
 
 
 def _questions(file: Path) -> list[Question]:

@@ -44,9 +44,6 @@ class _CausalVidQA(DatasetKind):
                 return _read(folder, request.path, request.only)
         return None
 
-    def find_files(self, source: Source) -> Source:
-        return find_by_id(source)
-
     def defaults(self, method: str | None, backbone: str = "") -> dict[str, Any]:
         model = {"variant": self.name, "subsets": 16, "text_slots": 80, "batch_size": 128}
         if method == "mcr":
@@ -92,6 +89,7 @@ CAUSAL_VIDQA = _CausalVidQA(
     TASKS["choices"],
     "Causal-VidQA",
     group_order=("descriptive", "explanatory", "predictive", "counterfactual"),
+    find_files=find_by_id,
 )
 
 

@@ -1,6 +1,6 @@
 """What a kind of dataset is: how it is read, scored and trained on by default."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 from reelcache.features.annotations import Question, Source
 from reelcache.features.common.documents import read_json
 from reelcache.features.common.rows import Array
-from reelcache.features.datasets import files
+from reelcache.features.datasets.files import find_by_path
 from reelcache.features.tasks.interface import Predictions, Task
 from reelcache.features.tasks.table import Table, read_table
 
@@ -58,6 +58,7 @@ class DatasetKind:
     group_order: tuple[str, ...] = ()  # in results; other groups follow by name
     question_sets: tuple[str, ...] = ()  # types that are trained and scored apart, the main first
     takes_labels: bool = False  # whether --labels may give those that the release withholds
+    find_files: Callable[[Source], Source] = find_by_path
 
     @property
     def is_published(self) -> bool:
@@ -67,9 +68,6 @@ class DatasetKind:
     def read(self, request: Request) -> Source | None:
         """None if the request is for something else."""
         return None
-
-    def find_files(self, source: Source) -> Source:
-        return files.find_by_path(source)
 
     def defaults(self, method: str | None, backbone: str = "") -> dict[str, Any]:
         """The training settings that a model was published with on this dataset."""

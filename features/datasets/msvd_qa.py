@@ -13,16 +13,14 @@ from reelcache.features.tasks.table import Table, read_table
 from reelcache.features.tasks.table_files import NoHeaderError
 
 _SPLITS = {f"{split}_qa.json": split for split in ("train", "val", "test")}
-_HEADINGS = frozenset({"id", "video_id", "question", "answer"})
 _TYPES = ("what", "who", "how", "when", "where")  # a question's first word
 _MAPPING = "youtube_mapping.txt"
 
 
 @dataclass(frozen=True, kw_only=True)
 class _NumberedVideos(DatasetKind):
-    headings: frozenset[str]
-    prefix: str  # of a video's number, in its file's name
-    extension: str
+    file_name: str  # with braces for the video's number
+    headings: frozenset[str] = frozenset({"id", "video_id", "question", "answer"})
 
     def read(self, request: Request) -> Source | None:
         root = request.path if request.path.is_dir() else request.path.parent
@@ -50,36 +48,31 @@ class _NumberedVideos(DatasetKind):
                     label=cells["answer"],
                 )
         names = _youtube_names(root / _MAPPING)
-        media = {
-            id: Media(id, names.get(self.prefix + id, self.prefix + id) + self.extension)
-            for question in questions.values()
-            for id in question.media
-        }
+        paths = {q.media[0]: self.file_name.format(q.media[0]) for q in questions.values()}
+        media = {id: Media(id, names.get(path, path)) for id, path in paths.items()}
         return Source(Annotations(self.name, media, questions), {}, root)
-
-    def find_files(self, source: Source) -> Source:
-        found = find_by_id(source, self.prefix)
-        if not found.files and self is MSVD_QA:
-            note = f"Videos with YouTube's names are found if {_MAPPING} lies beside the questions."
-            return replace(found, notes=(*found.notes, note))
-        return found
 
     def _recognises(self, table: Table) -> bool:
         is_numbered = all(record.cells["video"].isdecimal() for record in table.records)
         return set(table.header) == self.headings and is_numbered
 
 
+def _find_msvd(source: Source) -> Source:
+    found = find_by_id(source, "vid")
+    note = f"Videos with YouTube's names are found if {_MAPPING} lies beside the questions."
+    return found if found.files else replace(found, notes=(note,))
+
+
 MSVD_QA = _NumberedVideos(
-    "msvd-qa", TASKS["open"], "MSVD-QA", _TYPES, headings=_HEADINGS, prefix="vid", extension=".avi"
+    "msvd-qa", TASKS["open"], "MSVD-QA", _TYPES, find_files=_find_msvd, file_name="vid{}.avi"
 )
-MSRVTT_QA = _NumberedVideos(
-    "msrvtt-qa",
-    TASKS["open"],
-    "MSRVTT-QA",
-    _TYPES,
-    headings=_HEADINGS | {"category_id"},
-    prefix="video",
-    extension=".mp4",
+MSRVTT_QA = replace(
+    MSVD_QA,
+    name="msrvtt-qa",
+    title="MSRVTT-QA",
+    find_files=find_by_id,
+    file_name="video{}.mp4",
+    headings=MSVD_QA.headings | {"category_id"},
 )
 
 
@@ -89,4 +82,4 @@ def _youtube_names(file: Path) -> dict[str, str]:
     for number, words in enumerate(lines, 1):
         if len(words) not in (0, 2):
             raise UsageError(f"{file}, line {number}: write a clip's name, a space, and vid<N>.")
-    return {words[1]: words[0] for words in lines if words}
+    return {f"{words[1]}.avi": f"{words[0]}.avi" for words in lines if words}

@@ -40,9 +40,6 @@ class _NextQA(DatasetKind):
             return None
         return _read(list(map(request.table, paths)), path if path.is_dir() else path.parent)
 
-    def find_files(self, source: Source) -> Source:
-        return find_by_id(source)
-
     def defaults(self, method: str | None, backbone: str = "") -> dict[str, Any]:
         model = {"width": 512} if backbone == "hcrn" else {}
         if method == "mcr":
@@ -65,19 +62,17 @@ NEXTQA = _NextQA(
     TASKS["choices"],
     "NExT-QA",
     group_order=(*_FAMILIES.values(), "CW", "CH", "TN", "TC", "DC", "DL", "DO"),
+    find_files=find_by_id,
 )
 
 
 def _recognises(table: Table) -> bool:
     """NExT-QA has one's own columns too, but names videos by id and has its own types."""
     columns = table.columns.keys()
-    if not (table.has_choices and columns >= {"qid", "type"}) or columns & {
-        "video2",
-        "start",
-        "end",
-    }:
+    if not (table.has_choices and columns >= {"qid", "type"}):
         return False
-    if any(is_media(record.cells["video"]) for record in table.records):
+    has_extensions = any(is_media(record.cells["video"]) for record in table.records)
+    if has_extensions or columns & {"video2", "start", "end"}:
         return False
     return "framecount" in map(plain_heading, table.header) or all(
         record.cells["type"].upper() in _TYPES and len(record.choices) == _CHOICES
@@ -95,7 +90,7 @@ def _read(tables: Sequence[Table], root: Path) -> Source:
         videos = [(_id(table, record, "video"),) for record in table.records]
         splits = given_splits(table, split_in_name(table.path))
         answers = read_answers(table, counts_from=0)
-        notes += repeated_answer_notes(table, answers)
+        notes += repeated_answer_notes(table)
         origin = table.path.name
         for record, video, split, answer in zip(
             table.records, videos, splits, answers, strict=True

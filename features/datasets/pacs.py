@@ -29,22 +29,6 @@ class _Pacs(DatasetKind):
                 return _read(folder, request.labels)
         return None
 
-    def find_files(self, source: Source) -> Source:
-        """The folder of videos may be the published one's parent, or hold the clips directly."""
-        root = source.videos
-        videos = root / "videos" if (root / "videos").is_dir() else root
-        clips = _by_stem(videos, VIDEO_EXTENSIONS)
-        images = _by_stem(root / "midframes", frozenset({".png", ".jpg", ".jpeg"}))
-        sounds = _by_stem(root / "audio44100", frozenset({".wav"}))
-        media, files = dict(source.annotations.media), {}
-        for id in media:
-            if id in clips or id in images or id in sounds:
-                files[id] = MediaFiles(clips.get(id), images.get(id), sounds.get(id))
-            if id in clips:
-                media[id] = media[id]._replace(path=clips[id].name)
-        annotations = replace(source.annotations, media=media)
-        return replace(source, annotations=annotations, files=files, videos=videos)
-
     def prediction_document(self, scores: Scores, classes: Sequence[str]) -> dict[str, Any]:
         """The official format has two scores a row, so rows with choices take the usual one."""
         if any(question.choices for question, _ in scores):
@@ -56,7 +40,31 @@ class _Pacs(DatasetKind):
         return document
 
 
-PACS = _Pacs("pacs", TASKS["pairs"], "PACS", question_sets=tuple(_TASK_FILES), takes_labels=True)
+def _find_files(source: Source) -> Source:
+    """The folder of videos may be the published one's parent, or hold the clips directly."""
+    root = source.videos
+    videos = root / "videos" if (root / "videos").is_dir() else root
+    clips = _by_stem(videos, VIDEO_EXTENSIONS)
+    images = _by_stem(root / "midframes", frozenset({".png", ".jpg", ".jpeg"}))
+    sounds = _by_stem(root / "audio44100", frozenset({".wav"}))
+    media, files = dict(source.annotations.media), {}
+    for id in media:
+        if id in clips or id in images or id in sounds:
+            files[id] = MediaFiles(clips.get(id), images.get(id), sounds.get(id))
+        if id in clips:
+            media[id] = media[id]._replace(path=clips[id].name)
+    annotations = replace(source.annotations, media=media)
+    return replace(source, annotations=annotations, files=files, videos=videos)
+
+
+PACS = _Pacs(
+    "pacs",
+    TASKS["pairs"],
+    "PACS",
+    question_sets=tuple(_TASK_FILES),
+    takes_labels=True,
+    find_files=_find_files,
+)
 
 
 def _read(folder: Path, labels: Path | None) -> Source:

@@ -1,6 +1,4 @@
-"""Casts to and from float16. NumPy's own branch on every value, and would set an import's pace."""
-
-from functools import cache
+"""Casts to and from float16. NumPy's own branch on every value, and would set the pace."""
 
 import numpy as np
 
@@ -38,17 +36,18 @@ def to_half(values: Array) -> Array:
     return out.view(np.float16).reshape(values.shape)
 
 
-def to_single(values: Array) -> Array:
+def to_single(values: Array, out: Array | None = None) -> Array:
+    """Bit for bit what `astype(float32)` gives for finite values, which are all that are stored."""
+    out = np.empty(values.shape, np.float32) if out is None else out
     if values.dtype != np.float16:
-        return values.astype(np.float32)
-    bits = np.ravel(values).view(np.uint16)
-    out = np.empty(bits.shape, np.float32)
-    for start in range(0, len(bits), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        _every_half().take(bits[block], out=out[block], mode="wrap")
-    return out.reshape(values.shape)
-
-
-@cache
-def _every_half() -> Array:
-    return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+        np.copyto(out, values, "same_kind")
+        return out
+    halves, singles = np.ravel(values).view(np.int16), out.reshape(-1)
+    for start in range(0, len(halves), 4 * _BLOCK):
+        block = slice(start, start + 4 * _BLOCK)
+        bits = singles[block].view(np.int32)
+        np.copyto(bits, halves[block])
+        bits <<= 13
+        bits &= ~0x70000000  # the sign's copies
+        singles[block] *= np.float32(2.0**112)  # the difference of the two exponents' biases
+    return out

@@ -125,13 +125,11 @@ def _as_indices(table: Table, cells: list[_Cell], counts_from: int | None) -> li
     for cell, number in zip(cells, numbers, strict=True):
         last = first + len(cell.options) - 1
         if not first <= number <= last:
-            from_one = first == 0 and number == last + 1
+            hint = " If all answers count from 1, head the column answer_from_1."
             raise table.error(
                 cell.record,
                 f"answer {cell.written} is out of range: its {len(cell.options)} choices count "
-                f"from {first} to {last}."
-                + from_one
-                * " If all answers count from 1, head the column answer_from_1.",
+                f"from {first} to {last}.{hint * (first == 0 and number == last + 1)}",
             )
     return [number - first for number in numbers]
 
@@ -175,13 +173,12 @@ def _two_readings(table: Table, cell: _Cell) -> UsageError:
     )
 
 
-def repeated_answer_notes(table: Table, answers: Sequence[int | None]) -> list[str]:
+def repeated_answer_notes(table: Table) -> list[str]:
     """An answer given as text cannot tell two equal choices apart."""
     rows = [
         str(record.line)
-        for record, answer in zip(table.records, answers, strict=True)
-        if answer is not None
-        and record.choices.count(record.cells.get("answer") or record.cells.get("answertext")) > 1
+        for record in table.records
+        if record.choices.count(record.cells.get("answer") or record.cells.get("answertext")) > 1
     ]
     if not rows:
         return []

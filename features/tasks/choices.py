@@ -23,4 +23,4 @@ class Choices(Task):
         return list(map(Target, choices, read_answers(table)))
 
     def notes(self, table: Table, targets: Sequence[Target]) -> list[str]:
-        return repeated_answer_notes(table, [target.answer for target in targets])
+        return repeated_answer_notes(table)

@@ -10,7 +10,6 @@ class FeaturesOnly(Task):
     description = "media without questions or labels"
     has_text = False
     target = None
-    loss = None
     answer_columns = ()
 
     def recognises(self, table: Table) -> bool:

@@ -1,4 +1,4 @@
-"""What a task is: the columns that state it, its target, its loss and its figures."""
+"""What a task is: the columns that state it, its target and its figures."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -28,7 +28,6 @@ class Task:
     has_text = True
     answer_columns: tuple[str, ...] = ANSWER_COLUMNS  # a labelled table has one of them
     target: Literal["choice", "video", "class"] | None  # what `Question.answer` indexes
-    loss: Literal["cross_entropy"] | None = "cross_entropy"  # unless a model's settings say
 
     def recognises(self, table: Table) -> bool:
         raise NotImplementedError

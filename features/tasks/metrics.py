@@ -48,7 +48,6 @@ def bootstrap_interval(
     baseline: Predictions | Sequence[Predictions] | None = None,
     *,
     group: str | None = None,
-    seed: int = 0,
 ) -> tuple[float, float]:
     """The 95% interval of the accuracy, or of its lead in points over `baseline`.
 
@@ -70,7 +69,7 @@ def bootstrap_interval(
         return (-100.0 if baseline_runs else 0.0), 100.0
     cluster_U = np.array([numbers[name] for name in names])
     points_K, sizes_K = np.bincount(cluster_U, points_U), np.bincount(cluster_U)
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     draws = (rng.integers(len(numbers), size=len(numbers)) for _ in range(_RESAMPLES))
     means = [points_K[drawn_K].sum() / sizes_K[drawn_K].sum() for drawn_K in draws]
     low, high = np.percentile(means, [2.5, 97.5])

@@ -20,9 +20,12 @@ from reelcache.features.common.documents import (
 from reelcache.features.common.errors import Error, UsageError
 from reelcache.features.common.rows import Array
 from reelcache.features.common.spreadsheets import as_written
-from reelcache.features.datasets import dataset_kind
+from reelcache.features.datasets import dataset_kind, task_of
 from reelcache.features.datasets.interface import best, flattened
 from reelcache.features.tasks.table_files import open_sheet, row_error
+
+_AS_TEXT = 'the answer\'s text, or {"prediction": TEXT}.'
+_AS_INDEX = '{"prediction": INDEX}, an index, or a list of one score per choice.'
 
 
 def write_predictions(
@@ -47,32 +50,22 @@ def write_predictions(
     return [path, *dataset_kind(kind).write_submission(document, folder, split)]
 
 
-def read_predictions(kind: Kind, path: Path) -> dict[str, int]:
-    """The chosen index by question id. Labels in the file are ignored."""
-    predictions = {}
+def read_predictions(kind: Kind, path: Path) -> dict[str, Any]:
+    """By question id, the chosen index, or the text of a class or open answer."""
+    predictions, is_named = {}, task_of(kind).target == "class"
     for id, entry in dataset_kind(kind).prediction_entries(path):
         value = entry.get("prediction") if isinstance(entry, dict) else entry
-        choice = best(_scores(path, id, value)) if isinstance(value, list) else whole_number(value)
+        choice: int | str | None = whole_number(value)
+        if is_named and (isinstance(value, str) or choice is not None):
+            choice = plain_text(value) if isinstance(value, str) else str(choice)
+        elif not is_named and isinstance(value, list):
+            choice = best(_scores(path, id, value))
         if choice is None:
             raise UsageError(
                 f"{path}: the entry for {id} is {json.dumps(entry)[:80]}. It must be "
-                '{"prediction": INDEX}, an index, or a list of one score per choice.'
+                + (_AS_TEXT if is_named else _AS_INDEX)
             )
         predictions[id] = choice
-    return predictions
-
-
-def read_named_predictions(kind: Kind, path: Path) -> dict[str, str]:
-    """The chosen class or open answer by question id."""
-    predictions = {}
-    for id, entry in dataset_kind(kind).prediction_entries(path):
-        value = entry.get("prediction") if isinstance(entry, dict) else entry
-        if not isinstance(value, str) and whole_number(value) is None:
-            raise UsageError(
-                f"{path}: the entry for {id} is {json.dumps(entry)[:80]}. It must be the answer's "
-                'text, or {"prediction": TEXT}.'
-            )
-        predictions[id] = plain_text(value) if isinstance(value, str) else str(whole_number(value))
     return predictions
 
 

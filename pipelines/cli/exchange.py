@@ -19,7 +19,7 @@ from reelcache.pipelines.cli.output import (
 
 app = typer.Typer()
 
-Source = Annotated[Path, typer.Argument(help="A NExT-QA, Causal-VidQA or PACS folder, or a table.")]
+Source = Annotated[Path, typer.Argument(help="A table, or a published dataset's folder.")]
 Labels = Annotated[Path | None, typer.Option("--labels", help="A file of PACS's test labels.")]
 Videos = Annotated[
     Path | None,
@@ -69,14 +69,9 @@ def _print_score(result: dict[str, Any], split: str) -> None:
         f"(95% interval {low:.2f} to {high:.2f})"
     )
     for title, key, counts in (("group", "groups", "counts"), ("class", "classes", "class_counts")):
-        if result.get(key):
-            print_table(
-                [title, "accuracy", "count"],
-                [
-                    (name, f"{x:.2f}", f"{result[counts][name]:,}")
-                    for name, x in result[key].items()
-                ],
-            )
+        if shares := result.get(key):
+            rows = [(name, f"{x:.2f}", f"{result[counts][name]:,}") for name, x in shares.items()]
+            print_table([title, "accuracy", "count"], rows)
 
 
 @app.command("import")

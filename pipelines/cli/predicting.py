@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from reelcache.pipelines.cli.exchange import Columns
 from reelcache.pipelines.cli.output import (
     Assignments,
     Gpus,
@@ -83,9 +84,7 @@ def predict(
         str | None, typer.Option(help="Keeps the features. By default, one in the cache folder.")
     ] = None,
     videos: Annotated[Path | None, typer.Option(help="Where a table's videos lie.")] = None,
-    column: Annotated[
-        Names, typer.Option(metavar="OURS=THEIRS", help="The table's heading for a column.")
-    ] = None,
+    column: Columns = None,
     captions: Annotated[
         Path | None, typer.Option(help="A table of captions, for a run on imported ones.")
     ] = None,

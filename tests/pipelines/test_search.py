@@ -115,13 +115,6 @@ def test_each_layout_of_rows_gives_its_time(tmp_path):
         assert matches == [{"id": "other", "score": 1, "time": time}], stage
 
 
-def test_float16_is_widened_exactly():
-    halves = np.arange(2**16, dtype="u2").view("f2")
-    halves = halves[np.isfinite(halves)][None]
-    widened = similarity._widened(halves, np.empty(halves.shape, "f4"))
-    assert widened.tobytes() == halves.astype("f4").tobytes()
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
