@@ -6,6 +6,7 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
@@ -180,25 +181,24 @@ def find_by_path(source: Source) -> Source:
 
     A file that was written on Windows or macOS may differ from the disk in case and accents.
     """
-    folders: dict[str, Mapping[str, list[str]]] = {}
-    found = {}
-    for id, media in source.annotations.media.items():
-        if os.path.isfile(source.videos / media.path):  # noqa: PTH113 (Path raises for long names)
-            found[id] = media.path
-            continue
+    by_loose_name, root = cache(_by_loose_name), str(source.videos)
+
+    def find(media: Media) -> str | None:
+        if os.path.isfile(os.path.join(root, media.path)):  # noqa: PTH113, PTH118 (Path is slow)
+            return media.path
         folder, slash, name = media.path.rpartition("/")
-        if folder not in folders:
-            folders[folder] = _by_loose_name(source.videos / (folder + slash))
-        if matches := folders[folder].get(loose(name)):
-            found[id] = _only(source, media, [folder + slash + match for match in matches])
-        elif frame_files(source.videos / media.path):
-            found[id] = media.path
-    return with_paths(source, found)
+        if matches := by_loose_name(root, folder + slash).get(loose(name)):
+            return _only(source, media, [folder + slash + match for match in matches])
+        return media.path if frame_files(source.videos / media.path) else None
+
+    media = source.annotations.media
+    paths = {path: find(item) for path, item in {m.path: m for m in media.values()}.items()}
+    return with_paths(source, {id: path for id, m in media.items() if (path := paths[m.path])})
 
 
-def _by_loose_name(folder: Path) -> Mapping[str, list[str]]:
+def _by_loose_name(root: str, folder: str) -> Mapping[str, list[str]]:
     index = defaultdict(list)
-    for name in filter(is_media, names(folder)):
+    for name in filter(is_media, names(Path(root, folder))):
         index[loose(name)].append(name)
         index[loose(without_extension(name))].append(name)
     return index
@@ -216,8 +216,9 @@ def _only(source: Source, media: Media, paths: list[str]) -> str:
 def with_paths(source: Source, found: Mapping[str, str]) -> Source:
     """The source with these videos, given by id as paths below its folder of videos."""
     media = {
-        id: item._replace(path=found[id]) if id in found else item
+        id: item if found.get(id, item.path) == item.path else item._replace(path=found[id])
         for id, item in source.annotations.media.items()
     }
-    files = {**source.files, **{id: MediaFiles(source.videos / path) for id, path in found.items()}}
+    located = {path: MediaFiles(source.videos / path) for path in set(found.values())}
+    files = {**source.files, **{id: located[path] for id, path in found.items()}}
     return replace(source, annotations=replace(source.annotations, media=media), files=files)

@@ -130,14 +130,14 @@ def split_notes(annotations: Annotations, digests: Digests) -> list[str]:
         counts = Counter(placed[q.id].split if q.id in placed else "" for q in free)
         notes.append(
             "The source names no splits, so it is split by video: "
-            f"{counts['train']:,} questions to train and {counts['val']:,} to val."
+            f"{counts['train']:,} rows to train and {counts['val']:,} to val."
         )
         if counts[""]:
             notes[0] += f" {counts['']:,} more link the two sides, and are left out."
         elif not counts["val"]:
-            notes[0] += " Its questions share too many videos or groups to hold any out."
+            notes[0] += " Its rows share too many videos or groups to hold any out."
     splits_of, shown = defaultdict(set), {}
-    for question in placed.values():
+    for question in {(q.media, q.group, q.split): q for q in placed.values()}.values():
         named = [f"group {question.group}"] * bool(question.group) + list(question.media)
         for link, name in zip(links(question, annotations.media, digests), named, strict=True):
             splits_of[link].add(question.split)

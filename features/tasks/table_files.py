@@ -68,6 +68,8 @@ def open_sheet(path: Path, fitness: Callable[[list[str]], int]) -> Sheet:
 
 
 def _objects(path: Path, objects: list[tuple[int, Any]]) -> Sheet:
+    if not objects:
+        raise NoHeaderError(f"{path} has no rows.")
     for line, row in objects:
         if not isinstance(row, dict):
             raise NoHeaderError(f'{path}, row {line}: a row is an object, as {{"video": "a.mp4"}}.')
