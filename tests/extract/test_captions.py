@@ -60,6 +60,25 @@ def test_a_sentence_that_was_cut_off_is_dropped():
     assert Captioner(model="").shortened("a dog runs") == "a dog runs"
 
 
+def test_writing_stops_only_where_the_caption_can_no_longer_change():
+    text = " It is 2.5 m long!\n'A dog runs.' It is from the"
+    for sentences, written in [(1, " It is 2.5 m long!\n"), (2, text.partition("It is f")[0])]:
+        captioner = Captioner(model="", sentences=sentences)
+        starts = (text[:end] for end in range(len(text)))
+        assert next(filter(captioner.is_complete, starts)) == written
+        assert captioner.shortened(written) == captioner.shortened(text)
+
+
+def test_videos_that_share_batches_get_their_own_captions(tmp_path, video):
+    others = {"same": FRAMES[::-1], "narrow": FRAMES[:, :, :32], "short": FRAMES[5:6]}
+    items = [video, *(item_of(write_media(tmp_path / f"{n}.mkv", f)) for n, f in others.items())]
+    settings = {"model": models.llava(), "count": 3, **SHORT}
+    together = run({"captions": settings}, items, batch_size=4, precision="float32")
+    for item in items:
+        alone = run({"captions": settings}, [item], precision="float32")[item.id, "captions"]
+        assert captions_from_row(together[item.id, "captions"]) == captions_from_row(alone)
+
+
 def record_of(extractor, model):
     return stage_records(resolve_stages({extractor: {"model": model}}))[extractor]
 

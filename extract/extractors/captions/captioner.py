@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runtime
     from reelcache.extract.extractors.captions.writer import CaptionWriter
 
-_SENTENCE_END = re.compile(r"""[.!?]['"]?(?= |$)""")
+_SENTENCE_END = re.compile(r"""[.!?]['"]?(?=\s|$)""")
 
 
 class Captioner(ReadsFrames):
@@ -50,15 +50,23 @@ class Captioner(ReadsFrames):
         return FrameRequest(Spread(self.count * self.stills), size, decoder=self.decoder)
 
     def extract(self, model: "CaptionWriter", samples: Sequence[Sample]) -> Iterator[Result]:
+        stills, stretches = [], []
         for video in (sample.frames for sample in samples):
             # A video of very few frames gets fewer captions.
             positions_CS, firsts_C = np.unique(
                 video.positions.reshape(self.count, self.stills), axis=0, return_index=True
             )
-            spans = _stretches(video.times.reshape(self.count, self.stills)[firsts_C].mean(1))
-            texts = [self.shortened(text) for text in model.write(video.pixels[positions_CS])]
+            stills.append(video.pixels[positions_CS])
+            middles_C = video.times.reshape(self.count, self.stills)[firsts_C].mean(1)
+            stretches.append(_stretches(middles_C))
+        for written, spans in zip(model.write(stills, self.is_complete), stretches, strict=True):
+            texts = map(self.shortened, written)
             captions = [Caption(t, *span) for t, span in zip(texts, spans, strict=True) if t]
             yield captions_to_row(captions) if captions else Failure(f"{self.model} wrote nothing")
+
+    def is_complete(self, text: str) -> bool:
+        """Whether further words would be dropped. A last full stop may yet be a decimal point."""
+        return sum(end.end() < len(text) for end in _SENTENCE_END.finditer(text)) >= self.sentences
 
     def shortened(self, text: str) -> str:
         """A sentence that the limit of tokens cut off is dropped, unless it is the only one."""

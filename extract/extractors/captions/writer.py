@@ -1,10 +1,13 @@
 """A vision-language model with its own processor, writing greedily."""
 
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from PIL import Image
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoProcessor
+from torch import Tensor
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoProcessor, StoppingCriteriaList
 
 from reelcache.extract.engine.runtime import Runtime
 from reelcache.features.common.errors import UsageError
@@ -34,17 +37,29 @@ class CaptionWriter:
             precision = "float32" if runtime.habits.precision == "float32" else "bfloat16"
         model = load_model(weights, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, precision)
         self._model = model.eval().to(runtime.device)
-        self._batch_size, self._most_tokens = runtime.settings.batch_size or 8, most_tokens
+        self._batch_size = runtime.settings.batch_size or 16
+        self._most_tokens = most_tokens
 
-    def write(self, stills_CSHW3: Array) -> list[str]:
-        """One video's captions. Their prompts are equally long, so nothing is padded."""
-        starts = range(0, len(stills_CSHW3), self._batch_size)
-        return [
-            text for at in starts for text in self._write(stills_CSHW3[at:][: self._batch_size])
-        ]
+    def write(self, videos: Sequence[Array], is_complete: Callable[[str], bool]) -> list[list[str]]:
+        """A text for each (S, H, W, 3) entry of each video, written until it `is_complete`.
+
+        Pictures of one size give equally long prompts, so they share batches without padding.
+        """
+        texts: list[list[str]] = [[] for _ in videos]
+        by_shape = defaultdict(list)
+        for stills_CSHW3, own in zip(videos, texts, strict=True):
+            by_shape[stills_CSHW3.shape[1:]] += [(stills, own) for stills in stills_CSHW3]
+        for entries in by_shape.values():
+            for start in range(0, len(entries), self._batch_size):
+                stills, owners = zip(*entries[start : start + self._batch_size], strict=True)
+                for own, text in zip(owners, self._write(stills, is_complete), strict=True):
+                    own.append(text)
+        return texts
 
     @torch.inference_mode()
-    def _write(self, stills_CSHW3: Array) -> list[str]:
+    def _write(
+        self, stills_CSHW3: Sequence[Array], is_complete: Callable[[str], bool]
+    ) -> list[str]:
         pictures = [[Image.fromarray(still) for still in stills] for stills in stills_CSHW3]
         given: dict[str, Any] = {"images": [stills[0] for stills in pictures]}
         if self._prompt:
@@ -52,11 +67,19 @@ class CaptionWriter:
             given = {"images": pictures, "text": [self._prompt] * len(pictures)}
             given["add_special_tokens"] = not (start and self._prompt.startswith(start))
         inputs = self._processor(**given, return_tensors="pt")
+        repeats_prompt = self._prompt and not self._model.config.is_encoder_decoder
+        first = inputs["input_ids"].shape[1] if repeats_prompt else 0
+
+        def written(ids_CL: Tensor) -> list[str]:
+            return list(self._processor.batch_decode(ids_CL[:, first:], skip_special_tokens=True))
+
+        def stops(ids_CL: Tensor, *_: Any, **__: Any) -> Tensor:
+            return torch.tensor(list(map(is_complete, written(ids_CL))), device=ids_CL.device)
+
         ids_CL = self._model.generate(
             **inputs.to(device=self._model.device, dtype=self._model.dtype),
             do_sample=False,
             max_new_tokens=self._most_tokens,
+            stopping_criteria=StoppingCriteriaList([stops]),
         )
-        if self._prompt and not self._model.config.is_encoder_decoder:
-            ids_CL = ids_CL[:, inputs["input_ids"].shape[1] :]
-        return list(self._processor.batch_decode(ids_CL, skip_special_tokens=True))
+        return written(ids_CL)
