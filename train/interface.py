@@ -83,10 +83,6 @@ class Network(nn.Module, ABC):
         """As torch's optimisers take them, but with "lr_scale", a multiple of `lr`, for "lr"."""
         return [{"params": [weight for weight in self.parameters() if weight.requires_grad]}]
 
-    def saved_state(self) -> dict[str, Tensor]:
-        """What a run keeps. Leave out the entries that `Model.build` restores by itself."""
-        return self.state_dict()
-
     def prepare(self, batches: Iterable[Batch]) -> None:
         """Fill buffers from the training rows, before the first epoch."""
 

@@ -105,7 +105,7 @@ def outcome(folder):
     run = Run.open(folder)
     weights = {name: array.tolist() for name, array in load_file(run.weights_path).items()}
     curves = [(epoch["lr"], epoch["losses"], epoch["accuracy"]) for epoch in run.history]
-    return weights, curves, run.result, run.scored().by_id()
+    return weights, curves, run.result, run.scored().scores.tolist()
 
 
 @contextmanager

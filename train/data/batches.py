@@ -97,9 +97,10 @@ class Batches:
         """One batch for each array of question numbers."""
         return (gather(parts) for parts, gather in self.draw(batch_rows, with_answers))
 
-    def in_order(self, batch_size: int) -> Iterator[Batch]:
-        count = len(self.questions)
-        return self.load(np.split(np.arange(count), range(batch_size, count, batch_size)))
+    def in_order(self, batch_size: int, rows_N: Array | None = None) -> Iterator[Batch]:
+        """Of all questions, or of those with these numbers."""
+        rows_N = np.arange(len(self.questions)) if rows_N is None else rows_N
+        return self.load(np.split(rows_N, range(batch_size, len(rows_N), batch_size)))
 
     def draw(
         self, batch_rows: Sequence[Array], with_answers: bool, length_step: int = 1

@@ -52,6 +52,12 @@ def stage_of(array: str) -> str:
     return array.partition(".")[0]
 
 
+def mean_vector(_: object, row: Array) -> Array:
+    """The mean over all axes but the last."""
+    vector_D: Array = row.reshape(-1, row.shape[-1]).mean(0, dtype=np.float32)
+    return vector_D
+
+
 class Items(NamedTuple):
     """The videos, or the texts, of some questions: each once."""
 

@@ -125,9 +125,8 @@ class EvidenceReader(nn.Module):
             evidence = Evidence(*(part.repeat_interleave(count, 0) for part in evidence))
             asked_BL = asked_BL.repeat_interleave(count, 0)
             vectors_BKLW, own_BKL = (t.flatten(0, 1)[:, None] for t in (vectors_BKLW, own_BKL))
-        numbers_P1 = torch.arange(_FIRST_CANDIDATE + own_BKL.shape[1], device=own_BKL.device)[
-            :, None
-        ]
+        parts = _FIRST_CANDIDATE + own_BKL.shape[1]
+        numbers_P1 = torch.arange(parts, device=own_BKL.device)[:, None]
 
         def in_order(question: Tensor, seen: Tensor, candidates: Tensor) -> Tensor:
             opening, rest = question[:, : self._before], question[:, self._before :]

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
 from reelcache.features.common.settings import Settings
+from reelcache.train.data.columns import mean_vector
 from reelcache.train.interface import Batch, Input, Shapes, Stages
 from reelcache.train.pacs.settings import Modality, PacsSettings
 
@@ -68,7 +69,7 @@ class Scorer(nn.Module, ABC):
 
 def object_vector(array: str) -> Input:
     """One vector an object: the mean over any clips and frames."""
-    return Input((array,), convert=_mean_vector)
+    return Input((array,), convert=mean_vector)
 
 
 def question_vector(array: str, stages: Stages) -> Input:
@@ -87,18 +88,13 @@ def first_present(stages: Stages, *names: str) -> str:
     return next((name for name in names if name in stages), names[-1])
 
 
-def _mean_vector(_: object, row: Array) -> Array:
-    vector_D: Array = row.reshape(-1, row.shape[-1]).mean(0, dtype=np.float32)
-    return vector_D
-
-
 def _token(place: int, _: object, row: Array) -> Array:
     vector_D: Array = row.reshape(-1, row.shape[-1])[place].astype(np.float32)
     return vector_D
 
 
 _POOLINGS: dict[str, Callable[..., Array]] = {
-    "mean": _mean_vector,
+    "mean": mean_vector,
     "first": partial(_token, 0),
     "last": partial(_token, -1),
 }

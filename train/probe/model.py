@@ -9,6 +9,7 @@ from reelcache.features.annotations import Kind
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
 from reelcache.features.datasets import task_of
+from reelcache.train.data.columns import mean_vector
 from reelcache.train.interface import Input, Model, Shapes, Stages
 from reelcache.train.probe.network import TEXT, ProbeNetwork
 from reelcache.train.settings import TrainSettings, Words
@@ -52,12 +53,12 @@ class Probe(Model):
         if names is None:
             names = tuple(name for name in _ROLES if name in own) or tuple(own)
         either = "audio" in names and len(names) > 1  # a file may lack picture or sound, not both
-        inputs = {name: Input((name,), convert=_pooled, may_be_absent=either) for name in names}
+        inputs = {name: Input((name,), convert=mean_vector, may_be_absent=either) for name in names}
         if self.target == "choice":
             arrays = (TEXT, f"{TEXT}.spans") if f"{TEXT}.spans" in stages else (TEXT,)
             return inputs | {TEXT: Input(arrays, "text", _question_and_candidate)}
         if self.has_text and TEXT in stages:
-            inputs[TEXT] = Input((TEXT,), "text", _pooled)
+            inputs[TEXT] = Input((TEXT,), "text", mean_vector)
         return inputs
 
     def suffice(self, inputs: Mapping[str, Input]) -> bool:
@@ -71,14 +72,8 @@ class Probe(Model):
         return ProbeNetwork(shapes, self.target, fitted)
 
 
-def _pooled(_: object, row: Array) -> Array:
-    """The mean over all axes but the last."""
-    vector_D: Array = row.reshape(-1, row.shape[-1]).mean(0, dtype=np.float32)
-    return vector_D
-
-
 def _question_and_candidate(_: object, row: Array, spans_22: Array | None = None) -> Array:
     """(2, D): the mean token of each. Without their spans, the whole text stands for both."""
     spans = [(0, 0)] * 2 if spans_22 is None or row.ndim == 1 else spans_22.tolist()
     parts = (row[start:end] if end > start else row for start, end in spans)
-    return np.array([_pooled(_, part) for part in parts], row.dtype)
+    return np.array([mean_vector(_, part) for part in parts], row.dtype)

@@ -109,10 +109,10 @@ class ProbeNetwork(Network):
             kept_N, answers_N = kept_N[is_fitted_N], fitted_K.searchsorted(answers_N[is_fitted_N])
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
-            self._observe(rows.load(_in_batches(kept_N[:: -(-len(kept_N) // _MOST_OBSERVED)])))
+            self._observe(rows.in_order(_BATCH, kept_N[:: -(-len(kept_N) // _MOST_OBSERVED)]))
         parts = (
             (batch["valid"][:, : len(self.fitted_K) or None], *self._design(batch))
-            for batch in rows.load(_in_batches(kept_N))
+            for batch in rows.in_order(_BATCH, kept_N)
         )
         design = (torch.cat(part).numpy() for part in zip(*parts, strict=True))
         found = solver.solve(
@@ -145,10 +145,8 @@ class ProbeNetwork(Network):
         for context_BD in contexts:
             for candidates_BKD in candidates:
                 if context_BD.shape[-1] == candidates_BKD.shape[-1]:
-                    cosines_BK1 = F.cosine_similarity(context_BD[:, None], candidates_BKD, -1)[
-                        ..., None
-                    ]
-                    cosines += [cosines_BK1, cosines_BK1.square()]
+                    cosines_BK = F.cosine_similarity(context_BD[:, None], candidates_BKD, -1)
+                    cosines += [cosines_BK[..., None], cosines_BK[..., None].square()]
         return contexts, candidates, cosines
 
     def _design(self, batch: Batch) -> list[Tensor]:
@@ -166,7 +164,3 @@ class ProbeNetwork(Network):
             torch.cat(candidates, -1),
             torch.cat([candidates[0][..., :0], *cosines], -1),
         ]
-
-
-def _in_batches(rows_N: np.ndarray) -> list[np.ndarray]:
-    return np.split(rows_N, range(_BATCH, len(rows_N), _BATCH))

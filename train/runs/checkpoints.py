@@ -28,7 +28,7 @@ def save_epoch(
     run: Run, network: Network, optimizer: Optimizer | None, history: list[Epoch]
 ) -> None:
     """In an order that a kill may cut anywhere. The final epoch needs no `optimizer`."""
-    weights = _on_host(network.saved_state())
+    weights = _on_host(network.state_dict())
     run.write_bytes(_EVENTS, _events(history))
     if best_epoch(history) == len(history):
         run.write_bytes(weights_file(len(history)), save(weights))
@@ -114,9 +114,7 @@ def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 def _load(network: Network, weights: Mapping[str, Tensor], path: Path) -> None:
     try:
-        built = network.state_dict()
-        unsaved = {name: built[name] for name in built.keys() - network.saved_state().keys()}
-        network.load_state_dict({**unsaved, **weights})
+        network.load_state_dict(weights)
     except RuntimeError as error:
         detail = " ".join(str(error).split())[:300]
         raise Error(f"{path} does not fit the network that run.json describes: {detail}") from None

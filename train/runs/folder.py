@@ -119,7 +119,8 @@ class Run:
 
     @property
     def result(self) -> dict[str, Any]:
-        self._require_finished()
+        if not self.is_finished:
+            raise UsageError(f"{self.folder} is unfinished. Its `train` command resumes it.")
         return read_json(self.folder / RESULT)
 
     @cached_property
@@ -166,10 +167,6 @@ class Run:
 
     def _optional(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name) if (self.folder / name).exists() else {}
-
-    def _require_finished(self) -> None:
-        if not self.is_finished:
-            raise UsageError(f"{self.folder} is unfinished. Its `train` command resumes it.")
 
 
 def run_folders(folder: Path) -> list[Path]:

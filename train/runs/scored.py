@@ -82,10 +82,6 @@ class Scored:
         """As if that output were the scores."""
         return replace(self, outputs={"scores": self.outputs[name]})
 
-    def by_id(self, output: str = "scores") -> dict[str, list[float]]:
-        rows = zip(self.questions, self.outputs[output].tolist(), strict=True)
-        return {question.id: row[: len(self.candidates(question))] for question, row in rows}
-
     def take(self, rows: Sequence[int]) -> "Scored":
         questions = [self.questions[row] for row in rows]
         width = max(len(self.candidates(question)) for question in questions)
