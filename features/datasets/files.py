@@ -80,6 +80,11 @@ def frame_files(folder: Path) -> list[Path]:
     return [*(folder / name for name in sorted(pictures, key=_natural)), *islice(stated, 1)]
 
 
+def is_timed(files: list[Path]) -> bool:
+    """Whether these `frame_files` state their rate."""
+    return bool(files) and files[-1].name == RATE_FILE
+
+
 def _natural(name: str) -> list[int | str]:
     parts = re.split("([0-9]+)", name[: name.rfind(".")].casefold())
     return [int(part) if place % 2 else part for place, part in enumerate(parts)]

@@ -8,7 +8,7 @@ from pathlib import Path
 from reelcache.features.annotations import Annotations, Media, MediaFiles, Question, Source
 from reelcache.features.common.documents import plain_text
 from reelcache.features.common.errors import UsageError, some
-from reelcache.features.datasets.files import is_picture, walk
+from reelcache.features.datasets.files import RATE_FILE, frame_files, is_picture, is_timed, walk
 from reelcache.features.datasets.files import names as folder_names
 from reelcache.features.datasets.splitting import SPLIT_NAMES
 from reelcache.features.tasks.classification import Classification
@@ -19,9 +19,15 @@ from reelcache.features.tasks.table_files import TABLE_SUFFIXES
 def read_folder(root: Path, remarks: Sequence[str] = ()) -> Source:
     """`remarks` say why the folder's tables are not its source."""
     listing = walk(root)
+    pictures = sorted(filter(is_picture, listing.others))
+    timed = {_folder(path) for path in pictures} - {_folder(path) for path in listing.media}
+    timed = {folder for folder in timed if is_timed(frame_files(root / folder))}
+    if timed == {""} and not listing.media and root.name:  # it is itself one video
+        return read_files(root.parent, [root.name])
     # Beside videos or sounds, pictures are thumbnails.
-    paths = listing.media or sorted(filter(is_picture, listing.others))
-    others = sorted(set(listing.others).difference(paths))
+    paths = sorted([*listing.media, *timed - {""}]) or pictures
+    used = {*paths, *(path for path in pictures if _folder(path) in timed - {""})}
+    others = sorted(path for path in listing.others if path not in used and RATE_FILE not in path)
     tables = [name for name in others if name.lower().endswith(TABLE_SUFFIXES)]
     hint = f" To use a table, give its path: {root / tables[0]}." if tables else ""
     if not paths:
@@ -33,6 +39,10 @@ def read_folder(root: Path, remarks: Sequence[str] = ()) -> Source:
     if listing.unreadable:
         notes.append(f"These folders cannot be read, and are skipped: {some(listing.unreadable)}.")
     return read_files(root, paths, notes)
+
+
+def _folder(path: str) -> str:
+    return path.rpartition("/")[0]
 
 
 def read_files(root: Path, paths: Sequence[str], notes: Sequence[str] = ()) -> Source:
@@ -70,8 +80,8 @@ def _classified(root: Path, media: Mapping[str, Media]) -> tuple[Annotations, li
         notes.append(f"Its {len(classes):,} folders are taken as classes: {some(classes)}.")
         if groups:
             notes.append(
-                "Each picture is an item, and those of one folder stay in one split. To take a "
-                "folder as one video, name it in a table with the columns video and label."
+                "Each picture is an item, and those of one folder stay in one split. To take each "
+                f"folder as one video, write its frames a second in {root / RATE_FILE}."
             )
     else:
         kind = FeaturesOnly.name
@@ -100,4 +110,4 @@ def _frame_groups(folders: Mapping[str, Sequence[str]]) -> dict[str, str]:
     """Where a class has several folders of pictures, each may hold the frames of one video."""
     below = {id: names for id, names in folders.items() if len(names) > 1 and is_picture(id)}
     counts = Counter(names[0] for names in set(map(tuple, below.values())))
-    return {id: id.rpartition("/")[0] for id, names in below.items() if counts[names[0]] > 1}
+    return {id: _folder(id) for id, names in below.items() if counts[names[0]] > 1}

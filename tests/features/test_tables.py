@@ -276,6 +276,16 @@ def test_the_frames_of_one_folder_in_a_class_stay_in_one_split(tmp_path):
     assert len(sides) == 10 and {split for _, split in sides} == {"train", "val"}
 
 
+def test_a_stated_rate_makes_each_folder_of_frames_one_video(tmp_path):
+    touch(tmp_path, "cat/a/1.jpg", "cat/a/2.jpg", "dog/b/1.jpg", "dog/c.mp4", "dog/c.jpg")
+    (tmp_path / "frame_rate.txt").write_text("3")
+    source = read_source(tmp_path)
+    labels = [(q.id, q.label) for q in questions(source)]
+    assert labels == [("cat/a", "cat"), ("dog/b", "dog"), ("dog/c.mp4", "dog")]
+    assert "skipped: dog/c.jpg." in source.notes[0]
+    assert read_source(tmp_path / "cat/a").files["a"].video == tmp_path / "cat/a"
+
+
 def test_choices_as_pandas_saves_an_array_are_not_joined(read):
     choices = ["a cup", 'it\'s, "new"', "long " * 20 + "one", "007"]
     rows = [{"video": "a", "question": "What?", "choices": str(np.array(choices)), "answer": "A"}]

@@ -12,7 +12,7 @@ from reelcache.extract.media.pixels.geometry import Geometry
 from reelcache.extract.media.readers.interface import RATE_WITHOUT_CLOCK, Reader
 from reelcache.features.common.errors import MediaError, UsageError
 from reelcache.features.common.rows import Array
-from reelcache.features.datasets.files import RATE_FILE, frame_files
+from reelcache.features.datasets.files import RATE_FILE, frame_files, is_timed
 
 
 class FolderReader(Reader):
@@ -23,7 +23,7 @@ class FolderReader(Reader):
             raise MediaError("is a folder that cannot be listed") from None
         if not self._files:
             raise MediaError("is neither a regular file nor a folder with pictures in it")
-        self.has_clock = self._files[-1].name == RATE_FILE
+        self.has_clock = is_timed(self._files)
         rate = _stated_rate(self._files.pop()) if self.has_clock else RATE_WITHOUT_CLOCK
         if self.has_clock:
             _check_even(self._files)
