@@ -79,10 +79,6 @@ class Network(nn.Module, ABC):
         """All that `losses` needs to know about an epoch, which counts from 0."""
         return None
 
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        """As torch's optimisers take them, but with "lr_scale", a multiple of `lr`, for "lr"."""
-        return [{"params": [weight for weight in self.parameters() if weight.requires_grad]}]
-
     def prepare(self, batches: Iterable[Batch]) -> None:
         """Fill buffers from the training rows, before the first epoch."""
 

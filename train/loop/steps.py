@@ -22,22 +22,14 @@ class Stepper:
         may_capture = settings.cuda_graphs and network.capturable
         recorder = graphs.recorder_for(device) if may_capture else None
         self.graphs = graphs.Graphs(recorder) if recorder else None
-        groups = [
-            # The rate is a tensor, since a graph would freeze a number.
-            {"lr_scale": 1, **group, "lr": torch.zeros((), device=device)}
-            for group in network.parameter_groups()
-        ]
+        weights = [weight for weight in network.parameters() if weight.requires_grad]
+        self._rate = torch.full((), settings.lr, device=device)  # a graph would freeze a number
         adam = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
-        self.optimizer = adam(groups, weight_decay=settings.weight_decay, fused=True)
-        self._rate = 0.0
-        self.set_rate(settings.lr)
+        self.optimizer = adam(weights, self._rate, weight_decay=settings.weight_decay, fused=True)
         self._sums: dict[Hashable, tuple[list[str], Tensor]] = {}  # by phase: names, and sums
 
     def set_rate(self, rate: float) -> None:
-        if rate != self._rate:
-            self._rate = rate
-            for group in self.optimizer.param_groups:
-                group["lr"].fill_(rate * group["lr_scale"])
+        self._rate.fill_(rate)
 
     def step(self, parts: Batch, phase: Hashable, gather: Callable[[Batch], Batch] = dict) -> None:
         """Train on the batch `gather(parts)`. A graph holds the gathering too."""
