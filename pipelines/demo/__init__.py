@@ -39,6 +39,7 @@ def demo(folder: str | Path = "reelcache-demo") -> dict[str, Any]:
             report(out, baseline=baseline)
             baseline = baseline or out
             scores = {key: result[key] for key in ("accuracy", "count")}
+            scores["alone"] = (result.get("alone") or result)["accuracy"]  # not blended
             runs.append({"task": task, "model": model, **scores, **result["baselines"]})
     page = folder / "dataset.html"
     show(store, dataset="choices", out=page)
