@@ -8,9 +8,11 @@ from benchmarks.harness import Comparison
 NAMES = (
     "decoding",
     "extraction",
+    "captions",
     "engine",
     "store",
     "videoqa",
+    "probe",
     "lm",
     "epoch",
     "pacs",
