@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from reelcache.features.annotations import Question
+from reelcache.features.clips import follows_the_video
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.progress import notify
 from reelcache.features.corrections import check_rows
@@ -134,9 +135,7 @@ class Experiment:
         """A backbone pairs appearance and motion clip by clip, so a fixed one sets the other's."""
         read = reading.Reading.of(self._model, self._data)
         roles = [self.settings.roles.get(role, role) for role in ("appearance", "motion")]
-        fixed = [
-            s for s in roles if s in read.stages and not reading.follows_the_video(read.stages[s])
-        ]
+        fixed = [s for s in roles if s in read.stages and not follows_the_video(read.stages[s])]
         if self.settings.clips is None and len(fixed) == 1 and set(roles) <= read.stages.keys():
             self._change({"clips": self._data[fixed[0]].shape[0] or None})
             return reading.Reading.of(self._model, self._data)

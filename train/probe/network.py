@@ -100,7 +100,7 @@ class ProbeNetwork(Network):
     def solve(self, rows: Batches, links: Links, kept_N: Array | None = None) -> solver.Solution:
         """On all the rows, or on those with the numbers `kept_N`."""
         kept_N = np.arange(len(rows.questions)) if kept_N is None else kept_N
-        answers_N = np.array([rows.questions[row].answer for row in kept_N])
+        answers_N = np.array([rows.questions[row].answer for row in kept_N.tolist()])
         if self._target == "class":
             counts_K = np.bincount(answers_N, minlength=len(self.fitted_K))
             fitted_K = np.sort(np.argsort(-counts_K, kind="stable")[: len(self.fitted_K)])
