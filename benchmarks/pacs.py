@@ -107,7 +107,7 @@ def _plain_loop(store: Path, out: Path, epochs: int, device: str) -> list[float]
     torch.manual_seed(0)
     branches = nn.ModuleList(_PlainBranch(width, 0.2) for width in (2816, 3584)).to(device)
     d = nn.Parameter(torch.zeros(1, device=device))
-    optimizer = torch.optim.AdamW([*branches.parameters(), d], 1e-3, weight_decay=1e-4)
+    optimizer = torch.optim.AdamW([*branches.parameters(), d], 1e-3, weight_decay=1e-4, fused=True)
 
     def logits(batch: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         question, seen, heard, answer = (tensor.to(device, non_blocking=True) for tensor in batch)
@@ -169,7 +169,7 @@ def run(device: str, quick: bool = False) -> Iterator[Comparison]:
 
         comparison = compare(
             f"CF-PACR, {epochs} epochs at PACS's size, from the store to scores",
-            "a plain DataLoader loop",
+            "a DataLoader loop with fused Adam",
             lambda: _plain_loop(store, Path(scratch, "best.pt"), epochs, device),
             ours,
             agree,

@@ -12,6 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import reelcache
+import reelcache.train.experiment  # neither side's imports are timed
 from benchmarks.harness import Comparison, compare
 from reelcache.features.annotations import Annotations, Media, Question
 from reelcache.features.store import DatasetWriter, Store

@@ -36,7 +36,10 @@ class FusedConvolution(nn.Module):
 
     def forward(self, maps: Tensor, summand: Tensor | None = None) -> Tensor:
         maps = self._conformed(maps)
-        if summand is None or summand.shape == self._result_shape(maps):  # else the sum broadcasts
+        # The kernels' sums do not broadcast, and torch 2.10's fail on maps of one position.
+        if summand is None or (
+            summand.shape == self._result_shape(maps) and max(summand.shape[2:]) > 1
+        ):
             # oneDNN has float16 kernels on few processors.
             if self.kernels == "onednn" and maps.dtype != torch.float16:
                 return self._onednn(maps, summand)

@@ -4,7 +4,6 @@ from collections.abc import Hashable
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from reelcache.features.common.processor import has_bfloat16_units
 from reelcache.train.interface import Batch, Network
@@ -27,6 +26,8 @@ def wants_bfloat16(precision: str, device: torch.device) -> bool:
 
 def is_heavy(network: Network, batch: Batch, phase: Hashable) -> bool:
     """Whether a step multiplies enough for a CPU to gain more than converting costs."""
+    from torch.utils.flop_counter import FlopCounterMode  # slow to import, and scoring needs none
+
     with FlopCounterMode(display=False) as counter:
         trial_step(network, batch, phase, half=False)
     return bool(counter.get_total_flops() >= _HEAVY_OPERATIONS)

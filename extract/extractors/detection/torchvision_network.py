@@ -45,7 +45,7 @@ class TorchvisionRcnn(nn.Module):
         if not name.endswith("_v2"):  # trained so, and loaded so by torchvision
             for module in self.model.modules():
                 if isinstance(module, nn.BatchNorm2d):
-                    module.eps = 0.0
+                    module.eps = 1e-30  # as good as their 0, which torch 2.10 refuses
 
     def forward(self, frames_BHW3: Tensor) -> dict[str, Tensor]:
         self.watch.start()
