@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from reelcache.features.common.digests import remembered_digest
 from reelcache.features.common.errors import UsageError
@@ -65,10 +65,9 @@ def check_rows(dataset: str, stages: "Mapping[str, StageRecord]", used: Iterable
     return cautions
 
 
-def lacks_special_tokens(record: "StageRecord", provenance: Mapping[str, Any]) -> bool:
-    """Whether a part is of DeBERTa-V3 under transformers 5.0 to 5.3, which left [CLS] out."""
-    version = provenance.get("libraries", {}).get("transformers", "")
-    if record.identity.get("extractor") != "text" or not re.match(r"5\.[0-3]\.", version):
+def lacks_special_tokens(record: "StageRecord") -> bool:
+    """Whether a stage is of DeBERTa-V3, whose [CLS] transformers 5.0 to 5.3 left out."""
+    if record.identity.get("extractor") != "text":
         return False
     if weights := _model_files(record):
         return weights.json("config.json").get("model_type") == "deberta-v2"

@@ -154,7 +154,23 @@ class _Copy:
             path = f"{group}/{METADATA}"
             if wanted is None and METADATA in self.source.storage.children(group):
                 ensure_file(self.target.storage, path, self.source.storage.read(path))
-        rows, present = (s.rows(stage, fingerprint, False) for s in (self.source, self.target))
+        folders, ends = [stage_folder(stage, fingerprint)], (self.source, self.target)
+        pairs = [[StageRows(end.storage, folders) for end in ends]]
+        if any(part.is_suspect for rows in pairs[0] for part in rows.parts):
+            # Apart, or a wrong row could be copied in place of the right one.
+            kinds = (lambda part: part.is_suspect, lambda part: not part.is_suspect)
+            pairs = [[StageRows(end.storage, folders, (), kind) for end in ends] for kind in kinds]
+        for rows, present in pairs:
+            self._parts(stage, fingerprint, rows, present, wanted)
+
+    def _parts(
+        self,
+        stage: str,
+        fingerprint: str,
+        rows: StageRows,
+        present: StageRows,
+        wanted: set[str] | None,
+    ) -> None:
         have = {*present.numbers, *present.absent}
         with progress(stage, len(rows.parts), "parts", transient=True) as advance:
             for part in reversed(rows.parts):

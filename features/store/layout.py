@@ -82,9 +82,12 @@ def ensure_file(storage: Storage, path: str, content: bytes) -> None:
 def checked_blocks(blocks: Blocks, expected: FileDigest, path: str) -> Iterator[bytes | memoryview]:
     """Pass a file's blocks on, and raise after the last if they were not the expected ones."""
     hasher = hashlib.sha256()
-    for block in blocks:
-        hasher.update(block)
-        yield block
+    try:
+        for block in blocks:
+            hasher.update(block)
+            yield block
+    except OSError as error:  # which the writer would take for its own
+        raise damaged(f"{path} cannot be read ({error.strerror})") from None
     if hasher.hexdigest()[:DIGEST_LENGTH] != expected.digest:
         raise damaged(f"{path} does not match its digest")
 

@@ -1,6 +1,7 @@
 """A part: an immutable zarr group of rows, whose own zarr.json is its manifest."""
 
 import json
+import re
 import secrets
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -39,6 +40,12 @@ class Part:
     @property
     def name(self) -> str:
         return self.folder.rpartition("/")[2]
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether it was made with transformers 5.0 to 5.3, which ran some text models wrongly."""
+        version = self.provenance.get("libraries", {}).get("transformers", "")
+        return bool(re.match(r"5\.[0-3]\.", version))
 
     def incomplete_files(self, sizes: Mapping[str, int]) -> list[str]:
         return [path for path, file in self.files.items() if sizes.get(path) != file.size]

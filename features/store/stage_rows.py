@@ -72,11 +72,15 @@ class StageRows:
     ) -> Self:
         """A stage's rows. Imported ones lie under its own name: their fingerprint says little."""
         folders = stage_folders(storage, stage, record.fingerprint, bool(record.recipe))
-        if record.identity.get("extractor") != "text":
-            return cls(storage, folders, pinned)
-        from reelcache.features.corrections import lacks_special_tokens
 
-        return cls(storage, folders, pinned, lambda p: lacks_special_tokens(record, p.provenance))
+        def is_wrong(part: Part) -> bool:
+            if not part.is_suspect:
+                return False
+            from reelcache.features.corrections import lacks_special_tokens
+
+            return lacks_special_tokens(record)
+
+        return cls(storage, folders, pinned, is_wrong)
 
     def __contains__(self, key: object) -> bool:
         """Whether the key is cached, as a row or as absent."""

@@ -30,7 +30,8 @@ class VideoFolder:
         path = Path(canonical(folder / media.path))
         if not path.is_relative_to(folder):
             return Absent("the file lies outside the folder of videos")
-        if not os.path.isfile(path):  # noqa: PTH113  Path.is_file raises in a forbidden folder
+        # Path's own tests raise in a forbidden folder. A folder may be a video's frames.
+        if not (os.path.isfile(path) or os.path.isdir(path)):  # noqa: PTH112, PTH113
             return Absent(f"the file is not here; {_WAY_OUT}")
         if not self._named and not self._was_extracted(id, path):
             return Absent(f"the store holds no features of this very file; to see it, {_WAY_OUT}")

@@ -4,11 +4,14 @@ import json
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from reelcache.extract.stages import resolve_stages
 from reelcache.features.common.errors import UsageError
-from reelcache.features.corrections import check_rows, lacks_special_tokens
+from reelcache.features.corrections import check_rows
+from reelcache.features.store import Store
+from reelcache.features.store.copying import copy
 from reelcache.pipelines.extraction.plan import stage_records
 from reelcache.pipelines.recipes import load_recipe
 
@@ -187,10 +190,23 @@ def test_without_the_models_files_its_name_decides_or_a_caution_is_given(tmp_pat
         check("Qwen/Qwen3-Embedding-0.6B")
 
 
-def test_debertas_rows_from_an_early_transformers_5_are_known_by_their_part(tmp_path):
-    def lacks(recipe, version):
-        record = stage_records(stages_of(recipe, tmp_path))["text"]
-        return lacks_special_tokens(record, {"libraries": {"transformers": version}})
+def test_debertas_rows_from_an_early_transformers_5_are_neither_served_nor_preferred(tmp_path):
+    store, row = Store.create(tmp_path / "store"), {"features": np.ones(2, "f2")}
+    deberta, bert = (stage_records(stages_of(r, tmp_path))["text"] for r in ("pacs", "mcr"))
 
-    assert lacks("pacs", "5.3.0")
-    assert not (lacks("pacs", "5.4.0") or lacks("pacs", "5.30.1") or lacks("mcr", "5.3.0"))
+    def write(record, version, key):
+        store.add_stage("text", record)
+        made_with = {"libraries": {"transformers": version}}
+        writer = store.part_writer("text", record.fingerprint, lambda: made_with)
+        writer.add(key, row)
+        writer.flush()
+
+    write(bert, "5.3.0", "right")
+    for key in ["wrong", *"abcdefgh"]:  # parts have random names, so either may come first
+        write(deberta, "5.3.0", key)
+    for key, version in zip("abcdefgh", ["5.4.0", "5.30.1"] * 4, strict=True):
+        write(deberta, version, key)
+    copy(store.location, tmp_path / "copy")
+    for each in (store, Store.open(tmp_path / "copy")):
+        assert each.rows_of("text", deberta).numbers.keys() == set("abcdefgh")
+        assert "right" in each.rows_of("text", bert)

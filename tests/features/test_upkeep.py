@@ -90,6 +90,16 @@ def test_copy_names_damaged_rows_and_takes_the_sound_ones(source, tmp_path):
     assert not reelcache.verify(tmp_path / "copy")["damage"]
 
 
+def test_a_bad_sector_in_the_source_does_not_stop_a_copy(source, tmp_path, monkeypatch):
+    def unreadable(self, path):
+        yield b"the start"
+        raise OSError(5, "Input/output error")
+
+    monkeypatch.setattr(LocalStorage, "blocks", unreadable)
+    assert reelcache.copy(source, tmp_path / "copy")["rows"] == 6  # row by row
+    assert served(tmp_path / "copy", "abc") == set("abc")
+
+
 def test_copy_mends_a_repaired_destination(source, tmp_path):
     reelcache.copy(source, tmp_path / "copy")
     flip_bit(part_folders(tmp_path / "copy", "audio")[0] / "features" / "c.0.0.0", 0)

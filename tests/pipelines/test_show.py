@@ -1,9 +1,13 @@
 """`show` on captions, silence, segments and rows at a fixed rate."""
 
+import json
+
 import numpy as np
 import pytest
+from PIL import Image
 
 import reelcache
+from benchmarks.support import large_store
 from reelcache.features.captions import captions_from_row
 from reelcache.features.common.spreadsheets import write_csv
 from tests.extract import models
@@ -55,3 +59,16 @@ def test_a_segment_shows_its_own_frames_and_its_silence(clips, tmp_path, stage):
     assert levels and all(GREYS[10] - 3 < level < GREYS[17] + 3 for level in levels)
     assert "digital silence from 1.00 to 1.80 s" in page.text
     assert not page.images("Spectrogram")
+
+
+def test_a_folder_of_frames_is_shown(tmp_path):
+    (tmp_path / "walk").mkdir()
+    for grey in (40, 80, 120, 160):
+        Image.new("RGB", (32, 24), (grey,) * 3).save(tmp_path / "walk" / f"{grey}.png")
+    write_csv(tmp_path / "x.csv", ["video"], [("walk",)])
+    stages = {"tiny": {"extractor": f"{large_store.__file__}:Tiny"}}
+    (recipe := tmp_path / "x.yaml").write_text(json.dumps({"stages": stages}))
+    reelcache.extract_features(tmp_path / "x.csv", tmp_path / "store", recipe=recipe)
+    reelcache.show(tmp_path / "store", "x", tmp_path / "x.html")
+    levels = [frame.mean() for frame in Page(tmp_path / "x.html").images("Frame")]
+    assert levels == pytest.approx([40, 80, 120, 160], abs=3)
