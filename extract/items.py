@@ -1,15 +1,13 @@
 """What goes into the engine and what comes out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from reelcache.extract.media.requests import Span
-from reelcache.features.annotations import Box, MediaFiles, Text
-from reelcache.features.common.hashing import digest_json
+from reelcache.features.annotations import Box, Media, MediaFiles, Text
 from reelcache.features.common.rows import Absent, Failure, Row
-from reelcache.features.keys import media_key, text_keys
 
 Reads: TypeAlias = Literal["video", "image", "audio", "text"]
 Result: TypeAlias = Row | Absent | Failure
@@ -28,13 +26,8 @@ class MediaItem(NamedTuple):
         return getattr(self.files, reads) or self.files.video
 
 
-def item_key(item: MediaItem | Text, sources: Sequence[Reads]) -> str:
-    """The hash of exactly what a stage with these `sources` reads of the item."""
-    if isinstance(item, Text):
-        return text_keys(item.question, [item.candidate])[0]
-    key = media_key(sources, item.digests, item.box, *(item.span or ()))
-    # An item without the file fails, and must not share that fate through a common key.
-    return key or digest_json(["no file", item.id])
+def span_of(media: Media) -> Span | None:
+    return None if media.start is None and media.end is None else (media.start or 0.0, media.end)
 
 
 @dataclass(frozen=True)

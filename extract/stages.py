@@ -9,13 +9,14 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from reelcache.extract.extractor import Extractor, Pretrained
-from reelcache.extract.items import Job, MediaItem, Outcome, Reads, item_key
+from reelcache.extract.items import Job, MediaItem, Outcome, Reads
 from reelcache.extract.registry import Entry, build_extractor
 from reelcache.features.annotations import Per, Text
 from reelcache.features.common.digests import remembered_digest
 from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.hashing import digest_json
+from reelcache.features.keys import media_key, text_keys
 from reelcache.features.weights.faults import fault
 from reelcache.features.weights.library import RANDOM, DownloadNeeded, Library, Weights
 
@@ -39,7 +40,12 @@ class Stage:
         return "text" if "text" in self.sources else "media"
 
     def item_key(self, item: MediaItem | Text) -> str:
-        return item_key(item, self.sources)
+        """The hash of exactly what it reads of the item."""
+        if isinstance(item, Text):
+            return text_keys(item.question, [item.candidate])[0]
+        key = media_key(self.sources, item.digests, item.box, *(item.span or ()))
+        # An item without the file fails, and must not share that fate through a common key.
+        return key or digest_json(["no file", item.id])
 
     def extractor(self) -> Extractor:
         """Built from the recipe, since a class from a user's file cannot be pickled."""

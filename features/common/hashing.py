@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 DIGEST_LENGTH = 32  # hex digits: 128 bits of SHA-256
-DIGEST_PATTERN = f"[0-9a-f]{{{DIGEST_LENGTH}}}"
 
 _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False)
 

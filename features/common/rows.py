@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
@@ -24,3 +25,9 @@ class Failure:
     """The item could not be computed. Nothing is stored, so a rerun tries it again."""
 
     reason: str
+
+
+def is_finite(array: Array) -> bool:
+    if array.dtype == np.float16:  # NumPy has no fast float16 loop, so look at the exponent bits
+        return bool(np.maximum.reduce(array.view(np.uint16) & 0x7FFF, None, initial=0) < 0x7C00)
+    return bool(np.isfinite(array).all())

@@ -9,10 +9,6 @@ from reelcache.features.common.hashing import canonical_json
 from reelcache.features.store.lineage import settle
 from reelcache.features.store.records import (
     DIGESTS,
-    MEDIA,
-    PATHS,
-    QUESTIONS,
-    UNOPENED,
     Entries,
     SourceRecord,
     Version,
@@ -28,35 +24,35 @@ def carry_digests(
     Returns the ids that those records disagree on.
     """
     histories: dict[str, list[list[Any]]] = defaultdict(list)
-    paths = dict(source.table(PATHS))
+    paths = dict(source.paths)
     for old in earlier:
-        by_path = {path: id for id, path in old.table(PATHS).items()}
-        for id in source.table(MEDIA):
+        by_path = {path: id for id, path in old.paths.items()}
+        for id in source.media:
             # An id changes when its video gains a second box.
-            old_id = id if id in old.table(MEDIA) else by_path.get(paths.get(id))
+            old_id = id if id in old.media else by_path.get(paths.get(id))
             if old_id is None:
                 continue
-            values, old_path = old.values(DIGESTS, old_id), old.table(PATHS).get(old_id)
+            values, old_path = old.values(DIGESTS, old_id), old.paths.get(old_id)
             if old_path and (id not in paths or (values and id not in histories)):
                 paths[id] = old_path  # where the file was found
             if values:
                 histories[id].append(values)
-    source.tables[PATHS] = paths
+    source.paths = paths
     disputed = _settle_entries(source, DIGESTS, histories, first_wins)
-    source.tables[UNOPENED] = _still_unopened(source, earlier)
+    source.unopened = _still_unopened(source, earlier)
     return disputed
 
 
 def _still_unopened(source: SourceRecord, earlier: Sequence[SourceRecord]) -> Entries:
-    if not any(old.table(UNOPENED) for old in earlier):
+    if not any(old.unopened for old in earlier):
         return {}
     opened = {
         canonical_json(files)
         for old in earlier
-        for id, files in old.table(DIGESTS).items()
-        if id not in old.table(UNOPENED)
+        for id, files in old.digests.items()
+        if id not in old.unopened
     }
-    return {id: True for id, f in source.table(DIGESTS).items() if canonical_json(f) not in opened}
+    return {id: True for id, f in source.digests.items() if canonical_json(f) not in opened}
 
 
 def carry_outcomes(
@@ -107,13 +103,13 @@ def _settle_entries(
 
 def outdated_ids(before: SourceRecord, after: SourceRecord) -> dict[str, set[str]]:
     """By what a stage reads, the ids whose rows in `before` do not hold for `after`."""
-    media, digests, questions = after.table(MEDIA), after.table(DIGESTS), after.table(QUESTIONS)
-    media_ids = {id for id, files in before.table(DIGESTS).items() if files != digests.get(id)}
-    for id, entry in _not_shared(before.table(MEDIA), media):
+    media, digests, questions = after.media, after.digests, after.questions
+    media_ids = {id for id, files in before.digests.items() if files != digests.get(id)}
+    for id, entry in _not_shared(before.media, media):
         if id not in media or entry | {"labels": ()} != media[id] | {"labels": ()}:
             media_ids.add(id)
     texts: set[str] = set()
-    for id, entry in _not_shared(before.table(QUESTIONS), questions):
+    for id, entry in _not_shared(before.questions, questions):
         now, choices = questions.get(id, {}), entry.get("choices", ())
         if now.get("text") != entry["text"] or now.get("choices", ()) != choices:
             texts.update([id, *text_ids(id, len(choices))])

@@ -47,8 +47,8 @@ class Catalog:
     def digests(self) -> Entries:
         return self.table(DIGESTS, "media")
 
-    def source_of(self, media_id: str) -> SourceRecord | None:
-        return self._media[media_id][0] if media_id in self._media else None
+    def folder_of(self, media_id: str) -> str:
+        return self._media[media_id][0].videos if media_id in self._media else ""
 
     def renamed(self, per: Per) -> Iterator[tuple[SourceRecord, dict[str, str]]]:
         """Each source, with the ids that it has to change: of media, or of questions and texts."""

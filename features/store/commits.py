@@ -29,11 +29,8 @@ class Draft:
         is_trial: bool = False,
     ) -> None:
         """A trial is never committed, and so may try out other settings."""
-        self.name, self._may_change, self.is_replacement = (
-            name,
-            replace or is_trial,
-            replace or prune,
-        )
+        self.name, self._may_change = name, replace or is_trial
+        self.is_replacement = replace or prune
         self._history = History.sound(storage, name)
         self.before, conflicts = self._history.resolve(self._history.heads)
         if conflicts and not replace:

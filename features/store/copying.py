@@ -1,6 +1,7 @@
 """Copying a store, or some of it, into another that may already hold rows."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -48,8 +49,7 @@ def copy(
     source, target = Store.open(store), Store(destination)
     if source.location == target.location:
         raise UsageError("The two stores are the same. Give another destination.")
-    if not target.exists():
-        target.check_vacant()
+    target.check_vacant()
     for name in set(datasets) - set(source.datasets):
         raise unknown("dataset", name, source.datasets)
     histories = [h for name in datasets or source.datasets if (h := History(source.storage, name))]
@@ -175,9 +175,8 @@ class _Copy:
         with progress(stage, len(rows.parts), "parts", transient=True) as advance:
             for part in reversed(rows.parts):
                 keys = [*part.keys, *part.absent]
-                usable = [
-                    k for k in keys if rows.serves(part, k) and (wanted is None or k in wanted)
-                ]
+                chosen = keys if wanted is None else filter(wanted.__contains__, keys)
+                usable = [key for key in chosen if rows.serves(part, key)]
                 needed = [key for key in usable if key not in have]
                 if needed and not (len(usable) == len(keys) and self._whole_part(part)):
                     needed = self._repack(stage, fingerprint, rows, part, needed)
@@ -229,11 +228,8 @@ class _Copy:
         writer = self.target.part_writer(stage, fingerprint, lambda: part.provenance)
         copied = []
         for key in keys:
-            try:
-                row = rows.read(key)
-            except DamageError:
-                continue
-            writer.add(key, row)
-            copied.append(key)
+            with suppress(DamageError):
+                writer.add(key, rows.read(key))
+                copied.append(key)
         writer.flush()
         return copied

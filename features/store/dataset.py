@@ -89,9 +89,8 @@ class Dataset:
         digests = self.catalog.digests
         for stage in ("appearance", "motion"):  # not tags or captions, which videos may share
             if stage in self.stages and self.stages[stage].info.get("imported"):
-                digests = {
-                    i: {"video": key} for i, key in self.catalog.keys(stage).items()
-                } | digests
+                by_rows = {id: {"video": key} for id, key in self.catalog.keys(stage).items()}
+                digests = by_rows | digests
         return digests
 
     def content(self, id: str) -> str:
@@ -102,8 +101,7 @@ class Dataset:
 
     def folder_of(self, id: str) -> str:
         """What the item's `Media.path` was relative to, when it was extracted."""
-        source = self.catalog.source_of(id)
-        return source.videos if source else ""
+        return self.catalog.folder_of(id)
 
     def arrays(self, stage: str) -> list[str]:
         """The names of a stage's arrays, the main one first."""

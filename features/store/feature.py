@@ -29,8 +29,7 @@ class Feature:
         self.stage, self.array = stage, array
         self._rows, self._keys, self._failures = rows, keys, failures
         schema = {name: (dtype, inner_shape) for name, dtype, inner_shape in rows.schema or ()}
-        dtype, self._inner_shape = schema.get(array, ("float16", ()))
-        self.dtype = np.dtype(dtype)
+        self.dtype, self._inner_shape = schema.get(array, (np.dtype("float16"), ()))
         self._step_bytes = math.prod(self._inner_shape) * self.dtype.itemsize
 
     def __repr__(self) -> str:
@@ -66,13 +65,6 @@ class Feature:
     def lengths(self, ids: Iterable[str]) -> Array:
         """Each item's size on its first axis."""
         return self._locate(ids)[1]
-
-    def keys(self, ids: Iterable[str]) -> list[str]:
-        """Each item's key. Items with one key have one row."""
-        try:
-            return [self._keys[id] for id in ids]
-        except KeyError as error:
-            raise self._no_row(error.args[0]) from None
 
     def batch(self, ids: Iterable[str]) -> Array:
         """The items stacked. Shorter ones are padded with zeros; `lengths` says from where."""

@@ -126,8 +126,8 @@ def read_version(
 
 def other_files(old: SourceRecord, new: SourceRecord) -> SourceRecord | None:
     """Format 1 kept all its sources as one. This is that one, without what `new` was."""
-    origins, questions, media = old.table(ORIGINS), old.table(QUESTIONS), old.table(MEDIA)
-    read_now = {"", *new.table(ORIGINS).values()}
+    origins, questions, media = old.origins, old.questions, old.media
+    read_now = {"", *new.origins.values()}
     if not questions:
         return None
     if read_now.isdisjoint(origins.values()):  # the file has been renamed
@@ -135,7 +135,7 @@ def other_files(old: SourceRecord, new: SourceRecord) -> SourceRecord | None:
     rest = {id: entry for id, entry in questions.items() if origins.get(id, "") not in read_now}
     unasked = media.keys() - {id for entry in questions.values() for id in entry["media"]}
     ids = [id for entry in rest.values() for id in entry["media"]]
-    ids += [id for id in media if id in unasked and id not in new.table(MEDIA)]
+    ids += [id for id in media if id in unasked and id not in new.media]
     tables = {
         QUESTIONS: rest,
         ORIGINS: {id: origins[id] for id in rest},

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from reelcache.features.common.errors import StoreError, UsageError
-from reelcache.features.common.hashing import DIGEST_LENGTH, DIGEST_PATTERN, canonical_json
+from reelcache.features.common.hashing import DIGEST_LENGTH, canonical_json
 from reelcache.features.store.storage import Blocks, FileDigest, Storage
 
 FORMAT = 1
@@ -16,7 +16,7 @@ METADATA = "zarr.json"
 DATASETS = "datasets"
 
 _NAME = re.compile("[A-Za-z][A-Za-z0-9_-]{0,63}")
-_DIGEST = re.compile(DIGEST_PATTERN)
+_DIGEST = re.compile(f"[0-9a-f]{{{DIGEST_LENGTH}}}")
 _DATASET_FOLDER = re.compile("(?:[a-z0-9_-]|=[0-9a-f]{2})+")
 _MAX_FOLDER_NAME = 255
 
@@ -36,10 +36,10 @@ def check_plain(names: Iterable[str], digests: Iterable[str]) -> None:
         raise ValueError("not a name of this format")
 
 
-def check_name(kind: str, name: str) -> None:
+def check_stage_name(name: str) -> None:
     if not is_name(name):
         raise UsageError(
-            f"{name!r} cannot name {kind}. Use a letter and then up to 63 letters, digits, "
+            f"{name!r} cannot name a stage. Use a letter and then up to 63 letters, digits, "
             f"'_' or '-', and not {DATASETS!r}."
         )
 

@@ -9,7 +9,7 @@ from reelcache.features.common.errors import Error
 from reelcache.features.store.dataset import Dataset
 from reelcache.features.store.history import History
 from reelcache.features.store.layout import FORMAT, METADATA, stage_folder
-from reelcache.features.store.parts import list_parts, read_part
+from reelcache.features.store.parts import finished_parts, read_part
 from reelcache.features.store.records import QUESTIONS
 from reelcache.features.store.store import Store
 
@@ -19,19 +19,7 @@ def ls(store: str | Path) -> dict[str, Any]:
     opened = Store.open(store)
     histories = (History(opened.storage, name) for name in opened.datasets)
     datasets = {history.name: _dataset(history) for history in histories if history}
-    users: dict[tuple[str, str], list[str]] = {}
-    for name, dataset in datasets.items():
-        for stage, entry in dataset["stages"].items():
-            users.setdefault((stage if entry["imported"] else "", entry["fingerprint"]), []).append(
-                name
-            )
-    fingerprints = [
-        {
-            **_fingerprint(opened, stage, fingerprint),
-            "datasets": sorted({n for s in (stage, "") for n in users.get((s, fingerprint), ())}),
-        }
-        for stage, fingerprint in opened.fingerprints()
-    ]
+    fingerprints = [_fingerprint(opened, *folder, datasets) for folder in opened.fingerprints()]
     return {"format": FORMAT, "datasets": datasets, "fingerprints": fingerprints}
 
 
@@ -73,12 +61,12 @@ def _count_items(data: Dataset, stage: str) -> int:
     return len(data.keys(stage))
 
 
-def _fingerprint(store: Store, stage: str, fingerprint: str) -> dict[str, Any]:
+def _fingerprint(
+    store: Store, stage: str, fingerprint: str, datasets: dict[str, Any]
+) -> dict[str, Any]:
     """Shapes and provenance are one part's, since reading every manifest would be slow."""
     folder = stage_folder(stage, fingerprint)
-    parts = {
-        n: sizes for n, sizes in list_parts(store.storage, folder).items() if METADATA in sizes
-    }
+    parts = finished_parts(store.storage, folder)
     readable = filter(None, (read_part(store.storage, name) for name in parts))
     sample = next((part for part in readable if part.keys), None)
     identity = None
@@ -91,6 +79,12 @@ def _fingerprint(store: Store, stage: str, fingerprint: str) -> dict[str, Any]:
         }
         for name, layout in (sample.arrays if sample else {}).items()
     }
+    users = {
+        name
+        for name, dataset in datasets.items()
+        for own, entry in dataset["stages"].items()
+        if entry["fingerprint"] == fingerprint and (own == stage or not entry["imported"])
+    }
     return {
         "stage": stage,
         "fingerprint": fingerprint,
@@ -99,4 +93,5 @@ def _fingerprint(store: Store, stage: str, fingerprint: str) -> dict[str, Any]:
         "arrays": arrays,
         "identity": identity,
         "provenance": sample.provenance if sample else {},
+        "datasets": sorted(users),
     }

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from reelcache.features.common.errors import Error
-from reelcache.features.common.rows import Absent, Array, Row
+from reelcache.features.common.rows import Absent, Row, is_finite
 from reelcache.features.store.layout import is_name
 from reelcache.features.store.parts import write_part
 from reelcache.features.store.shards import DTYPES
@@ -20,7 +20,7 @@ PART_BYTES = 256 * 2**20
 PART_ROWS = 50_000
 MAX_ARRAYS = 9  # two files each, a manifest and a marker: twenty files
 
-Schema: TypeAlias = list[tuple[str, str, tuple[int, ...]]]  # name, dtype, shape after first axis
+Schema: TypeAlias = list[tuple[str, np.dtype, tuple[int, ...]]]  # with shapes after the first axis
 
 
 class BadRowError(Error):
@@ -41,7 +41,6 @@ class PartWriter:
     ) -> None:
         self._storage, self._folder, self._provenance = storage, stage_folder, provenance
         self._schema = schema
-        self._forms: object = None  # the schema in NumPy's terms, which are quicker to compare
         self._rows: dict[str, Row] = {}
         self._absent: dict[str, str] = {}
         self._bytes = 0
@@ -85,25 +84,21 @@ class PartWriter:
 
     def _checked_copy(self, result: Row) -> tuple[Row, int]:
         """A copy, since the caller may reuse its buffer, and a view keeps its whole batch alive."""
-        row, forms, size = {}, [], 0
+        row, schema, size = {}, Schema(), 0
         for name, given in result.items():
             array = row[name] = np.array(given, order="C")
-            forms.append((name, array.dtype, array.shape[1:]))
+            schema.append((name, array.dtype, array.shape[1:]))
             size += array.nbytes
             if not array.ndim:
                 raise BadRowError(f"array {name!r} has no axis")
-            if array.dtype.kind == "f" and not _is_finite(array):
+            if array.dtype.kind == "f" and not is_finite(array):
                 raise BadRowError(f"array {name!r} holds values that are not finite")
-        if forms != self._forms:
-            schema = [(name, _DTYPE_NAMES.get(t, t.str), shape) for name, t, shape in forms]
-            if self._schema not in (None, schema):
-                raise BadRowError(f"its arrays are {schema}, but the stage's are {self._schema}")
+        if self._schema is None:
             _check_schema(schema)
-            self._schema, self._forms = schema, forms
+            self._schema = schema
+        elif schema != self._schema:
+            raise BadRowError(f"its arrays are {schema}, but the stage's are {self._schema}")
         return row, size
-
-
-_DTYPE_NAMES = {np.dtype(name): name for name in DTYPES}
 
 
 def _check_schema(schema: Schema) -> None:
@@ -112,13 +107,7 @@ def _check_schema(schema: Schema) -> None:
     for name, dtype, inner_shape in schema:
         if not is_name(name):
             raise BadRowError(f"{name!r} cannot name an array: use letters, digits and '_'")
-        if dtype not in DTYPES:
+        if str(dtype) not in DTYPES:
             raise BadRowError(f"array {name!r} has type {dtype}, which is not a plain number")
         if 0 in inner_shape:
             raise BadRowError(f"array {name!r} is empty on an axis other than its first")
-
-
-def _is_finite(array: Array) -> bool:
-    if array.dtype == np.float16:  # NumPy has no fast float16 loop, so look at the exponent bits
-        return bool(np.maximum.reduce(array.view(np.uint16) & 0x7FFF, None, initial=0) < 0x7C00)
-    return bool(np.isfinite(array).all())

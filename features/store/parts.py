@@ -136,6 +136,10 @@ def list_parts(storage: Storage, stage_folder: str) -> dict[str, dict[str, int]]
     return folders
 
 
+def finished_parts(storage: Storage, stage_folder: str) -> dict[str, dict[str, int]]:
+    return {n: sizes for n, sizes in list_parts(storage, stage_folder).items() if METADATA in sizes}
+
+
 def mark_bad(storage: Storage, folder: str, keys: set[str]) -> None:
     """Record that these keys of a part must not be served."""
     marker = canonical_json(sorted(keys))

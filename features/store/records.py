@@ -54,6 +54,19 @@ class StageRecord:
         return StageTables(*(f"{kind}/{stage}/{self.fingerprint}" for kind in kinds))
 
 
+class _Table:
+    """A source's table as its attribute of the same name."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, source: "SourceRecord", owner: type) -> Entries:
+        return source.table(self._name)
+
+    def __set__(self, source: "SourceRecord", entries: Entries) -> None:
+        source.tables[self._name] = entries
+
+
 @dataclass
 class SourceRecord:
     """One source's annotations as they were read. Tables are read when first used."""
@@ -67,6 +80,7 @@ class SourceRecord:
     is_partial: bool = False  # a copy of some splits
     tables: dict[str, Entries] = field(default_factory=dict)
     read: Callable[[str], Entries] | None = None  # gives the tables that `tables` lacks
+    media, paths, digests, unopened, questions, origins = (_Table() for _ in range(6))
 
     @classmethod
     def of(cls, annotations: Annotations, path: str = "", videos: str = "") -> Self:
@@ -83,8 +97,8 @@ class SourceRecord:
     def is_listing(self) -> bool:
         """Whether it is a folder's own list of files, rather than what someone wrote about them."""
         if not self.path:
-            return not self.table(QUESTIONS)
-        return Path(self.path).is_dir() and not self.table(ORIGINS)
+            return not self.questions
+        return Path(self.path).is_dir() and not self.origins
 
     @collector_paused()
     def decode(self, kind: type[Annotation]) -> dict[str, Annotation]:
@@ -101,8 +115,7 @@ class SourceRecord:
         return decoded
 
     def says_the_same(self, other: "SourceRecord") -> bool:
-        names = (MEDIA, QUESTIONS)
-        return self.kind == other.kind and all(self.table(n) == other.table(n) for n in names)
+        return (self.kind, self.media, self.questions) == (other.kind, other.media, other.questions)
 
     def values(self, table: str, id: str) -> list[Any]:
         """An entry's history. It ends in None if the entry had a value and has lost it."""

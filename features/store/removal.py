@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,8 @@ from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.store.format_1 import OldSnapshot
 from reelcache.features.store.history import History
 from reelcache.features.store.holds import Hold, read_holds
-from reelcache.features.store.layout import DATASETS, METADATA, dataset_folder, stage_folder
-from reelcache.features.store.parts import list_parts
+from reelcache.features.store.layout import DATASETS, dataset_folder, stage_folder
+from reelcache.features.store.parts import finished_parts
 from reelcache.features.store.storage import TEMPORARY_PREFIX
 from reelcache.features.store.store import Store
 
@@ -115,16 +116,12 @@ def _abandoned(store: Store, skipped: Sequence[str]) -> Iterator[str]:
         if path.rpartition("/")[2].startswith(TEMPORARY_PREFIX)
     ]
     for folder in {stage_folder(*pair) for pair in store.fingerprints()} - set(skipped):
-        parts = list_parts(storage, folder)
+        parts = finished_parts(storage, folder)
         names = (
             n for n in storage.children(folder) if n.isalnum() or n.startswith(TEMPORARY_PREFIX)
         )
-        for path in (f"{folder}/{name}" for name in names):
-            if METADATA not in parts.get(path, {}):
-                leftovers.append(path)
+        leftovers += [path for name in names if (path := f"{folder}/{name}") not in parts]
     for path in sorted(leftovers):
-        try:
+        with suppress(FileNotFoundError):  # a live writer has moved on
             if time.time() - storage.last_touched(path) > ABANDONED_SECONDS:
                 yield path
-        except FileNotFoundError:  # a live writer has moved on
-            continue

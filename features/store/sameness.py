@@ -7,9 +7,6 @@ from dataclasses import replace
 from pathlib import Path, PurePath
 
 from reelcache.features.store.records import (
-    DIGESTS,
-    MEDIA,
-    ORIGINS,
     QUESTIONS,
     ROLES,
     Entries,
@@ -38,12 +35,12 @@ def _have_anything_in_common(old: SourceRecord, new: SourceRecord) -> bool:
 
 def _is_same(old: SourceRecord, new: SourceRecord, add: bool) -> bool:
     is_still_there = bool(old.path) and os.path.lexists(old.path)
-    if new.is_listing and not old.table(QUESTIONS):  # its subfolders may now be read as classes
+    if new.is_listing and not old.questions:  # its subfolders may now be read as classes
         new = replace(new, tables=new.tables | {QUESTIONS: {}})
-    if (add and is_still_there) or bool(old.table(QUESTIONS)) != bool(new.table(QUESTIONS)):
+    if (add and is_still_there) or bool(old.questions) != bool(new.questions):
         return False
     if old.is_format_1:
-        origins = [set(source.table(ORIGINS).values()) or {""} for source in (old, new)]
+        origins = [set(source.origins.values()) or {""} for source in (old, new)]
         same_name = not origins[0].isdisjoint(origins[1])
         if same_name and old.videos == new.videos != "":
             return True
@@ -53,11 +50,11 @@ def _is_same(old: SourceRecord, new: SourceRecord, add: bool) -> bool:
     old_bytes, new_bytes = _bytes(old), _bytes(new)
     shared = len(old_bytes & new_bytes)
     recut = _recut(old, new)
-    kept, total = _rows_kept(old, new, recut), len(old.table(QUESTIONS) or old.table(MEDIA))
+    kept, total = _rows_kept(old, new, recut), len(old.questions or old.media)
     if kept == total:  # nothing of it is lost
         return True
     # Without a video to go by, only words tell: `000.mp4,cat` stands in many a table.
-    has_words = any(entry["text"] for entry in old.table(QUESTIONS).values())
+    has_words = any(entry["text"] for entry in old.questions.values())
     if not (shared or (kept and has_words and not (old_bytes and new_bytes))):
         return False
     if add or not same_name:
@@ -67,12 +64,8 @@ def _is_same(old: SourceRecord, new: SourceRecord, add: bool) -> bool:
 
 
 def _recut(old: SourceRecord, new: SourceRecord) -> set[str]:
-    now = new.table(DIGESTS)
-    return {
-        i
-        for i, files in old.table(DIGESTS).items()
-        if i in now and _content(files) != _content(now[i])
-    }
+    now = new.digests
+    return {id for id, was in old.digests.items() if _content(was) != _content(now.get(id, was))}
 
 
 def _content(files: Entries) -> tuple[str, ...]:
@@ -80,17 +73,15 @@ def _content(files: Entries) -> tuple[str, ...]:
 
 
 def _bytes(source: SourceRecord) -> set[str]:
-    return {digest for files in source.table(DIGESTS).values() for digest in _content(files)}
+    return {digest for files in source.digests.values() for digest in _content(files)}
 
 
 def _rows_kept(old: SourceRecord, new: SourceRecord, recut: set[str]) -> int:
     """How many of the old rows the new source has, on videos of the same bytes or the same name."""
 
     def rows(source: SourceRecord, by_bytes: bool) -> Counter[Hashable]:
-        digests = source.table(DIGESTS) if by_bytes else {}
-        entries = source.table(QUESTIONS).values() or [
-            {"media": [id]} for id in source.table(MEDIA)
-        ]
+        digests = source.digests if by_bytes else {}
+        entries = source.questions.values() or [{"media": [id]} for id in source.media]
         return Counter(
             (
                 *(str(entry.get(name)) for name in ("text", "choices", "answer", "label")),

@@ -45,7 +45,7 @@ def some_of(
             continue
         questions = {
             id: entry | {"split": question.split}  # a made split would otherwise be made anew
-            for id, entry in source.table(QUESTIONS).items()
+            for id, entry in source.questions.items()
             if (question := data.annotations.questions.get(ids.get(id, id)))
         }
         with_rows = _of_splits(source, questions, splits)
@@ -74,13 +74,9 @@ def keys_of_splits(data: Dataset, stages: Collection[str], splits: Collection[st
         "text": {id for q in questions for id in text_ids(q.id, len(q.choices))},
     }
     return [
-        (
-            stage,
-            record,
-            {k for i, k in data.keys(stage).items() if not splits or i in ids[record.per]},
-        )
-        for stage, record in data.stages.items()
-        if stage in stages or not stages
+        (name, stage, {k for i, k in data.keys(name).items() if not splits or i in ids[stage.per]})
+        for name, stage in data.stages.items()
+        if name in stages or not stages
     ]
 
 

@@ -23,7 +23,6 @@ class Snapshot:
 
     def __init__(self, storage: Storage, path: str, tables: Tables) -> None:
         self.path, self.files = path, tables
-        self._read: dict[str, Table] = {}
         self.name = path.rpartition("/")[2]
         content = storage.read(path)
         if digest_bytes(content) + SUFFIX != self.name:
@@ -65,9 +64,7 @@ class Snapshot:
             list(self.files.chain(name))
 
     def _read_entries(self, source: str, table: str) -> Entries:
-        if table not in self._read:
-            self._read[table] = self.read_table(table)
-        return self._read[table].get(source, {})
+        return self.read_table(table).get(source, {})
 
 
 def write_tables(version: Version, files: Tables, previous: Mapping[str, str]) -> dict[str, Any]:

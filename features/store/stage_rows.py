@@ -2,6 +2,7 @@
 
 import os
 from bisect import bisect_right
+from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,9 +14,9 @@ import numpy as np
 
 from reelcache.features.common.errors import StoreError
 from reelcache.features.common.rows import Absent, Array, Row
-from reelcache.features.store.layout import METADATA, DamageError, damaged, is_name, stage_folder
+from reelcache.features.store.layout import DamageError, damaged, is_name, stage_folder
 from reelcache.features.store.part_writer import Schema
-from reelcache.features.store.parts import Part, list_parts, marked_keys, read_part
+from reelcache.features.store.parts import Part, finished_parts, marked_keys, read_part
 from reelcache.features.store.records import StageRecord
 from reelcache.features.store.storage import Storage, map_reads
 
@@ -47,13 +48,7 @@ class StageRows:
         self.absent: dict[str, str] = {}  # key -> reason
         self._first_numbers = [0]
         self._lengths: dict[str, Array] = {}
-        listings = map_reads(storage, partial(list_parts, storage), folders)
-        listed = {
-            folder: sizes
-            for listing in listings
-            for folder, sizes in listing.items()
-            if METADATA in sizes
-        }
+        listed = ChainMap(*map_reads(storage, partial(finished_parts, storage), folders))
         parts = filter(None, map_reads(storage, partial(read_part, storage), list(listed)))
         # Later entries overwrite earlier ones: the lowest name wins, and a pinned part before it.
         preferred = set(pinned)
@@ -175,4 +170,4 @@ class StageRows:
 
 
 def _schema(part: Part) -> Schema:
-    return [(name, layout.dtype, layout.inner_shape) for name, layout in part.arrays.items()]
+    return [(n, np.dtype(layout.dtype), layout.inner_shape) for n, layout in part.arrays.items()]

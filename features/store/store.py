@@ -16,7 +16,7 @@ from reelcache.features.store.stage_rows import StageRows, stage_folders
 from reelcache.features.store.storage import LocalStorage, Storage
 
 _ROOT_METADATA = layout.group_metadata({"reelcache": {"format": layout.FORMAT}})
-_LITTER = ("desktop.ini", "Thumbs.db", "@eaDir", "#recycle", "$RECYCLE.BIN")
+_LITTER = ("desktop.ini", "Thumbs.db", "@eaDir", "#recycle", "$RECYCLE.BIN", "lost+found")
 
 
 class Store:
@@ -81,16 +81,12 @@ class Store:
 
     def check_vacant(self) -> None:
         """Refuse to make a store among someone's other files. Remains of a store are fine."""
-        for name in self.storage.children(""):
-            expected = name.startswith(".") or name in (layout.METADATA, "lost+found", *_LITTER)
-            inside = [] if expected else self.storage.children(name)
-            if not (
-                expected
-                or name == layout.DATASETS
-                or any(map(layout.is_digest, inside))
-                or inside == [layout.METADATA]
-                or self.exists()  # another writer has just begun
-            ):
+        for name in () if self.exists() else self.storage.children(""):
+            if name.startswith(".") or name in (layout.METADATA, layout.DATASETS, *_LITTER):
+                continue
+            inside = self.storage.children(name)
+            is_stage = any(map(layout.is_digest, inside)) or inside == [layout.METADATA]
+            if not (is_stage or self.exists()):  # another writer may have just begun
                 raise UsageError(
                     f"{self.location} holds other files, such as {name}. "
                     "Give a new or empty folder for the store."
@@ -114,17 +110,15 @@ class Store:
             for fingerprint in filter(layout.is_digest, self.storage.children(stage)):
                 yield stage, fingerprint
 
-    def rows(self, stage: str, fingerprint: str, under_any_name: bool = True) -> StageRows:
-        """An imported stage's fingerprint says too little to look under other stages' names."""
-        folders = stage_folders(self.storage, stage, fingerprint, under_any_name)
-        return StageRows(self.storage, folders)
+    def rows(self, stage: str, fingerprint: str) -> StageRows:
+        return StageRows(self.storage, stage_folders(self.storage, stage, fingerprint, True))
 
     def rows_of(self, stage: str, record: StageRecord) -> StageRows:
         return StageRows.of(self.storage, stage, record)
 
     def add_stage(self, stage: str, record: StageRecord) -> None:
         """Make the zarr groups that a stage's parts will lie in."""
-        layout.check_name("a stage", stage)
+        layout.check_stage_name(stage)
         folder = layout.stage_folder(stage, record.fingerprint)
         for group, attributes in ((stage, {}), (folder, record.identity)):
             metadata = layout.group_metadata(attributes)

@@ -14,7 +14,6 @@ from reelcache.features.store.records import (
     MEDIA,
     PATHS,
     QUESTIONS,
-    UNOPENED,
     SourceRecord,
     Version,
 )
@@ -36,7 +35,7 @@ class Succession:
 
     def sources_with(self, source: SourceRecord, found: Digests) -> list[SourceRecord]:
         """The next version's sources. `found` are the digests of the files as they are now."""
-        source.tables[DIGESTS] = dict(found)
+        source.digests = dict(found)
         same = find_same(source, self.before.sources, self.add)
         kept, replaced = self._others(source, same)
         if same and source.is_listing and not self.prune:
@@ -47,13 +46,13 @@ class Succession:
                 source.tables[name] = old  # which makes each later comparison quick
         _update_digests(source, same, found)
         # What was imported for another source holds only for the very same bytes and words.
-        carry_outcomes(source, same or [s for s in replaced if s.table(DIGESTS)], self.before)
+        carry_outcomes(source, same or [s for s in replaced if s.digests], self.before)
         self._continue_history(source, same)
         source.history = succeed(replaced, source.history)
 
         rests = [rest for old in same if old.is_format_1 and (rest := self._rest(old, source))]
-        staying = {id for each in (source, *rests) for id in each.table(QUESTIONS)}
-        if gone := sum(len(old.table(QUESTIONS).keys() - staying) for old in same):
+        staying = {id for each in (source, *rests) for id in each.questions}
+        if gone := sum(len(old.questions.keys() - staying) for old in same):
             self.notes.append(f"Questions that the source no longer has are dropped: {gone:,}.")
         if any(_loses_splits(old, source) for old in same if old.is_format_1):
             self.notes.append(
@@ -84,8 +83,8 @@ class Succession:
             (replaced if rivals else kept).append(old)
             if rivals and not any(rival is s for rival in rivals for s in same):
                 self.notes.append(f"Left out {old.path}, which was disputed: extract it again.")
-        kinds = {old.kind for old in kept if old.table(QUESTIONS)} - {source.kind}
-        if kinds and source.table(QUESTIONS):
+        kinds = {old.kind for old in kept if old.questions} - {source.kind}
+        if kinds and source.questions:
             raise UsageError(
                 f"Dataset {self.name!r} is of the kind {some(kinds)}, and this source of the kind "
                 f"{source.kind}. Use another --name, or --replace --prune to keep only this one."
@@ -109,7 +108,7 @@ class Succession:
 
     def _rest(self, old: SourceRecord, source: SourceRecord) -> SourceRecord | None:
         rest = other_files(old, source)
-        if not rest or (self.prune and (self.replace or not rest.table(QUESTIONS))):
+        if not rest or (self.prune and (self.replace or not rest.questions)):
             return None
         carry_digests(rest, [old])
         carry_outcomes(rest, [old], self.before)
@@ -120,7 +119,7 @@ class Succession:
     def _give_key(self, source: SourceRecord) -> None:
         """The same from each of a job's shards, and never that of a source that was here before."""
         used = {name for old in self.before.sources for name in (old.key, *old.history)}
-        seed = [_edit(source), next(iter(source.table(DIGESTS).values()), None)]
+        seed = [_edit(source), next(iter(source.digests.values()), None)]
         for attempt in count():
             source.key = digest_json([seed, attempt])[:_EDIT_DIGITS]
             if source.key not in used and _edit(source) not in used:
@@ -128,8 +127,8 @@ class Succession:
 
 
 def _loses_splits(old: SourceRecord, new: SourceRecord) -> bool:
-    before = old.table(QUESTIONS)
-    unsplit = (id for id, entry in new.table(QUESTIONS).items() if not entry["split"])
+    before = old.questions
+    unsplit = (id for id, entry in new.questions.items() if not entry["split"])
     return any(before[id]["split"] for id in unsplit if id in before)
 
 
@@ -138,14 +137,14 @@ def _are_rivals(one: SourceRecord, other: SourceRecord) -> bool:
 
 
 def _edit(source: SourceRecord) -> str:
-    said = [source.key, source.kind, source.table(MEDIA), source.table(QUESTIONS)]
+    said = [source.key, source.kind, source.media, source.questions]
     return digest_json(said)[:_EDIT_DIGITS]
 
 
 def _keep_absent_files(folder: SourceRecord, old: SourceRecord) -> None:
     """A folder's listing does not unsay a file that is gone, unless the file has a new name."""
-    listed, digests = old.table(MEDIA), old.table(DIGESTS)
-    arrived = {f.get("video") for id, f in folder.table(DIGESTS).items() if id not in listed}
+    listed, digests = old.media, old.digests
+    arrived = {f.get("video") for id, f in folder.digests.items() if id not in listed}
     stay = [id for id in listed if digests.get(id, {}).get("video", "") not in arrived]
     for name in (MEDIA, PATHS):
         earlier = old.table(name)
@@ -154,13 +153,13 @@ def _keep_absent_files(folder: SourceRecord, old: SourceRecord) -> None:
 
 def _update_digests(source: SourceRecord, same: Sequence[SourceRecord], found: Digests) -> None:
     """An absent file keeps its digest and its path. A changed one gets a longer history."""
-    paths = {id: path for id, path in source.table(PATHS).items() if id in found}
-    source.tables[DIGESTS] = {}
+    paths = {id: path for id, path in source.paths.items() if id in found}
+    source.digests = {}
     carry_digests(source, same)
-    source.tables[PATHS] |= paths
-    known = source.table(DIGESTS)
+    source.paths |= paths
+    known = source.digests
     changed = {id: f for id, f in found.items() if not f.items() <= known.get(id, {}).items()}
     source.set_values(DIGESTS, {id: [*source.values(DIGESTS, id), f] for id, f in changed.items()})
-    known = source.table(DIGESTS)
-    source.tables[DIGESTS] = {id: known[id] for id in source.table(MEDIA) if id in known}
-    source.tables[UNOPENED] = {i: True for i in source.table(UNOPENED) if found.get(i) != known[i]}
+    known = source.digests
+    source.digests = {id: known[id] for id in source.media if id in known}
+    source.unopened = {i: True for i in source.unopened if found.get(i) != known[i]}

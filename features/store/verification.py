@@ -135,10 +135,8 @@ class _Check:
         try:
             metadata = self.storage.read(path)
             identity = json.loads(metadata)["attributes"] if fingerprint else {}
-            sound = metadata == group_metadata(identity) and fingerprint in (
-                None,
-                digest_json(identity),
-            )
+            is_named_rightly = fingerprint in (None, digest_json(identity))
+            sound = is_named_rightly and metadata == group_metadata(identity)
         except (FileNotFoundError, ValueError, TypeError, KeyError):
             sound = False
         if not sound:

@@ -18,8 +18,8 @@ from reelcache.features.datasets.splitting import split_notes
 from reelcache.features.store import Store
 from reelcache.features.store.catalog import Catalog
 from reelcache.features.store.commits import Draft
-from reelcache.features.store.layout import check_name
-from reelcache.features.store.records import DIGESTS, SourceRecord
+from reelcache.features.store.layout import check_stage_name
+from reelcache.features.store.records import SourceRecord
 from reelcache.features.store.sameness import source_path
 from reelcache.pipelines.cluster.devices import parse_gpus
 from reelcache.pipelines.cluster.opening import open_cluster
@@ -58,7 +58,9 @@ def extract_features(
     The recipe is by default the dataset's own, or `light` for a new one. An item that fails is
     returned under "failures", and does not stop the others.
     """
-    share, target, path = Shard.parse(shard), _open(store, gpus), user_path(source)
+    share, target, path = Shard.parse(shard), Store(store), user_path(source)
+    parse_gpus(gpus)
+    target.check_vacant()
     with collector_paused():
         found = read_source(path, videos, labels, columns)
     for note in found.notes:
@@ -75,9 +77,8 @@ def extract_features(
     if share.of == 1:  # a shard has not seen the files that decide the splits
         catalog = Catalog(draft.version)
         is_alone = len(draft.version.sources) == 1
-        for note in split_notes(
-            found.annotations if is_alone else catalog.annotations, catalog.digests
-        ):
+        annotations = found.annotations if is_alone else catalog.annotations
+        for note in split_notes(annotations, catalog.digests):
             notify(note)
     if dry_run:
         return {"dataset": name, "dry_run": True, **forecast(job.plan, job.records, draft.before)}
@@ -96,18 +97,11 @@ def extract_source(
     scheduler: str | None = None,
 ) -> dict[str, Any]:
     """The same for what has been read from `source`, and for stages that are resolved."""
-    target = _open(store, gpus)
+    target = Store(store)
+    target.check_vacant()
     draft = Draft(target.storage, name, replace=replace, prune=True)
     job = _Extraction(found, user_path(source), stages, target, draft, Shard())
     return job.run({}, gpus, scheduler, None)
-
-
-def _open(store: str | Path, gpus: str | None) -> Store:
-    parse_gpus(gpus)
-    target = Store(store)
-    if not target.exists():
-        target.check_vacant()
-    return target
 
 
 class _Extraction:
@@ -127,19 +121,15 @@ class _Extraction:
         self._draft, self._share = draft, share
         self.records = stage_records(stages)
         for stage, record in self.records.items():
-            check_name("a stage", stage)
+            check_stage_name(stage)
             draft.set_stage(stage, record)
         self._hashed = hash_files(found, share.ids_to_hash(found, draft.before))
         places = (source_path(path), str(found.videos.absolute()))
         draft.set_source(SourceRecord.of(found.annotations, *places), self._hashed.digests)
         self.plan = self._plan()
-        known = draft.source.table(DIGESTS)
-        if absent := [
-            id for id in found.annotations.media if id in known and id not in found.files
-        ]:
-            notify(
-                f"Not found, and kept as they were extracted ({len(absent):,}): {some(absent, 3)}."
-            )
+        known = draft.source.digests
+        if gone := [id for id in found.annotations.media if id in known and id not in found.files]:
+            notify(f"Not found, and kept as they were extracted ({len(gone):,}): {some(gone, 3)}.")
 
     def run(
         self,
@@ -159,9 +149,7 @@ class _Extraction:
                     execute(plan, store.location, cluster, settings, decoders, tally)
                     after = stored_rows(store, self._stages)
                     if has_lost_rows(plan, after, tally):
-                        notify(
-                            "Rows were removed from the store meanwhile, and are computed again."
-                        )
+                        notify("Rows were removed from the store meanwhile: computing them again.")
                         self._prepare_store()
                         again = self._plan()
                         execute(again, store.location, cluster, settings, decoders, tally)

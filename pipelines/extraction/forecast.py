@@ -72,7 +72,7 @@ def _why(name: str, record: StageRecord, plan: Plan, current: Catalog) -> str:
 
 def _mean_row_bytes(rows: StageRows) -> float:
     return sum(
-        float(rows.lengths(name).mean()) * math.prod(inner_shape) * np.dtype(dtype).itemsize
+        float(rows.lengths(name).mean()) * math.prod(inner_shape) * dtype.itemsize
         for name, dtype, inner_shape in rows.schema or ()
     )
 

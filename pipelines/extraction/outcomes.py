@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from reelcache.features.store.commits import Draft
-from reelcache.features.store.records import QUESTIONS
 from reelcache.features.store.stage_rows import StageRows
 from reelcache.pipelines.extraction.execution import Tally
 from reelcache.pipelines.extraction.plan import Plan
@@ -30,7 +29,7 @@ def record_outcomes(
             done = list(stored)
         else:  # texts are many, so they are noted by their questions
             broken = {id.rpartition("/")[0] for id in failures}
-            questions = (id for id in draft.source.table(QUESTIONS) if id not in broken)
+            questions = (id for id in draft.source.questions if id not in broken)
             done = [id for id in questions if f"{id}/0" in stored or id in stored]
         if not is_finished:
             failures = {id: reason for id, reason in failures.items() if reason != _REMOVED}

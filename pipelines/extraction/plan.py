@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from reelcache.extract.items import span_of
 from reelcache.extract.stages import Job, MediaItem, Stage
 from reelcache.features.annotations import Media, Source, Text
 from reelcache.features.common.errors import UsageError
-from reelcache.features.keys import media_key
 from reelcache.features.store import StageRecord, Store
 from reelcache.features.store.catalog import keys_of_media, keys_of_texts
-from reelcache.features.store.records import DIGESTS, MEDIA, SourceRecord, Version
+from reelcache.features.store.records import SourceRecord, Version
 from reelcache.features.store.stage_rows import StageRows
 from reelcache.pipelines.extraction.hashing import Hashed
 
@@ -46,9 +46,9 @@ class Shard(NamedTuple):
 
         Those are the first file, the files that may have changed, and any that may have moved.
         """
-        known = {id for old in before.sources for id in old.table(DIGESTS)}
+        known = {id for old in before.sources for id in old.digests}
         listed = source.annotations.media.keys()
-        if self.of == 1 or not all(old.table(MEDIA).keys() <= listed for old in before.sources):
+        if self.of == 1 or not all(old.media.keys() <= listed for old in before.sources):
             return listed
         return {*known, *list(source.files)[:1], *(media.id for media in self.media(source))}
 
@@ -118,7 +118,7 @@ def recorded_revisions(stages: Iterable[Stage | StageRecord]) -> dict[str, str]:
 def _plan_media(
     plan: Plan, source: Source, hashed: Hashed, record: SourceRecord, media: list[Media]
 ) -> None:
-    digests = record.table(DIGESTS)
+    digests = record.digests
     for item in media:
         if item.id in hashed.unreadable:
             plan.unreadable[item.id] = hashed.unreadable[item.id]
@@ -145,13 +145,9 @@ def _plan_media(
         key=lambda item: (item.id in failed, places[item.path]),
     )
     items = (
-        MediaItem(m.id, source.files[m.id], hashed.digests[m.id], m.box, _span(m)) for m in found
+        MediaItem(m.id, source.files[m.id], hashed.digests[m.id], m.box, span_of(m)) for m in found
     )
     _plan_jobs(plan, "media", items)
-
-
-def _span(media: Media) -> tuple[float, float | None] | None:
-    return None if media.start is None and media.end is None else (media.start or 0.0, media.end)
 
 
 def _plan_jobs(plan: Plan, per: str, items: Iterable[MediaItem | Text]) -> None:
@@ -166,18 +162,13 @@ def _plan_jobs(plan: Plan, per: str, items: Iterable[MediaItem | Text]) -> None:
     shared_sets: dict[tuple[str, ...], frozenset[str]] = {}
     for item in items if any(lacking.values()) else ():
         wanted: tuple[str, ...] = ()
+        is_whole = per == "text" or item.id not in plan.unreadable
         for name, stage in stages.items():
             key = plan.keys[name].get(item.id)
-            if key in lacking[stage.fingerprint] and _has_files(plan, item, stage, key):
+            # An item of several files may have lost some, and still have those that this one reads.
+            if key in lacking[stage.fingerprint] and (is_whole or stage.item_key(item) == key):
                 lacking[stage.fingerprint].remove(key)
                 plan.todo[name].add(key)
                 wanted += (name,)
         if wanted:
             jobs.append(Job(item, shared_sets.setdefault(wanted, frozenset(wanted)), {}))
-
-
-def _has_files(plan: Plan, item: MediaItem | Text, stage: Stage, key: str) -> bool:
-    """An item of several files may have lost some, and still have those that this stage reads."""
-    if isinstance(item, Text) or item.id not in plan.unreadable:
-        return True
-    return media_key(stage.sources, item.digests, item.box, *(item.span or ())) == key

@@ -2,15 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from reelcache.extract.items import span_of
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.features.annotations import Question
 from reelcache.features.captions import Caption, captions_from_row, holds_captions
 from reelcache.features.common.errors import StoreError, UsageError, unknown
-from reelcache.features.common.rows import Absent
 from reelcache.features.datasets import task_of
 from reelcache.features.store import Dataset, StageRecord, Store
 from reelcache.pipelines.pages.locating import VideoFolder
@@ -21,9 +20,10 @@ from reelcache.pipelines.pages.stills import (
     clip_stills,
     detection_stills,
     plain_stills,
+    stored_row,
     stored_rows,
 )
-from reelcache.pipelines.pages.strips import Strip, span_of
+from reelcache.pipelines.pages.strips import Strip
 
 _MOST_VIDEOS, _STILLS, _NEIGHBOURS = 100, 8, 3
 
@@ -101,15 +101,8 @@ def _stills(data: Dataset, id: str) -> list[Still]:
 
 
 def _captions(data: Dataset, id: str) -> dict[str, list[Caption]]:
-    """By stage. Damage leaves one out."""
-    captions = {}
-    for stage in data.stages:
-        if holds_captions(data.arrays(stage)) and id in data[stage]:
-            with suppress(StoreError):
-                row = data.rows(stage).read(data.keys(stage)[id])
-                if not isinstance(row, Absent):
-                    captions[stage] = captions_from_row(row)
-    return captions
+    rows = {s: stored_row(data, s, id) for s in data.stages if holds_captions(data.arrays(s))}
+    return {stage: captions_from_row(row) for stage, row in rows.items() if row}
 
 
 def _neighbours(data: Dataset, ids: Sequence[str]) -> tuple[dict[str, Neighbours], list[str]]:

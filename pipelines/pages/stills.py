@@ -10,7 +10,7 @@ import numpy as np
 from reelcache.extract.media.sampling import Listed, Spread
 from reelcache.features.annotations import Box
 from reelcache.features.common.errors import StoreError
-from reelcache.features.common.rows import Absent, Row
+from reelcache.features.common.rows import Row
 from reelcache.features.store import Dataset
 
 _DRAWN_FROM = ("appearance", "detections", "objects")
@@ -32,18 +32,23 @@ class Still:
     image: str = ""
 
 
+def stored_row(data: Dataset, stage: str, id: str) -> Row:
+    """Empty if there is none, or if it is damaged."""
+    if stage in data.stages and id in data[stage]:
+        with suppress(StoreError):
+            return {name: data[f"{stage}.{name}"][id] for name in data.arrays(stage)}
+    return {}
+
+
 def stored_rows(data: Dataset, id: str) -> dict[str, Row]:
-    """Those of a video's rows that say where its frames and objects are. Damage leaves one out."""
+    """Those of a video's rows that say where its frames and objects are."""
     rows = {}
     for stage in _DRAWN_FROM:
-        if stage in data.stages and id in data[stage]:
-            with suppress(StoreError):
-                row = data.rows(stage).read(data.keys(stage)[id])
-                if not isinstance(row, Absent) and {"frames", "times"} <= row.keys():
-                    # At a fixed rate, the times are the entries' and not the frames'.
-                    made_from = [stage, *data.stages[stage].inputs.keys() & data.stages.keys()]
-                    is_timed = not any(data.stages[s].recipe.get("fps") for s in made_from)
-                    rows[stage] = row if is_timed else {**row, "times": row["times"] * np.nan}
+        if {"frames", "times"} <= (row := stored_row(data, stage, id)).keys():
+            # At a fixed rate, the times are the entries' and not the frames'.
+            made_from = [stage, *data.stages[stage].inputs.keys() & data.stages.keys()]
+            is_timed = not any(data.stages[s].recipe.get("fps") for s in made_from)
+            rows[stage] = row if is_timed else {**row, "times": row["times"] * np.nan}
     return rows
 
 

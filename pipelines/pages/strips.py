@@ -4,6 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from reelcache.extract.items import span_of as span_of
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.extract.media.requests import (
     FrameRequest,
@@ -14,7 +15,6 @@ from reelcache.extract.media.requests import (
     Span,
 )
 from reelcache.extract.media.sampling import Listed
-from reelcache.features.annotations import Media
 from reelcache.features.common.rows import Absent, Failure
 from reelcache.pipelines.pages.charts import spectrogram
 from reelcache.pipelines.pages.rendering import embedded_jpeg
@@ -34,10 +34,6 @@ class Spectrum(NamedTuple):
     start: float = 0
     end: float = 0
     note: str = ""  # why there is no image
-
-
-def span_of(media: Media) -> Span | None:
-    return None if media.start is None and media.end is None else (media.start or 0, media.end)
 
 
 class Strip:

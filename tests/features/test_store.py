@@ -60,7 +60,7 @@ def test_direct_reads_and_zarr_both_give_what_was_written(
         offsets = manifest["arrays"][0]["offsets"]
         items = np.split(values, offsets[1:-1]) if offsets else values
         by_zarr |= dict(zip(manifest["keys"], items, strict=True))
-    for id, key in zip(rows, feature.keys(rows), strict=True):
+    for id, key in reelcache.open(store).dataset("d").keys("s").items():
         np.testing.assert_array_equal(by_zarr[key], rows[id])
 
 
