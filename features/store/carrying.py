@@ -7,13 +7,7 @@ from typing import Any
 from reelcache.features.annotations import text_ids
 from reelcache.features.common.hashing import canonical_json
 from reelcache.features.store.lineage import settle
-from reelcache.features.store.records import (
-    DIGESTS,
-    Entries,
-    SourceRecord,
-    Version,
-    past_table,
-)
+from reelcache.features.store.records import DIGESTS, Entries, SourceRecord, Version, past_table
 
 
 def carry_digests(

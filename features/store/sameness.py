@@ -6,12 +6,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from pathlib import Path, PurePath
 
-from reelcache.features.store.records import (
-    QUESTIONS,
-    ROLES,
-    Entries,
-    SourceRecord,
-)
+from reelcache.features.store.records import QUESTIONS, ROLES, Entries, SourceRecord
 
 
 def find_same(new: SourceRecord, sources: list[SourceRecord], add: bool) -> list[SourceRecord]:
@@ -64,8 +59,8 @@ def _is_same(old: SourceRecord, new: SourceRecord, add: bool) -> bool:
 
 
 def _recut(old: SourceRecord, new: SourceRecord) -> set[str]:
-    now = new.digests
-    return {id for id, was in old.digests.items() if _content(was) != _content(now.get(id, was))}
+    both = old.digests.keys() & new.digests.keys()
+    return {id for id in both if _content(old.digests[id]) != _content(new.digests[id])}
 
 
 def _content(files: Entries) -> tuple[str, ...]:
