@@ -17,7 +17,7 @@ _NO_MEMORY = re.compile(
 
 def main() -> None:
     # Collecting torch's objects, at import and at exit, would cost about a second.
-    gc.set_threshold(20_000)
+    gc.set_threshold(20_000, 100)
     atexit.register(gc.freeze)
     signals = []
 

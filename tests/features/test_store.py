@@ -205,7 +205,7 @@ def test_the_lowest_part_wins_unless_another_is_pinned(tmp_path):
     fill(tmp_path, "a")
     store = Store.open(tmp_path)
     data = store.dataset("clips")
-    pin, [key], [first] = data.pin(), data["motion"].keys("a"), part_folders(tmp_path)
+    pin, [key], [first] = data.pin(), data.keys("motion").values(), part_folders(tmp_path)
     writer = store.part_writer("motion", data.stages["motion"].fingerprint)
     writer.add(key, true_row("a", version=1))
     writer.flush()

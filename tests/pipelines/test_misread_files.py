@@ -102,3 +102,22 @@ def test_an_absent_file_of_a_kind_that_was_always_misread_is_refused(tmp_path, m
         cautions(desk.store)
     desk.source.write_text(desk.source.read_text().replace("phone.HEIC,0,train\n", ""))
     assert (computed(desk), cautions(desk.store)) == (0, [])
+
+
+def test_what_cannot_be_checked_is_in_the_result_and_the_report(desk, tmp_path, monkeypatch):
+    def train(out):
+        return reelcache.train_model("probe", desk.store, "d", tmp_path / out)
+
+    away = (tmp_path / "a" / CLEAR).rename(tmp_path / CLEAR)
+    computed(desk)
+    # As for a model of an unknown name, whose files are not on this machine.
+    monkeypatch.setattr("reelcache.features.corrections._is_unchecked", lambda record: True)
+    monkeypatch.setattr("reelcache.features.corrections._model_files", lambda record: None)
+    result, report = train("run"), (tmp_path / "run" / "report.html").read_text()
+    for text in (result["warnings"], reelcache.evaluate(tmp_path / "run")["warnings"], report):
+        assert "here to tell: clear.png" in str(text) and "s files are not here" in str(text)
+
+    away.rename(tmp_path / "a" / CLEAR)
+    with pytest.raises(UsageError, match="wrongly"):
+        train("refused")
+    assert "wrongly: clear.png" in str(reelcache.evaluate(tmp_path / "run")["warnings"])
