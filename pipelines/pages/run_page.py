@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from reelcache.extract.items import span_of
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.features.common.errors import Error
 from reelcache.features.common.rows import Absent
@@ -14,7 +15,6 @@ from reelcache.pipelines.pages.charts import line_chart
 from reelcache.pipelines.pages.locating import VideoFolder
 from reelcache.pipelines.pages.rendering import page_path, well_formed, write_page
 from reelcache.pipelines.pages.stills import stored_rows
-from reelcache.pipelines.pages.strips import span_of
 from reelcache.train.runs.folder import Epoch, Run
 from reelcache.train.runs.scored import Scored, paired_gain
 

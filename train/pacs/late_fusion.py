@@ -99,7 +99,8 @@ class _PaperHead(nn.Module):
             return scores_BK
         swapped_BK = self.out(hidden_B2H.flip(1).flatten(1)).flip(1)
         if self.training:
-            return torch.where(torch.rand_like(scores_BK[:, :1]) < 0.5, scores_BK, swapped_BK)
+            draws_B1 = torch.rand(len(scores_BK), 1, device=scores_BK.device)  # never in bfloat16
+            return torch.where(draws_B1 < 0.5, scores_BK, swapped_BK)
         mean_BK: Tensor = (scores_BK + swapped_BK) / 2
         return mean_BK
 
