@@ -19,4 +19,4 @@ def resampled(row: Array, count: int) -> Array:
         return row[((starts_C1 + ends_C1) / 2).astype(int)[:, 0]]
     overlaps_CT = np.minimum(places_T + 1, ends_C1) - np.maximum(places_T, starts_C1)
     shares_CT = (overlaps_CT.clip(0) * count / len(row)).astype(np.float32)
-    return np.tensordot(shares_CT, row, 1).astype(row.dtype)
+    return np.asarray(np.tensordot(shares_CT, row, 1), row.dtype)

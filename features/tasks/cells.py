@@ -72,6 +72,8 @@ def _parsed(written: str) -> Any:
     # pandas saves an array without commas, and Python would join its texts into one.
     if _ARRAY.fullmatch(written):
         written = f"[{', '.join(re.findall(_QUOTED, written))}]"
+    if '"' not in written and "\\" not in written:  # as JSON, it is read many times as fast
+        written = written.replace("'", '"')
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(written)
