@@ -63,6 +63,7 @@ def score(
     if not classes:
         _check_range(path, questions, chosen)
     others = {question.id for question in known} - {question.id for question in questions}
+    others |= {row.id for row in written.annotations.unlisted()}  # files in no class's folder
     chosen = {id: choice for id, choice in chosen.items() if id not in others}
     try:
         result = score_predictions(kind, questions, chosen, classes)

@@ -235,6 +235,6 @@ def test_a_stated_rate_gives_frames_a_clock_and_is_part_of_their_digest(tmp_path
     assert len(digests) == 3
     (clip / "00005.png").unlink()
     assert "lacks frames after 00004.png" in decode(clip, timed)[timed[0]].reason
-    for rate in ("fast", "0", "1/0", ""):
+    for rate in ("fast", "0", "1/0", "", "nan"):
         (clip / "frame_rate.txt").write_text(rate)
         assert "frames a second" in decode(clip, timed)[timed[0]].reason

@@ -89,7 +89,8 @@ def test_a_file_outside_the_class_folders_is_predicted_but_not_trained_on(traine
         Path(f"{number}.mp4").rename(f"new/{animal}/{number}.mp4")
     reelcache.extract_features("new", "store", recipe="own.yaml", gpus="none")
     reelcache.train_model("probe", "store", "new", "run", report=False)
-    rows = predict("run", "new", store="store", code=["own.py"], gpus="none")["predictions"]
+    rows = predict("run", "new", "said.csv", code=["own.py"], gpus="none")["predictions"]
+    assert reelcache.score("new", "said.csv")["count"] == 12
     assert {row["id"]: row["prediction"] for row in rows[12:]} == {"=b.mp4": "dog", "a.mp4": "cat"}
 
 

@@ -1,8 +1,8 @@
 """A folder of frames as a video."""
 
+import math
 import re
 from collections.abc import Iterator
-from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -46,10 +46,11 @@ class FolderReader(Reader):
 
 def _stated_rate(file: Path) -> float:
     try:
-        rate = float(Fraction(file.read_text("utf-8-sig").strip().replace(",", ".")))
+        frames, _, seconds = file.read_text("utf-8-sig").replace(",", ".").partition("/")
+        rate = float(frames) / float(seconds or 1)
     except (OSError, ValueError, ArithmeticError):
         rate = 0
-    if rate <= 0:
+    if not 0 < rate < math.inf:
         raise MediaError(
             f"has a {RATE_FILE} that cannot be read as frames a second; "
             "write just a number such as 3, 29.97 or 30000/1001, as UTF-8"
