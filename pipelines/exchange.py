@@ -116,16 +116,13 @@ def _covered(
 
     The questions that the dataset has `listed` already stay.
     """
-    ids = {
-        per: {id for plan in plans.values() if plan.per == per for id in plan.ids}
-        for per in ("media", "text")
-    }
+    ids = {(plan.per, id) for plan in plans.values() for id in plan.ids}
     origins = {
         question.origin
         for question in annotations.questions.values()
         if question.id in listed
-        or question.media[0] in ids["media"]
-        or question.texts[0].id in ids["text"]
+        or ("media", question.media[0]) in ids
+        or ("text", question.texts[0].id) in ids
     }
     origins |= {question.origin for question in listed.values()}
     questions = {id: q for id, q in annotations.questions.items() if q.origin in origins}

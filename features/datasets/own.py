@@ -1,7 +1,7 @@
 """One's own data: a table, a folder with a table for each split, or media files alone."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -69,7 +69,10 @@ def _read_tables(tables: Sequence[Table], root: Path, needs_answers: bool) -> So
     media, box_notes = fit_boxes({id: item._replace(id=id) for item, id in media_ids.items()})
     if not (task.target or any(e.split or e.record.cells.get("group") for e in entries)):
         entries = []  # there is nothing to say of these media
-    ids = _question_ids(entries) if task.has_text else _item_ids(entries, media_ids)
+    if task.has_text:
+        ids = _question_ids(entries)
+    else:
+        ids = [entry.record.cells.get("qid") or media_ids[entry.objects[0]] for entry in entries]
     questions: dict[str, Question] = {}
     for id, entry in zip(ids, entries, strict=True):
         cells, (choices, answer, label) = entry.record.cells, entry.target
@@ -100,11 +103,8 @@ def _read_tables(tables: Sequence[Table], root: Path, needs_answers: bool) -> So
 
 
 def _check(table: Table, task: Task, needs_answers: bool) -> None:
-    if (
-        needs_answers
-        and task.answer_columns
-        and table.columns.keys().isdisjoint(task.answer_columns)
-    ):
+    lacks_answers = task.answer_columns and table.columns.keys().isdisjoint(task.answer_columns)
+    if needs_answers and lacks_answers:
         name = task.answer_columns[0]
         raise UsageError(
             f"{table.path} has no {name} column. Name it with --column {name}=HEADING, or add one; "
@@ -161,11 +161,6 @@ def _media_ids(entries: Sequence[_Entry]) -> dict[Media, str]:
         item: f"{clip}@{','.join(map(str, item.box))}" if item.box and counts[clip] > 1 else clip
         for item, clip in clips.items()
     }
-
-
-def _item_ids(entries: Sequence[_Entry], media_ids: Mapping[Media, str]) -> list[str]:
-    """Where nothing is asked in words, a row goes by its qid or else by its item's id."""
-    return [entry.record.cells.get("qid") or media_ids[entry.objects[0]] for entry in entries]
 
 
 def _question_ids(entries: Sequence[_Entry]) -> list[str]:

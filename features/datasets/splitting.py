@@ -13,7 +13,7 @@ from reelcache.features.common.documents import loose, whole_number
 from reelcache.features.common.errors import some
 from reelcache.features.common.hashing import DIGEST_LENGTH, digest_bytes
 from reelcache.features.datasets.files import names, without_extension
-from reelcache.features.tasks.table import Record, Table
+from reelcache.features.tasks.table import Table
 from reelcache.features.tasks.table_files import TABLE_SUFFIXES
 
 Digests: TypeAlias = Mapping[str, Mapping[str, str]]  # of an item's files, by its id and their role
@@ -70,16 +70,12 @@ def _unsharded(name: str) -> str:
 
 def given_splits(table: Table, file_split: str | None) -> list[str]:
     """Each record's split. It is empty if the source names none, and `with_splits` makes it."""
-    if "split" in table.columns:
-        return [_written_split(table, record) for record in table.records]
-    return [file_split or ""] * len(table.records)
-
-
-def _written_split(table: Table, record: Record) -> str:
-    written = record.cells["split"]
-    if written.lower() not in SPLIT_NAMES:
-        raise table.error(record, f"its split is {written!r}. Write train, val or test.")
-    return SPLIT_NAMES[written.lower()]
+    if "split" not in table.columns:
+        return [file_split or ""] * len(table.records)
+    for record in table.records:
+        if (written := record.cells["split"]).lower() not in SPLIT_NAMES:
+            raise table.error(record, f"its split is {written!r}. Write train, val or test.")
+    return [SPLIT_NAMES[record.cells["split"].lower()] for record in table.records]
 
 
 def links(question: Question, media: Mapping[str, Media], digests: Digests) -> tuple[str, ...]:

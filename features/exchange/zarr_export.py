@@ -100,14 +100,12 @@ def _create(
     root: zarr.Group, name: str, shape: tuple[int, ...], dtype: Any, dimensions: list[str]
 ) -> zarr.Array[Any]:
     step_bytes = math.prod(shape[1:]) * (np.dtype(dtype).itemsize or 32)
+    rows = max(1, min(shape[0], _CHUNK_BYTES // max(step_bytes, 1)))
     return root.create_array(
         name,
         shape=shape,
         dtype=dtype,
-        chunks=(
-            max(1, min(shape[0], _CHUNK_BYTES // max(step_bytes, 1))),
-            *(n or 1 for n in shape[1:]),
-        ),
+        chunks=(rows, *(size or 1 for size in shape[1:])),
         compressors=[Crc32cCodec()],
         dimension_names=dimensions,
         config={"write_empty_chunks": True},
@@ -132,14 +130,11 @@ def _write_feature(
         _put(root, lengths_name, lengths_N.tolist(), [coordinate])
     step = max(1, _CHUNK_BYTES * len(feature) // max(feature.nbytes, 1))
     blocks = (feature.concatenated(ids[at : at + step]) for at in range(0, len(ids), step))
-    pieces = (
-        blocks
-        if is_ragged
-        else (block.reshape(len(block) // shape[1], *shape[1:]) for block in blocks)
-    )
+    if not is_ragged:
+        blocks = (block.reshape(len(block) // shape[1], *shape[1:]) for block in blocks)
     starts = range(0, shape[0], array.chunks[0])  # whole chunks, so that none is rewritten
     sizes = (min(array.chunks[0], shape[0] - start) for start in starts)
-    chunks = regrouped(pieces, sizes, np.empty((0, *shape[1:]), feature.dtype))
+    chunks = regrouped(blocks, sizes, np.empty((0, *shape[1:]), feature.dtype))
     with progress(name, shape[0], "rows") as advance:
         for start, values in zip(starts, chunks, strict=True):
             array[start : start + len(values)] = values

@@ -77,9 +77,7 @@ def read_table(path: Path, mapping: Mapping[str, str] | None = None) -> Table:
     except ValueError as problem:
         raise row_error(path, sheet.header_line, str(problem)) from None
     positions = sorted(_positions(*columns.values(), *choices))
-    optional = headings.OPTIONAL_COLUMNS | (
-        {"caption", "label"} if "question" in columns else set()
-    )
+    optional = headings.OPTIONAL_COLUMNS.union(["caption", "label"] * ("question" in columns))
     needed = _positions(*(parts for name, parts in columns.items() if name not in optional))
     lines, values = sheet.columns(positions, 1 + max(needed, default=0))
     if not lines:
