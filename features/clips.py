@@ -16,7 +16,7 @@ def resampled(row: Array, count: int) -> Array:
     edges = np.linspace(0, len(row), count + 1)
     starts_C1, ends_C1, places_T = edges[:-1, None], edges[1:, None], np.arange(len(row))
     if row.dtype.kind != "f":
-        return row[((starts_C1 + ends_C1) / 2).astype(int)[:, 0]]
+        return np.asarray(row[((starts_C1 + ends_C1) / 2).astype(int)[:, 0]])
     overlaps_CT = np.minimum(places_T + 1, ends_C1) - np.maximum(places_T, starts_C1)
     shares_CT = (overlaps_CT.clip(0) * count / len(row)).astype(np.float32)
     return np.asarray(np.tensordot(shares_CT, row, 1), row.dtype)
