@@ -14,7 +14,7 @@ from torch import Tensor
 
 from reelcache.extract.engine.device import Transfers
 from reelcache.extract.items import Result
-from reelcache.features.common.rows import Absent, Array, Failure
+from reelcache.features.common.rows import Absent, Failure, is_finite
 
 # Every other array of floats holds features.
 _EXACT = {"times": torch.float64, "boxes": torch.float32, "scores": torch.float32}
@@ -39,10 +39,8 @@ def narrowed(
                     columns[name, (values.dtype, values.device)].append((number, values))
             else:
                 array = row[name] = np.asarray(values)
-                if (
-                    array.dtype.kind != "f"
-                ):  # the extractor may reuse its buffer before it is written
-                    row[name] = array.copy()
+                if array.dtype.kind != "f":
+                    row[name] = array.copy()  # the extractor may reuse its buffer
                 elif name not in unstored:
                     columns[name, array.dtype].append((number, array))
     flats = [_flat([values for _, values in column], name) for (name, _), column in columns.items()]
@@ -51,10 +49,10 @@ def narrowed(
         sizes = (
             values.numel() if isinstance(values, Tensor) else values.size for _, values in column
         )
-        all_finite = _is_finite(flat)
+        all_finite = is_finite(flat)
         for (number, values), ends in zip(column, pairwise([0, *accumulate(sizes)]), strict=True):
             array = rows[number][name] = flat[ends[0] : ends[1]].reshape(values.shape)
-            if not (all_finite or _is_finite(array)):
+            if not (all_finite or is_finite(array)):
                 failures.setdefault(number, _failure(name, values))
     return [failures.get(number, row) for number, row in enumerate(rows)]
 
@@ -67,12 +65,6 @@ def _flat(column: list[Any], name: str) -> Tensor:
     dtype = _EXACT.get(name, torch.float16) if values.is_floating_point() else values.dtype
     converted: Tensor = values.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
     return converted.view(-1)
-
-
-def _is_finite(array: Array) -> bool:
-    if array.dtype == np.float16:  # numpy has no fast float16 loop, so look at the exponent's bits
-        return bool((array.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7C00)
-    return bool(np.isfinite(array).all())
 
 
 def _failure(name: str, values: Any) -> Failure:
