@@ -19,6 +19,7 @@ NAMES = (
     "memory_cap",
     "extraction_memory",
     "exchange",
+    "growth",
     "scale",
     "commands",
 )

@@ -46,7 +46,7 @@ class CaptionWriter:
         Pictures of one size give equally long prompts, so they share batches without padding.
         """
         texts: list[list[str]] = [[] for _ in videos]
-        by_shape = defaultdict(list)
+        by_shape: dict[tuple[int, ...], list[tuple[Array, list[str]]]] = defaultdict(list)
         for stills_CSHW3, own in zip(videos, texts, strict=True):
             by_shape[stills_CSHW3.shape[1:]] += [(stills, own) for stills in stills_CSHW3]
         for entries in by_shape.values():
