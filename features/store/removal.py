@@ -1,4 +1,4 @@
-"""`gc`: the only code that deletes from a store."""
+"""`gc`: removing the datasets and fingerprints that are named, and what writers abandoned."""
 
 import time
 from collections.abc import Iterator, Sequence
