@@ -54,10 +54,8 @@ def _devices() -> Iterator[Check]:
         return
     yield Check("torch", "ok", f"torch {torch.__version__}, torchvision {torchvision.__version__}")
     if not torch.cuda.is_available():
-        why = (
-            "torch finds no NVIDIA GPU or driver" if torch.version.cuda else "torch is a CPU build"
-        )
-        yield Check("gpu", "note", f"{why}, so everything runs on the CPU")
+        why = "finds no NVIDIA GPU or driver" if torch.version.cuda else "is a CPU build"
+        yield Check("gpu", "note", f"torch {why}, so everything runs on the CPU")
         return
     for number in range(torch.cuda.device_count()):
         try:

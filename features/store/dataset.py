@@ -74,11 +74,8 @@ class Dataset:
     def ids(self) -> list[str]:
         """The media that are stored. `annotations.media` also has those that failed or wait."""
         stages = [stage for stage, record in self.stages.items() if record.per == "media"]
-        lacking = set(self.catalog.media) if stages else set()
-        for stage in stages:
-            if not lacking.isdisjoint(self.catalog.keys(stage)):
-                lacking -= self.keys(stage).keys()
-        return [id for id in self.catalog.media if id not in lacking]
+        media = self.catalog.media
+        return [id for id in media if not stages or any(id in self.keys(s) for s in stages)]
 
     @cached_property
     def digests(self) -> Mapping[str, Mapping[str, str]]:

@@ -69,21 +69,16 @@ def make_case(
     keywords = keywords if len(keywords) == len(names) else [()] * len(names)
     effects = {name: explanation[name] for name in _EFFECTS if name in explanation}
     count = _STILLS if len(question.media) == 1 else 1
+
+    def strip(id: str, clip: ShownVideo) -> Strip:
+        return Strip(pool, id, clip.file, _stills(clip, explanation, count), span=clip.span)
+
     return Case(
         question,
         [_in_pieces(name, ranges) for name, ranges in zip(names, keywords, strict=True)],
         effects or {"score": list(scores)},
         explanation.get("objects", ()),
-        [
-            Strip(
-                pool,
-                id,
-                clips[id].file,
-                _stills(clips[id], explanation, count),
-                span=clips[id].span,
-            )
-            for id in question.media
-        ],
+        [strip(id, clips[id]) for id in question.media],
     )
 
 

@@ -4,7 +4,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from reelcache.extract.items import span_of as span_of
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.extract.media.requests import (
     FrameRequest,
