@@ -4,15 +4,14 @@ import hashlib
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
-from itertools import count
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import h5py
 import numpy as np
 
 import reelcache
-from benchmarks.harness import Comparison, compare
+from benchmarks.harness import Comparison, compare, measure
 from reelcache.features.annotations import Annotations, Media
 from reelcache.features.store import DatasetWriter, Store
 
@@ -66,8 +65,8 @@ def _shuffled_reads(folder: Path) -> Comparison:
 
 
 def _upkeep(folder: Path) -> Iterator[Comparison]:
-    store, numbers = folder / "store", count()
-    files = [path for path in store.rglob("*") if path.is_file()]
+    store, target = folder / "store", folder / "copy"
+    files = _files(store)
     size = f"{sum(path.stat().st_size for path in files) / 1e6:.0f} MB"
 
     def digests(paths: list[Path]) -> list[str]:
@@ -84,23 +83,26 @@ def _upkeep(folder: Path) -> Iterator[Comparison]:
         is_sound,
     )
 
-    def plain_copy() -> Path:
-        target = folder / f"copy-{next(numbers)}"
+    def plain_copy() -> None:
         subprocess.run(["cp", "-r", store, target], check=True)
-        copied = [path for path in target.rglob("*") if path.is_file()]
-        subprocess.run(["sync", *copied], check=True)
-        subprocess.check_output(["sha256sum", *copied])
-        return target
+        subprocess.run(["sync", *_files(target)], check=True)
+        subprocess.check_output(["sha256sum", *_files(target)])
 
-    def our_copy() -> Path:
-        reelcache.copy(store, target := folder / f"copy-{next(numbers)}")
-        return target
+    def seconds(copy: Callable[[], object]) -> float:
+        """Each copy goes before the next is made. A virtual machine gives memory that lies idle
+        back to its host, and only the second of two copies would pay for fetching it again."""
+        taken = measure("", copy).seconds
+        assert digests(_files(target)) == expected
+        shutil.rmtree(target)
+        return taken
 
-    def are_equal(*copies: Path) -> None:
-        for target in copies:
-            assert digests([p for p in target.rglob("*") if p.is_file()]) == digests(files)
-            shutil.rmtree(target)
+    expected = digests(files)
+    rounds = [
+        (seconds(plain_copy), seconds(lambda: reelcache.copy(store, target))) for _ in range(5)
+    ]
+    theirs, ours = np.median(rounds, axis=0).tolist()
+    yield Comparison(f"`copy`, {size}", ours, "`cp -r`, `sync`, `sha256sum`", theirs)
 
-    yield compare(
-        f"`copy`, {size}", "`cp -r`, `sync`, `sha256sum`", plain_copy, our_copy, are_equal
-    )
+
+def _files(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file()]

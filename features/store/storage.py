@@ -15,7 +15,7 @@ from reelcache.features.common.errors import StoreError
 from reelcache.features.common.rows import Array
 
 TEMPORARY_PREFIX = ".tmp-"
-_BLOCK_BYTES = 2**18  # stays in the processor's cache between reading, hashing and writing
+_BLOCK_BYTES = 2**16  # stays in the processor's cache between reading, hashing and writing
 _REQUESTS_AT_ONCE = 32
 
 Read = TypeVar("Read")
