@@ -12,6 +12,7 @@ from reelcache.features.common.errors import Error, UsageError, some
 from reelcache.features.common.folders import new_folder, user_path
 from reelcache.features.common.progress import notify, progress
 from reelcache.features.common.rows import Absent, Failure
+from reelcache.features.corrections import check_rows
 from reelcache.features.datasets import dataset_kind, read_annotations
 from reelcache.features.exchange import captions
 from reelcache.features.exchange.incoming import Incoming, StagePlan
@@ -22,7 +23,7 @@ from reelcache.features.store.sameness import source_path
 from reelcache.features.tasks.headings import mapped_columns
 from reelcache.features.tasks.table import read_table
 from reelcache.features.tasks.table_files import TABLE_SUFFIXES
-from reelcache.pipelines.extraction.hashing import hash_files
+from reelcache.pipelines.extraction.hashing import check_pictures, hash_files
 
 
 def import_features(
@@ -180,10 +181,12 @@ def export_features(
     """Write a dataset in a published layout. An item without a row is left out, not zeroed."""
     data = Store.open(store).dataset(dataset)
     out = user_path(out)
+    cautions = check_rows(data.name, data.stages, data.stages) + check_pictures(data, data.stages)
     with new_folder(out) as folder:
         export = Export(data, folder)
         write_layout(layout, export)
-    notes = export.notes + [
+    notes = cautions + export.notes
+    notes += [
         f"{len(ids):,} items have no {stage}, and are left out: {some(ids, 3)}."
         for stage, ids in export.skipped.items()
     ]

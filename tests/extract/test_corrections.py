@@ -7,10 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import reelcache
 from reelcache.extract.stages import resolve_stages
+from reelcache.features.annotations import Annotations, Media
 from reelcache.features.common.errors import UsageError
 from reelcache.features.corrections import check_rows
-from reelcache.features.store import Store
+from reelcache.features.store import DatasetWriter, Store
 from reelcache.features.store.copying import copy
 from reelcache.pipelines.extraction.plan import stage_records
 from reelcache.pipelines.recipes import load_recipe
@@ -172,6 +174,19 @@ def test_right_rows_with_a_guessed_pooling_stay_cached_but_are_not_trained_on(tm
     old = replace(stage_records(stages)["text"], info={"pooling": "first"})
     with pytest.raises(UsageError, match="guessed how to pool"):
         check_rows("d", {"text": old}, ["text"])
+
+
+def test_wrong_rows_are_not_handed_to_other_trainers(tmp_path):
+    model = write_model(tmp_path, {"model_type": "ijepa", "resample": 3})
+    record = as_released(resolve_stages({"appearance": {"model": model}}))["appearance"]
+    annotations = Annotations("media", {"a": Media("a")})
+    with DatasetWriter(Store.create(tmp_path / "store"), "d", annotations) as writer:
+        writer.add_stage("appearance", record.identity)
+        writer.add("appearance", "a", {"features": np.ones(2, "f2")})
+    data = reelcache.open(tmp_path / "store").dataset("d")
+    data.stages["appearance"].recipe.update(record.recipe)
+    with pytest.raises(UsageError, match="mends this stage"):
+        reelcache.torch_dataset(data)
 
 
 def test_without_the_models_files_its_name_decides_or_a_caution_is_given(tmp_path):

@@ -88,6 +88,14 @@ def test_a_file_that_is_absent_at_the_next_extract_stays_in_doubt(desk, tmp_path
     assert cautions(desk.store) == cautions(older) == []
 
 
+def test_they_are_not_exported(desk, tmp_path):
+    with pytest.raises(UsageError, match=r"wrongly: clear\.png"):
+        reelcache.export_features(desk.store, "d", "npy", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    computed(desk)
+    assert reelcache.export_features(desk.store, "d", "npy", tmp_path / "out")["notes"] == []
+
+
 def test_another_file_under_the_name_vouches_for_nothing(desk, tmp_path):
     shutil.copy(tmp_path / "a" / OTHERS[0], tmp_path / "a" / CLEAR)
     assert "not here to tell: clear.png." in cautions(desk.store)[0]
