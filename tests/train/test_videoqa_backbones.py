@@ -152,6 +152,8 @@ def test_few_clips_and_frames_are_enough(name, clips, frames):
 @pytest.mark.parametrize("model", ["mcr+hga", "b2a", "igv+hcrn", "hme"])
 def test_a_step_never_reads_a_value_or_leaves_the_device(model, monkeypatch):
     """A fake CUDA tensor has no values, and refuses to meet a tensor of the CPU."""
+    if not torch.backends.cuda.is_built():
+        pytest.skip("this build of torch cannot fake CUDA tensors")
     for layer in (torch.nn.GRU, torch.nn.LSTM):  # torch's own, which would ask for the driver
         monkeypatch.setattr(
             layer, "forward", lambda rnn, x: [x @ rnn.weight_ih_l0[: rnn.hidden_size].T]

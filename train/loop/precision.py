@@ -1,9 +1,11 @@
 """Whether a network can be trained in bfloat16."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from reelcache.features.common.processor import has_bfloat16_units
 from reelcache.train.interface import Batch, Network
@@ -24,13 +26,23 @@ def wants_bfloat16(precision: str, device: torch.device) -> bool:
     return has_bfloat16_units()
 
 
+class _Products(TorchDispatchMode):
+    """Counts the operations of matrix products. torch's own counter fails on some networks."""
+
+    operations = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func.overloadpacket.__name__ in ("mm", "addmm", "bmm", "baddbmm"):
+            self.operations += 2 * result.numel() * args[-1].shape[-2]
+        return result
+
+
 def is_heavy(network: Network, batch: Batch, phase: Hashable) -> bool:
     """Whether a step multiplies enough for a CPU to gain more than converting costs."""
-    from torch.utils.flop_counter import FlopCounterMode  # slow to import, and scoring needs none
-
-    with FlopCounterMode(display=False) as counter:
+    with (products := _Products()):
         trial_step(network, batch, phase, half=False)
-    return bool(counter.get_total_flops() >= _HEAVY_OPERATIONS)
+    return products.operations >= _HEAVY_OPERATIONS
 
 
 def stacked_losses(
