@@ -29,7 +29,9 @@ def wants_bfloat16(precision: str, device: torch.device) -> bool:
 class _Products(TorchDispatchMode):
     """Counts the operations of matrix products. torch's own counter fails on some networks."""
 
-    operations = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
