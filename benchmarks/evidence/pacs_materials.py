@@ -19,6 +19,7 @@ HEADS: dict[str, dict[str, Any]] = {
     "Default head": {"inputs": "question,image"},
     "Question alone": {"inputs": "question", "epochs": 3},
     "PACS's concatenating head": {"inputs": "question,image", "head": "paper", "epochs": 3},
+    "Probe": {},
 }
 
 
@@ -38,8 +39,9 @@ def add_materials(store: Path) -> None:
 def accuracy(store: Path, task: str, seed: int, settings: dict[str, Any]) -> float:
     """On val. An object-disjoint slice of train chooses the epoch."""
     with tempfile.TemporaryDirectory() as out:
-        settings = {**settings, "task": task, "seed": seed}
-        result = train_model("late-fusion", store, "pacs", out, settings=settings, report=False)
+        model = "late-fusion" if settings else "probe"
+        settings = {**settings, "task": task, "seed": seed, "probe": False}
+        result = train_model(model, store, "pacs", out, settings=settings, report=False)
     return float(result["accuracy"])
 
 

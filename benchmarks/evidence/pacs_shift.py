@@ -25,7 +25,7 @@ SEEDS = range(100, 105)  # development used seeds below 10
 _NOISE = 0.4
 _CUE_AGREES = 0.95
 _EVALUATION_DRAWS = 5
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "task": "material",
     "inputs": "image,audio",
     "width": 64,
@@ -36,6 +36,7 @@ _SETTINGS = {
 }
 _MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "Late fusion": ("late-fusion", {}),
+    "Probe": ("probe", {}),
     "Audio only": ("late-fusion", {"inputs": "audio"}),
     "CF-PACR": ("cfpacr+late-fusion", {}),
     "The paper's form": ("cfpacr+late-fusion", {"form": "paper"}),
@@ -90,7 +91,8 @@ def accuracies(
         _write(store, pacs, seed, *WORLDS[world])
         for name in models:
             model, changes = _MODELS[name]
-            settings = {**_SETTINGS, **changes, "seed": seed}
+            settings = {"task": "material"} if model == "probe" else _SETTINGS | changes
+            settings = settings | {"seed": seed}
             out = Path(scratch, name)
             result = train_model(model, store, "cued", out, settings=settings, report=False)
             found |= figures_of(name, result)

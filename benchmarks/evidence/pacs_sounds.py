@@ -28,7 +28,8 @@ _SPLIT_OF_FOLD = {"1": "train", "2": "train", "3": "train", "4": "val", "5": "te
 _PICTURE_AGREES = 0.9
 _MOST_PAIRS = 500  # of a split
 _BOTH = {"inputs": "question,image,audio"}
-MODELS = {
+MODELS: dict[str, tuple[str, dict[str, str]]] = {
+    "Probe": ("probe", {}),
     "Picture only": ("late-fusion", {"inputs": "question,image"}),
     "Audio only": ("late-fusion", {"inputs": "question,audio"}),
     "Late fusion": ("late-fusion", _BOTH),
