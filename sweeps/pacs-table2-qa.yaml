@@ -4,7 +4,7 @@ note: >
   the paper's.
 dataset: pacs
 seeds: 5
-settings: {task: qa}
+settings: {task: qa, blend: false}
 rows:
   - name: Visual model
     model: clip

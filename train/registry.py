@@ -14,7 +14,7 @@ from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.hashing import digest_bytes
 from reelcache.features.common.user_code import run_file
-from reelcache.features.datasets import task_of
+from reelcache.features.datasets import dataset_kind, task_of
 from reelcache.features.tasks import TASKS
 from reelcache.features.tasks.interface import Task
 from reelcache.train.interface import Family, Model
@@ -49,7 +49,8 @@ def create_model(
         family.backbones.get(part) or _load_class(next(paths), part.rpartition(":")[2], family)
         for part in parts
     ]
-    return family.create(method, backbones, values, kind)
+    blend = not dataset_kind(kind).is_published
+    return family.create(method, backbones, {"blend": blend, **values}, kind)
 
 
 def restore_model(record: RunRecord, files: Sequence[Path] | None = None) -> Model:

@@ -1,6 +1,7 @@
 """A model's rows, loaded once, and from them a trained network for each seed."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -39,7 +40,7 @@ class Trainer:
         own = {name: spec for name, spec in reading.inputs.items() if not name.startswith(PREFIX)}
         blended = probe_part(reading.inputs)
         self._train = self._rows(splits.train, own, device)
-        self._blended = self._rows(splits.train, blended, _CPU)
+        self._blended = self._rows(splits.training, blended, _CPU)
         self.shapes = self._train.shapes | {PREFIX + n: self._blended.shapes[n] for n in blended}
         self._weights_N = model.sampling_weights(splits.train, data.annotations)
         with on_device(_CPU):
@@ -100,7 +101,21 @@ class Trainer:
 
     def _selection_accuracy(self, network: Network) -> float:
         assert self._loaded[1]
-        return network.calibrate(self._score(network, self._loaded[1])).accuracy()
+        scored = self._score(network, self._loaded[1])
+        if "probe" in scored.outputs and self._model.settings.select_split is None:
+            scored = replace(scored, outputs={**scored.outputs, "probe": self._unseen_by_probe_NK})
+        return network.calibrate(scored).accuracy()
+
+    @cached_property
+    def _unseen_by_probe_NK(self) -> Array:
+        """A blend's probe is fitted to the held-out slice too. These scores are a second one's."""
+        probe = Blend(self._data.annotations.kind, self.shapes).probe
+        stepped = {question.id for question in self._splits.train}
+        kept_N = np.flatnonzero([question.id in stepped for question in self._splits.training])
+        probe.solve(self._blended, self._links, kept_N)
+        inputs, shapes = probe_part(self._reading.inputs), self._blended.shapes
+        rows = self._rows(self._splits.select, inputs, _CPU, shapes)
+        return self._score(probe, rows).outputs["scores"]
 
     def _score(self, network: Network, rows: Batches) -> Scored:
         kind, batch_size = self._data.annotations.kind, self._model.settings.batch_size

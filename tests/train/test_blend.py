@@ -9,13 +9,14 @@ import torch
 import reelcache
 from reelcache.features.annotations import Question
 from reelcache.pipelines.cli.training import print_result
+from reelcache.train.pacs import effects
 from reelcache.train.probe.blend import Blend
 from reelcache.train.registry import create_model
 from reelcache.train.runs.folder import Run
 from reelcache.train.runs.inference import load_run, predict
 from reelcache.train.runs.scored import Scored, joined
 from reelcache.train.videoqa.answerer import Answerer
-from tests.train import choices
+from tests.train import choices, pairs
 from tests.train.labels import labelled_clips, showing, train, write_labelled
 from tests.train.test_videoqa_training import given_rows
 
@@ -25,6 +26,10 @@ QUICK = choices.QUICK | {"blend": True, "dropout_scale": 0}
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     return choices.write_choices(tmp_path_factory.mktemp("s"), choices.choice_annotations(40, 16))
+
+
+def noise(question):
+    return showing(question._replace(label=""), (2, 30), noise=1)
 
 
 def blended(store, out, model="hga", **settings):
@@ -66,9 +71,6 @@ def test_what_only_the_network_can_learn_is_kept(tmp_path):
 
 
 def test_a_network_gets_no_credit_for_rows_that_it_has_learned_by_heart(tmp_path):
-    def noise(question):
-        return showing(question._replace(label=""), (2, 30), noise=1)
-
     store = write_labelled(tmp_path / "store", stages={"appearance": noise, "motion": noise})
     result = train(store, tmp_path / "run", "hga", **QUICK | {"epochs": 12, "lr": 2e-2})
     assert Run.open(tmp_path / "run").history[-1]["loss"] < 0.3
@@ -86,6 +88,31 @@ def test_the_network_trains_as_it_would_alone(store, tmp_path, holdout):
 def test_the_probe_of_a_blind_model_is_blind(store, tmp_path):
     assert blended(store, tmp_path, "blind")["accuracy"] < 80
     assert Run.open(tmp_path).scoring_stages == ["text"]
+
+
+def test_the_probe_gets_no_credit_for_the_slice_that_it_is_fitted_to(tmp_path):
+    stages = {"appearance": noise, "motion": noise}
+    store = write_labelled(tmp_path / "store", labelled_clips(train=40), stages)
+    result = train(store, tmp_path / "run", "hga", **QUICK | {"holdout": 0.4, "probe": True})
+    assert Run.open(tmp_path / "run").scored().by_output("probe").predictions == (
+        Run.open(tmp_path / "run").probe_predictions
+    )
+    assert result["blend"]["probe"] < 1
+
+
+@pytest.mark.parametrize("model", ["late-fusion", "cfpacr+late-fusion"])
+def test_models_of_pairs_are_blended_too(tmp_path, model):
+    store = pairs.write_pairs(tmp_path / "store")
+    result = pairs.train(store, tmp_path / "run", model, lr=1e-9, blend=True)
+    assert result["alone"]["accuracy"] < 80 < result["accuracy"]
+    assert reelcache.evaluate(tmp_path / "run").items() <= result.items()
+
+
+def test_trial_runs_choose_tau_where_no_rows_are_held_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(effects, "harmless_tau", lambda held: len(held.questions) / 1000)
+    store = pairs.write_pairs(tmp_path / "store")
+    result = pairs.train(store, tmp_path / "run", "cfpacr+late-fusion", holdout=0)
+    assert 0 < result["tau"] != effects.CAUTIOUS_TAU
 
 
 def test_a_stopped_run_resumes_to_the_same_bits(store, tmp_path, monkeypatch):

@@ -160,7 +160,6 @@ def test_sounds_of_any_length_and_silent_videos_are_read(bert, tmp_path):
 def test_it_learns_on_pairs(bert, tmp_path, model, task):
     store = pairs.write_pairs(tmp_path / "store", stages=("image", "motion", "audio"))
     settings = QUICK | {"lm": bert, "task": task, "epochs": 6, "batch_size": 16}
-    del settings["blend"]
     result = pairs.train(store, tmp_path / "run", model, **settings)
     assert evaluate(tmp_path / "run")["accuracy"] == result["accuracy"] >= 90
 

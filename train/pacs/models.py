@@ -13,10 +13,11 @@ from reelcache.train.loop.schedule import sized_schedule
 from reelcache.train.pacs import analysis, tasks
 from reelcache.train.pacs.clip import AudioClip, Clip
 from reelcache.train.pacs.late_fusion import LateFusion
-from reelcache.train.pacs.networks import Alone, Branch, Cfpacr, CfpacrApart
+from reelcache.train.pacs.networks import Alone, Branch, Cfpacr, CfpacrApart, OnBranches
 from reelcache.train.pacs.scorers import Scorer, Setup
 from reelcache.train.pacs.settings import CfpacrSettings, PacsSettings, TaskSettings
 from reelcache.train.pacs.token_transformer import TokenTransformer
+from reelcache.train.probe.blend import Blend, blend_inputs, probe_part
 from reelcache.train.probe.model import Probe, ProbeSettings
 from reelcache.train.probe.network import ProbeNetwork
 from reelcache.train.runs.scored import Scored
@@ -49,7 +50,8 @@ class _OnPairs(Model):
         if isinstance(network, Cfpacr) and scored.is_labelled:
             backbone = "factual" if isinstance(network, CfpacrApart) else None
             figures |= analysis.effect_figures(scored, network.chosen_tau, backbone)
-        return figures
+        blend = network.blend if isinstance(network, OnBranches) else None
+        return figures | (blend.figures(scored) if blend else {})
 
 
 class _PairProbeSettings(ProbeSettings, TaskSettings):
@@ -75,12 +77,16 @@ class PacsModel(_OnPairs):
     settings: PacsSettings
 
     def __init__(self, scorers: Sequence[type[Scorer]], settings: PacsSettings, kind: Kind) -> None:
-        self._is_published = dataset_kind(kind).is_published
+        self._kind = kind
         self.settings = settings
         self._scorers = scorers
 
     def inputs(self, stages: Stages) -> dict[str, Input]:
-        return self._wiring(stages)[0]
+        inputs, settings = self._wiring(stages)[0], self.settings
+        is_fused = isinstance(settings, CfpacrSettings) and settings.form == "paper"
+        if is_fused or self._classes or not settings.blend:
+            return inputs
+        return inputs | blend_inputs(self._kind, inputs, stages, "question" in settings.inputs)
 
     def build(self, shapes: Shapes, stages: Stages) -> Network:
         branches = [
@@ -91,12 +97,16 @@ class PacsModel(_OnPairs):
         ]
         if isinstance(self.settings, CfpacrSettings):
             form = Cfpacr if self.settings.form == "paper" else CfpacrApart
-            return form(branches[0], branches[1], self._classes, self.settings)
-        return Alone(branches[0])
+            network: OnBranches = form(branches[0], branches[1], self._classes, self.settings)
+        else:
+            network = Alone(branches[0])
+        if probe_part(shapes):
+            network.blend, network.calibrates = Blend(self._kind, shapes), True
+        return network
 
     def derived_settings(self, training: Sequence[Question], stages: Stages) -> dict[str, Any]:
         derived, backbone = {}, self._scorers[-1]
-        if not self._is_published:
+        if not dataset_kind(self._kind).is_published:
             own = {} if backbone in FAMILY.backbones.values() else backbone.defaults
             derived = {**sized_schedule(len(training)), "lr": 1e-3, **own}
         for scorer in self._scorers:
@@ -121,6 +131,7 @@ class PacsModel(_OnPairs):
     ) -> dict[str, Any]:
         if not isinstance(network, Cfpacr):
             return {}
+        select = None if network.blend else select  # its probe was fitted to those rows too
         return analysis.analyse_effects(report, select, network.chosen_tau, training, data)
 
     def _setups(self, stages: Stages) -> list[tuple[type[Scorer], Setup]]:

@@ -1,6 +1,7 @@
 """A scorer alone, and CF-PACR around a visual and an audiovisual one."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from reelcache.train.interface import Batch, Network, Rows
 from reelcache.train.pacs import effects
 from reelcache.train.pacs.scorers import Scorer, Standardise
 from reelcache.train.pacs.settings import CfpacrSettings
+from reelcache.train.probe.blend import Blend
 from reelcache.train.runs.scored import Scored
 
 
@@ -37,7 +39,14 @@ class Branch(nn.Module):
         return scores_BK.float()
 
 
-class _OnBranches(Network):
+class OnBranches(Network):
+    def __init__(self) -> None:
+        super().__init__()
+        self.blend: Blend | None = None
+
+    def _blended(self, batch: Batch, scores_BK: Tensor) -> dict[str, Tensor]:
+        return self.blend(batch, scores_BK) if self.blend else {"scores": scores_BK}
+
     def prepare(self, batches: Iterable[Batch]) -> None:
         norms = [
             (branch, module)
@@ -53,7 +62,7 @@ class _OnBranches(Network):
             norm.settle()
 
 
-class Alone(_OnBranches):
+class Alone(OnBranches):
     def __init__(self, branch: Branch) -> None:
         super().__init__()
         self.branch = branch
@@ -66,8 +75,17 @@ class Alone(_OnBranches):
     def losses(self, batch: Batch, phase: None) -> dict[str, Tensor]:
         return {"answer": self.branch.scorer.loss(self(batch), batch["answer"])}
 
+    def outputs(self, batch: Batch) -> dict[str, Tensor]:
+        return self._blended(batch, self(batch))
 
-class Cfpacr(_OnBranches):
+    def calibrate(self, selection: Scored) -> Scored:
+        if self.blend is None:
+            return selection
+        self.blend.calibrate(selection)
+        return selection.by_output("alone")
+
+
+class Cfpacr(OnBranches):
     """The paper's form: the branches are fused, and trained together."""
 
     tau: Tensor
@@ -128,24 +146,27 @@ class CfpacrApart(Cfpacr):
         self.tau.fill_(effects.CAUTIOUS_TAU if settings.tau is None else settings.tau)
 
     def outputs(self, batch: Batch) -> dict[str, Tensor]:
-        visual_BK, backbone_BK = self.visual(batch), self.audiovisual(batch)
-        return {
-            "scores": backbone_BK - self.tau * visual_BK,
-            "factual": backbone_BK,
+        visual_BK, backbone = self.visual(batch), self._blended(batch, self.audiovisual(batch))
+        return backbone | {
+            "scores": backbone["scores"] - self.tau * visual_BK,
+            "factual": backbone["scores"],
             "counterfactual": visual_BK,
         }
 
     def explain(self, batch: Batch, question: Question, rows: Rows) -> dict[str, Any]:
-        names = {"scores": "debiased", "factual": "audiovisual", "counterfactual": "visual"}
-        outputs = self.outputs(batch).items()
-        return {"tau": self.chosen_tau, **{names[name]: x[0].tolist() for name, x in outputs}}
+        names = {"debiased": "scores", "audiovisual": "factual", "visual": "counterfactual"}
+        outputs = self.outputs(batch)
+        return {"tau": self.chosen_tau, **{n: outputs[key][0].tolist() for n, key in names.items()}}
 
     def losses(self, batch: Batch, phase: None) -> dict[str, Tensor]:
         branches = {"visual": self.visual, "audiovisual": self.audiovisual}
         return {name: b.scorer.loss(b(batch), batch["answer"]) for name, b in branches.items()}
 
     def calibrate(self, selection: Scored) -> Scored:
-        """The backbone chooses the epoch."""
+        """The backbone's network chooses the epoch."""
+        if self.blend:
+            outputs = {**selection.outputs, "factual": self.blend.calibrate(selection)}
+            selection = replace(selection, outputs=outputs)
         if self.settings.tau is None:
             self.tau.fill_(effects.harmless_tau(selection))
-        return effects.with_tau(selection, 0)
+        return selection.by_output("alone" if self.blend else "factual")

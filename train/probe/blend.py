@@ -5,7 +5,7 @@ The two are fitted apart. The network trains as it would alone, and chooses its 
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import scipy
@@ -29,11 +29,13 @@ _CONTENDERS = 10  # of a question's candidates; how the others rank does not mat
 _Value = TypeVar("_Value")
 
 
-def blend_inputs(kind: Kind, own: Mapping[str, Input], stages: Stages) -> dict[str, Input]:
+def blend_inputs(
+    kind: Kind, own: Mapping[str, Input], stages: Stages, reads_text: bool = True
+) -> dict[str, Input]:
     """The probe sees and hears only what the network does, so that `blind` stays blind."""
     read = {stage_of(n) for spec in own.values() if not spec.training_only for n in spec.arrays}
     # `lm` reads the words themselves. An encoder that was tuned on the rows would win unfairly.
-    if TEXT in stages and not stages[TEXT].info.get("tuned_on"):
+    if reads_text and TEXT in stages and not stages[TEXT].info.get("tuned_on"):
         read.add(TEXT)
     shown = {name: record for name, record in stages.items() if stage_of(name) in read}
     probe = Probe({}, kind)
@@ -64,8 +66,8 @@ class Blend(nn.Module):
         scores_BK = self.weights_2[0] * alone_BK + self.weights_2[1] * probe_BK
         return {"scores": scores_BK, "alone": alone_BK, "probe": probe_BK}
 
-    def calibrate(self, selection: Scored) -> None:
-        """The weights under which the held-out answers are likeliest."""
+    def calibrate(self, selection: Scored) -> Array:
+        """Take the weights under which the held-out answers are likeliest. Returns the scores."""
         alone, probe = (selection.by_output(name).scores for name in PARTS)
         usual_NK = _USUAL_WEIGHTS[0] * alone + _USUAL_WEIGHTS[1] * probe
         best_NC = np.argsort(-usual_NK, axis=1)[:, :_CONTENDERS]
@@ -82,3 +84,14 @@ class Blend(nn.Module):
 
         found = scipy.optimize.minimize(loss, _USUAL_WEIGHTS, bounds=[(0, None), (0.01, None)])
         self.weights_2.copy_(torch.tensor(found.x))
+        scores_NK: Array = np.stack([selection.outputs[name] for name in PARTS], -1) @ found.x
+        return scores_NK
+
+    def figures(self, scored: Scored) -> dict[str, Any]:
+        if not scored.is_labelled:
+            return {}
+        alone, weights = scored.by_output("alone"), self.weights_2.tolist()
+        return {
+            "alone": {"accuracy": alone.accuracy(), "interval": alone.interval()},
+            "blend": {name: round(x, 2) for name, x in zip(PARTS, weights, strict=True)},
+        }

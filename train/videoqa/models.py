@@ -7,7 +7,7 @@ from typing import Any
 from reelcache.features.annotations import Annotations, Kind, Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
-from reelcache.features.datasets import dataset_kind, task_of
+from reelcache.features.datasets import task_of
 from reelcache.train.interface import Family, Input, Model, Network, Shapes, Stages
 from reelcache.train.lm.backbone import LM
 from reelcache.train.probe.blend import PARTS, Blend, blend_inputs, probe_part
@@ -100,11 +100,8 @@ class VideoQA(Model):
             for name, rows in scored.outputs.items()
             if name not in ("scores", *PARTS)
         }
-        if isinstance(network, Answerer) and network.blend and scored.is_labelled:
-            alone, weights = scored.by_output("alone"), network.blend.weights_2.tolist()
-            figures["alone"] = {"accuracy": alone.accuracy(), "interval": alone.interval()}
-            figures["blend"] = {n: round(x, 2) for n, x in zip(PARTS, weights, strict=True)}
-        return figures
+        blend = network.blend if isinstance(network, Answerer) else None
+        return figures | (blend.figures(scored) if blend else {})
 
 
 def create(
@@ -113,10 +110,7 @@ def create(
     if len(backbones) != 1:
         raise UsageError("A model of one video has one backbone, as in hga, mcr+hga or igv+b2a.")
     backbone = backbones[0]
-    defaults = backbone.defaults(kind, method) | {
-        "alternate": "k1" in values or "k2" in values,
-        "blend": not dataset_kind(kind).is_published,
-    }
+    defaults = backbone.defaults(kind, method) | {"alternate": "k1" in values or "k2" in values}
     settings = backbone.settings_type.parse(defaults | dict(values), "training")
     return VideoQA(method, backbone, settings, kind)
 

@@ -43,7 +43,6 @@ class VideoQASettings(TrainSettings):
     trainable_words: NonNegativeInt = 20_000  # GloVe: this many of the commonest are tuned
     dropout_scale: float = Field(1, ge=0, lt=2)  # multiplies every published rate
     standardise: bool = False  # centre and scale the video's features, by the training rows
-    blend: bool = False  # add the probe's scores to the network's
 
     train_attention: bool = True  # HGA, B2A; the reference code never updates these weights
     block_chunks: PositiveInt = 20  # HGA
