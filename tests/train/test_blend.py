@@ -20,7 +20,7 @@ from tests.train import choices, pairs
 from tests.train.labels import labelled_clips, showing, train, write_labelled
 from tests.train.test_videoqa_training import given_rows
 
-QUICK = choices.QUICK | {"blend": True, "dropout_scale": 0}
+QUICK = choices.QUICK | {"blend": True, "dropout_scale": 0, "precision": "float32"}
 
 
 @pytest.fixture(scope="module")
@@ -90,14 +90,19 @@ def test_the_probe_of_a_blind_model_is_blind(store, tmp_path):
     assert Run.open(tmp_path).scoring_stages == ["text"]
 
 
-def test_the_probe_gets_no_credit_for_the_slice_that_it_is_fitted_to(tmp_path):
-    stages = {"appearance": noise, "motion": noise}
-    store = write_labelled(tmp_path / "store", labelled_clips(train=40), stages)
-    result = train(store, tmp_path / "run", "hga", **QUICK | {"holdout": 0.4, "probe": True})
-    assert Run.open(tmp_path / "run").scored().by_output("probe").predictions == (
-        Run.open(tmp_path / "run").probe_predictions
-    )
-    assert result["blend"]["probe"] < 1
+def test_the_probe_has_all_rows_but_is_weighed_on_some_that_it_lacked(tmp_path, monkeypatch):
+    """Only the held-out clips' labels differ between the two stores."""
+    seen, calibrate = [], Blend.calibrate
+    monkeypatch.setattr(Blend, "calibrate", lambda *a: seen.append(a[1]) or calibrate(*a))
+    clips, settings = labelled_clips(train=40), QUICK | {"holdout": 0.4, "epochs": 1, "probe": True}
+    for name in ("first", "second"):
+        store = write_labelled(tmp_path / name, clips, {"appearance": noise, "motion": noise})
+        train(store, tmp_path / f"{name}-run", "hga", **settings)
+        run = Run.open(tmp_path / f"{name}-run")
+        assert run.scored().by_output("probe").predictions == run.probe_predictions
+        for question in seen[0].questions:
+            clips.questions[question.id] = clips.questions[question.id]._replace(label="roar")
+    assert (seen[0].outputs["probe"] == seen[1].outputs["probe"]).all()
 
 
 @pytest.mark.parametrize("model", ["late-fusion", "cfpacr+late-fusion"])
