@@ -13,7 +13,7 @@ from reelcache.features.common.rows import Array
 from reelcache.features.store import Dataset
 from reelcache.train.data.batches import Batches
 from reelcache.train.data.reading import Reading
-from reelcache.train.data.splits import Splits, links_in, make_folds
+from reelcache.train.data.splits import Splits, counted, links_in, make_folds
 from reelcache.train.interface import Input, Model, Network, Shapes
 from reelcache.train.loop.fitting import fit, score
 from reelcache.train.loop.machine import feature_budget, on_device
@@ -89,7 +89,7 @@ class Trainer:
         """The held rows, as scored by a network that trained on the kept ones."""
         train = self._loaded[0]
         count = len(train.questions)
-        notify(f"A trial run on {len(kept_N):,} of the {count:,} training questions.")
+        notify(f"A trial run on {len(kept_N):,} of the {counted(train.questions)}.")
         weights_N = np.zeros(count)
         weights_N[kept_N] = 1 if self._weights_N is None else self._weights_N[kept_N]
         # An epoch makes as many draws as there are rows in all.

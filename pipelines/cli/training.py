@@ -87,9 +87,10 @@ def print_result(result: Mapping[str, Any]) -> None:
         say(f"{result['split']} has no labels to score by. --out DIR writes its predictions.")
     else:
         spread = f" ± {result['deviation']:.2f}" if "deviation" in result else ""
+        unit = "items" if "classes" in result else "questions"
         say(
             f"{result['model']}: {result['accuracy']:.2f}{spread}% on {result['count']:,} "
-            f"{result['split']} questions{_interval(result)}"
+            f"{result['split']} {unit}{_interval(result)}"
         )
         if rivals := result.get("baselines"):
             beside = ", ".join(f"{name} {value:.2f}%" for name, value in rivals.items())

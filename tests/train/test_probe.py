@@ -31,6 +31,13 @@ def test_classes_are_learned_and_reported(tmp_path):
     assert "Confusion matrix" in page and "&lt;b&gt;bark" in page and "<b>bark" not in page
 
 
+def test_a_lead_on_one_clip_is_called_luck(tmp_path):
+    store = write_labelled(tmp_path / "store", labelled_clips(train=29, val=1))
+    result = train(store, tmp_path / "run")
+    assert result["verdict"].endswith("answer. The lead is small enough to be luck.")
+    assert result["trained_on"] == "train (29 items)"
+
+
 def test_open_answers_need_question_and_video_and_an_unseen_one_is_wrong(tmp_path):
     annotations = labelled_clips("open", 48, 16)
     annotations.questions["c48"] = annotations.questions["c48"]._replace(label="moo")

@@ -88,11 +88,11 @@ def make_splits(
     rows = labelled(scored.pop(settings.train_split))
     if settings.select_split is not None:
         train, select = rows, labelled(scored[settings.select_split])
-        selected_on = f"{settings.select_split} ({len(select):,} questions)"
+        selected_on = f"{settings.select_split} ({counted(select)})"
     else:
         train, select = slice_off(rows, settings.holdout, settings.holdout_seed, links)
         selected_on = describe_slice(settings.train_split, select)
-    trained_on = f"{settings.train_split} ({len(train):,} questions)"
+    trained_on = f"{settings.train_split} ({counted(train)})"
     if bridges := len(rows) - len(train) - (0 if settings.select_split else len(select)):
         trained_on += f"; {bridges:,} more pair a held-out object with another and are unused"
     if len(train) < 2:
@@ -100,11 +100,15 @@ def make_splits(
     return Splits(rows, train, select, scored, report_split, trained_on, selected_on)
 
 
+def counted(rows: Sequence[Question]) -> str:
+    return f"{len(rows):,} {'questions' if rows[0].text else 'items'}"
+
+
 def describe_slice(split: str, held: Sequence[Question]) -> str:
     if not held:
         return "nothing: the last epoch is kept"
     unit = "object" if len(held[0].media) > 1 else "video"
-    return f"a held-out, {unit}-disjoint slice of {split} ({len(held):,} questions)"
+    return f"a held-out, {unit}-disjoint slice of {split} ({counted(held)})"
 
 
 def slice_off(

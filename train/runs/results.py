@@ -30,7 +30,9 @@ class Judge:
     def figures(self, scored: Scored) -> dict[str, Any]:
         figures = scored.summary()
         if scored.is_labelled:
-            figures |= self._beside_rivals(scored, figures["accuracy"]) | self._overlap(scored)
+            figures |= self._beside_rivals(
+                scored, figures["accuracy"], figures["interval"][0]
+            ) | self._overlap(scored)
         return figures
 
     def result(
@@ -54,7 +56,7 @@ class Judge:
             "warnings": list(warnings),
         }
 
-    def _beside_rivals(self, scored: Scored, accuracy: float) -> dict[str, Any]:
+    def _beside_rivals(self, scored: Scored, accuracy: float, lowest: float) -> dict[str, Any]:
         questions = labelled(scored.questions)
         guesses = {"majority": {question.id: self._majority(question) for question in questions}}
         if all(question.id in self.probe for question in questions):
@@ -64,11 +66,15 @@ class Judge:
             for name, said in guesses.items()
         }
         figures = {"baselines": rivals, "verdict": verdict(self.run.model, accuracy, rivals)}
+        is_clear = lowest > max(rivals["chance"], rivals["majority"])
         if "probe" in guesses:
             ours = scored.predictions
             lead = bootstrap_interval(scored.kind, scored.questions, ours, guesses["probe"])
             points = round(accuracy - rivals["probe"], 2)
             figures["over_probe"] = {"points": points, "interval": list(lead)}
+            is_clear &= lead[0] > 0
+        if accuracy > max(rivals.values()) and not is_clear:
+            figures["verdict"] += " The lead is small enough to be luck."
         return figures
 
     def _majority(self, question: Question) -> int:
