@@ -30,7 +30,7 @@ class _Products(TorchDispatchMode):
     """Counts the operations of matrix products. torch's own counter fails on some networks."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.operations = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
