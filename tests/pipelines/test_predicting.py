@@ -174,7 +174,7 @@ def test_a_run_on_imported_captions_takes_those_of_the_new_items(trained, eviden
     reelcache.import_features("table.csv", "words.csv", "store", "table")
     Path("bert").mkdir()
     settings = {"lm": str(write_text_model(Path("bert").resolve())), "evidence": evidence}
-    settings |= {"epochs": 1, "probe": False}
+    settings |= {"epochs": 1, "probe": False, "blend": False}  # the probe reads no captions
     reelcache.train_model("lm", "store", "table", "lm", settings=settings, report=False)
     with pytest.raises(UsageError, match="with --captions"):
         predict("lm", "new", code=["own.py"])
