@@ -65,7 +65,8 @@ class Judge:
             name: score_predictions(scored.kind, questions, said, scored.classes)["accuracy"]
             for name, said in guesses.items()
         }
-        figures = {"baselines": rivals, "verdict": verdict(self.run.model, accuracy, rivals)}
+        figures: dict[str, Any] = {"baselines": rivals}
+        figures["verdict"] = verdict(self.run.model, accuracy, rivals)
         is_clear = lowest > max(rivals["chance"], rivals["majority"])
         if "probe" in guesses:
             ours = scored.predictions
