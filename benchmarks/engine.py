@@ -45,7 +45,7 @@ def run(device: str, quick: bool = False) -> Iterator[Comparison]:
         tempfile.TemporaryDirectory() as folder,
         patch.object(FastNetwork, "__call__", free),
         patch.object(Engine, "_run_stage", marked),
-        patch.object(devices, "CPU_HABITS", replace(devices.CPU_HABITS, streams=1, host_threads=1)),
+        patch.object(devices, "CPU_HABITS", replace(devices.CPU_HABITS, host_threads=1)),
     ):
         videos = inputs.write_videos(Path(folder, "videos"), count)[0].parent
         extraction(videos, device, recipe="mcr", settings=settings | mcr_weights(Path(folder)))()

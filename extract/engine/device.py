@@ -27,7 +27,6 @@ class Habits:
     wave_bytes: int
     wave_texts: int
     large_batches: bool
-    streams: int  # batches that may run side by side
     host_threads: int | None  # of torch, which otherwise take the decoders' cores
     precision: Literal["float32", "float16", "bfloat16"]
     compile_after: float | None  # seconds
@@ -40,7 +39,6 @@ CPU_HABITS = Habits(
     wave_bytes=16 * 2**20,
     wave_texts=1024,
     large_batches=False,
-    streams=8,
     host_threads=None,
     precision="bfloat16" if has_bfloat16_units() else "float32",
     compile_after=None,
@@ -52,7 +50,6 @@ GPU_HABITS = Habits(
     wave_bytes=256 * 2**20,
     wave_texts=8192,
     large_batches=True,
-    streams=1,
     host_threads=1,
     precision="float16",
     compile_after=120.0,  # about what compiling takes, so a job this long will probably repay it

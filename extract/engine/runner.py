@@ -16,7 +16,6 @@ from torch import Tensor
 
 from reelcache.extract.engine.device import Transfers
 from reelcache.extract.engine.speedups import COMPILING, HALVES, FastNetwork, Tensors, is_finite
-from reelcache.extract.engine.streams import map_batches
 from reelcache.features.common.progress import notify
 from reelcache.features.common.rows import Array
 
@@ -67,11 +66,10 @@ class Runner:
         speedups: Mapping[str, int],  # each, and the number of rows from which it is worth trying
         compile_after: float | None,
         batch_size: int,
-        streams: int,
         copies_input: bool,
     ) -> None:
         self.fast, self.network, self.transfers = fast, fast.network, transfers
-        self.batch_size, self._streams, self._copies_input = batch_size, streams, copies_input
+        self.batch_size, self._copies_input = batch_size, copies_input
         self._untried, self._rows_seen = dict(speedups), 0
         self._until_compiling = math.inf if compile_after is None else compile_after
 
@@ -134,28 +132,29 @@ class Runner:
             self._untried = {name: n for name, n in self._untried.items() if name not in due}
 
     def _run_groups(self, groups: list[_Group], keep: Collection[str]) -> list[Tensors]:
-        lengths = [group.starts[-1] for group in groups]
         while True:
             try:
-                run_batch = partial(self._run_batch, groups, keep)
-                results = map_batches(run_batch, lengths, self.batch_size, self._streams)
-                return [
-                    {name: _joined([t for b in batches for t in b[name]]) for name in batches[0]}
-                    for batches in results
-                ]
+                return [self._run_group(group, keep) for group in groups]
             except torch.OutOfMemoryError:
-                if (largest := min(self.batch_size, max(lengths))) == 1:
+                largest = min(self.batch_size, max(group.starts[-1] for group in groups))
+                if largest == 1:
                     raise
                 self.batch_size = largest // 2
                 notify(
                     f"{self.fast.stage}: out of memory; going on in batches of {self.batch_size}."
                 )
 
-    @torch.inference_mode()
+    def _run_group(self, group: _Group, keep: Collection[str]) -> Tensors:
+        """In batches of about one size."""
+        length = group.starts[-1]
+        count = math.ceil(length / self.batch_size)
+        cuts = pairwise(length * step // count for step in range(count + 1))
+        batches = [self._run_batch(group, keep, range(*ends)) for ends in cuts]
+        return {name: _joined([t for batch in batches for t in batch[name]]) for name in batches[0]}
+
     def _run_batch(
-        self, groups: list[_Group], keep: Collection[str], number: int, rows: range
+        self, group: _Group, keep: Collection[str], rows: range
     ) -> dict[str, list[Tensor]]:
-        group = groups[number]
         pieces = self.transfers.upload(group.pieces(rows))
         outputs = self.fast(torch.cat(pieces) if self._copies_input or pieces[1:] else pieces[0])
         kept = {}

@@ -39,7 +39,7 @@ class Runtime:
         """Put `network` on the device. `batch_sizes` are its defaults on a CPU and on a GPU.
 
         The network takes one batch and returns a tensor or named tensors, the batch axis first.
-        On a CPU several threads call it at once. With `fixed_shape`, it is worth compiling.
+        With `fixed_shape`, it is worth compiling.
         """
         habits, settings = self.habits, self.settings
         network = network.eval().requires_grad_(False).to(self.device)
@@ -65,7 +65,6 @@ class Runtime:
             speedups=speedups | ({FUSING: 0} if convolutions else {}),
             compile_after=compile_after,
             batch_size=settings.batch_size or batch_sizes[habits.large_batches],
-            streams=habits.streams,
             copies_input=self.own_code,
         )
         self.runners.append(runner)

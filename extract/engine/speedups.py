@@ -53,7 +53,6 @@ class FastNetwork:
 
     @torch.inference_mode(False)
     def use(self, speedups: Sequence[str]) -> None:
-        """Never while another thread calls the network."""
         self.speedups = speedups
         for weight, values in self._float32.items():
             weight.data = values

@@ -1,11 +1,9 @@
 from contextlib import closing
-from dataclasses import replace
 from itertools import count, islice
 
 import numpy as np
 import pytest
 
-from reelcache.extract.engine import device
 from reelcache.extract.engine.pipeline import Engine
 from reelcache.extract.extractor import Extractor
 from reelcache.extract.media.pool import DecoderPool
@@ -97,7 +95,6 @@ def test_ones_own_extractor_gets_arrays_from_other_stages(specs, videos, gpu):
 
 
 def test_batches_span_videos_and_their_size_changes_nothing(specs, videos, monkeypatch):
-    monkeypatch.setattr(device, "CPU_HABITS", replace(device.CPU_HABITS, streams=1))
     stages, sizes = resolve_stages({"motion": specs["motion"]}), []
     with Engine(stages, batch_size=16, decoders=1) as engine:
         results_of(engine, videos[:1])

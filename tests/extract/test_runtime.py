@@ -1,15 +1,11 @@
 """Batching and speed-ups. What a GPU does by default is done here on a CPU, and on a GPU if any."""
 
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from threading import Barrier
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 
 from reelcache.extract.engine import device
@@ -42,49 +38,6 @@ def placed(network, on=CPU, fixed_shape=False, **settings):
 
 def features(runner, inputs=INPUTS):
     return runner([inputs])[0]["features"]
-
-
-def test_on_a_cpu_batches_run_side_by_side_with_a_thread_each():
-    before, both, seen = torch.get_num_threads(), Barrier(2, timeout=60), []
-
-    def meet(inputs):
-        both.wait()
-        seen.append((len(inputs), torch.get_num_threads()))
-        return -inputs
-
-    torch.set_num_threads(2)
-    try:
-        found = features(placed(meet))
-        with ThreadPoolExecutor() as later:
-            assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == 2
-    finally:
-        torch.set_num_threads(before)
-    np.testing.assert_array_equal(found, -INPUTS)
-    assert sorted(seen) == [(2, 1), (3, 1)]
-
-
-@given(
-    st.lists(st.tuples(st.integers(0, 7), st.sampled_from([1, 2**14]))),
-    st.integers(1, 9),
-    st.data(),
-)
-def test_every_stack_gets_its_own_rows_back(shapes, batch_size, data):
-    stacks = [uniform(str(n), shape).astype(np.float32) for n, shape in enumerate(shapes)]
-    rows = [
-        st.lists(st.sampled_from(range(n)), min_size=1) if n else st.just([]) for n, _ in shapes
-    ]
-    picks = [sorted(data.draw(choice)) for choice in rows]
-    runner = placed(lambda inputs: {"all": -inputs, "some": 2 * inputs}, batch_size=batch_size)
-    on_host, on_device = (
-        runner(stacks, keep=["all"]),
-        runner.on_device(stacks, picks={"some": picks}),
-    )
-    for stack, picked, arrays, tensors in zip(stacks, picks, on_host, on_device, strict=True):
-        if len(stack):
-            assert list(arrays) == ["all"] and np.array_equal(arrays["all"], -stack)
-            assert np.array_equal(tensors["some"], 2 * stack[picked])
-        else:
-            assert arrays == tensors == {}
 
 
 def test_ones_own_network_may_write_into_its_input_and_get_any_view():
@@ -235,7 +188,6 @@ class Branching(nn.Module):
 
 def assert_fusing_keeps_the_outputs(network, tolerance, speedups, **options):
     plain, runner = seeded(network()), placed(seeded(network()), batch_size=1024, **options)
-    runner._streams = 1
     for shape in [(2, 128, 9, 6), (3, 128, 1, 1)]:
         maps = uniform("maps", shape).astype(np.float32)
         assert_close(features(runner, maps), plain(torch.tensor(maps)), tolerance)

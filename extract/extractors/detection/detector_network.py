@@ -1,8 +1,6 @@
 """Gives every frame the same number of detections, so that a batch is three plain tensors."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from threading import get_ident
 
 import torch
 from torch import Tensor, nn
@@ -18,22 +16,21 @@ class ScoreWatch:
     """Detectors drop a NaN score with the low ones, so a broken pass would look like no objects."""
 
     def __init__(self, detector: nn.Module) -> None:
-        self._sums: dict[int, list[Tensor]] = defaultdict(list)  # by thread
+        self._sums: list[Tensor] = []
         for name, layer in detector.named_modules():
             if name.endswith(("cls_score", "cls_logits", "objectness_logits")):
                 layer.register_forward_hook(lambda _layer, _inputs, logits: self.see(logits))
 
     def start(self) -> None:
-        """Forget a pass that raised."""
-        self._sums[get_ident()] = []
+        """Forget the pass before."""
+        self._sums.clear()
 
     def see(self, logits: Tensor) -> None:
-        self._sums[get_ident()].append(logits.sum(dtype=torch.float32))
+        self._sums.append(logits.sum(dtype=torch.float32))
 
     def mark(self, found: dict[str, Tensor]) -> dict[str, Tensor]:
         """All scores become NaN if any logit since `start` was not finite."""
-        sums = self._sums.pop(get_ident(), [])
-        return found | {"scores": found["scores"] + 0 * sum(sums)}
+        return found | {"scores": found["scores"] + 0 * sum(self._sums)}
 
 
 def stack_detections(
