@@ -28,7 +28,7 @@ _stores = count()
 def run(device: str, quick: bool = False) -> Iterator[Comparison]:
     rows = (frame_network, mcr_recipe, bert)
     sizes = (
-        [(1, 3), (1, 2), (100, 500)] if device == "cpu" else [(32, 200), (32, 182), (2000, 47692)]
+        [(2, 12), (4, 8), (100, 500)] if device == "cpu" else [(32, 200), (32, 182), (2000, 47692)]
     )
     for row, counts in zip(rows, [(1,), (1,), (4,)] if quick else sizes, strict=True):
         with tempfile.TemporaryDirectory() as folder:
@@ -45,9 +45,10 @@ def _with_steady_rate(timings: list[tuple[int, Comparison]]) -> Comparison:
     return replace(long, note=f"steadily {ours:.3g} a second against {theirs:.3g}")
 
 
-def _video_sets(folder, counts):
-    """The first set runs twice, so that no timing that is used pays for the device's start."""
-    for number, videos in enumerate([*counts[:-1], *counts]):
+def _video_sets(folder, counts, device):
+    """A first set is not counted, so that no timing that is used pays for the device's start."""
+    warming = counts[:-1] if device != "cpu" else [1] * len(counts[:-1])
+    for number, videos in enumerate([*warming, *counts]):
         (folder / str(number)).mkdir()
         yield (
             number >= len(counts) - 1,
@@ -59,7 +60,7 @@ def frame_network(folder, device, counts, clips):
     name = "resnet50" if device == "cpu" else "resnet101"
     weights = resnet_file(folder, name)
     settings = {"appearance.model": f"timm/{name}", "appearance.weights": weights, "clips": clips}
-    for counted, videos in _video_sets(folder, counts):
+    for counted, videos in _video_sets(folder, counts, device):
 
         def agree(_, data, videos=videos):
             for video in videos:
@@ -80,7 +81,7 @@ def frame_network(folder, device, counts, clips):
 def mcr_recipe(folder, device, counts, clips):
     weights = mcr_weights(folder)
     settings = weights | {"clips": clips, "min_score": _MIN_SCORE}
-    for counted, videos in _video_sets(folder, counts):
+    for counted, videos in _video_sets(folder, counts, device):
         row = compare(
             f"The `mcr` recipe, {len(videos)} copies of a video ({inputs.KIND})",
             "a script",
