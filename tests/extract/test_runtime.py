@@ -6,6 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 from reelcache.extract.engine import device
@@ -38,6 +40,30 @@ def placed(network, on=CPU, fixed_shape=False, **settings):
 
 def features(runner, inputs=INPUTS):
     return runner([inputs])[0]["features"]
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 7), st.sampled_from([1, 2**14]))),
+    st.integers(1, 9),
+    st.data(),
+)
+def test_every_stack_gets_its_own_rows_back(shapes, batch_size, data):
+    stacks = [uniform(str(n), shape).astype(np.float32) for n, shape in enumerate(shapes)]
+    rows = [
+        st.lists(st.sampled_from(range(n)), min_size=1) if n else st.just([]) for n, _ in shapes
+    ]
+    picks = [sorted(data.draw(choice)) for choice in rows]
+    runner = placed(lambda inputs: {"all": -inputs, "some": 2 * inputs}, batch_size=batch_size)
+    on_host, on_device = (
+        runner(stacks, keep=["all"]),
+        runner.on_device(stacks, picks={"some": picks}),
+    )
+    for stack, picked, arrays, tensors in zip(stacks, picks, on_host, on_device, strict=True):
+        if len(stack):
+            assert list(arrays) == ["all"] and np.array_equal(arrays["all"], -stack)
+            assert np.array_equal(tensors["some"], 2 * stack[picked])
+        else:
+            assert arrays == tensors == {}
 
 
 def test_ones_own_network_may_write_into_its_input_and_get_any_view():
