@@ -9,11 +9,12 @@ Axes: N questions, K candidates, C context, A a candidate's width, S similaritie
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import scipy  # which loads each part on first use
+from threadpoolctl import ThreadpoolController
 
 from reelcache.features.common.rows import Array
 from reelcache.train.data.splits import make_folds
@@ -22,7 +23,8 @@ _STRENGTHS = tuple(10 ** (power / 2) for power in range(3, -9, -1))  # from 32 t
 _UNVALIDATED_STRENGTH = 0.01
 _FOLDS = 5
 _MOST_STEPS = 100
-_MOST_PRODUCTS = 5e8  # questions times weights, above which classes are fitted by least squares
+# Questions times weights. Above it classes use one fold, and above five times it least squares.
+_MOST_PRODUCTS = 5e8
 _LEAST_SQUARES_STRENGTHS = (100, 30, 10, 3, 1, 0.3, 0.1, 0.01)
 
 
@@ -49,7 +51,9 @@ def solve(design: Design, links: Sequence[tuple[str, ...]]) -> Solution:
     """Questions that have one of their `links` in common are never on both sides of a fold."""
     folds = [(design.take(kept), design.take(held)) for kept, held in make_folds(links, _FOLDS)]
     if folds and design.candidates_NKA is None and len(links) * _size(design) > _MOST_PRODUCTS:
-        return _by_least_squares(design, folds)
+        if len(links) * _size(design) > _FOLDS * _MOST_PRODUCTS:
+            return _by_least_squares(design, folds)
+        del folds[1:]
     starts = [np.zeros(_size(design))] * max(1, len(folds))
     strength, least, accuracy = _UNVALIDATED_STRENGTH, np.inf, None
     for weaker in _STRENGTHS if folds else ():
@@ -154,7 +158,18 @@ def _fit(design: Design, strength: float, start: Array) -> Array:
         return loss / count, (gradient + strength * x) / count
 
     options = {"maxiter": _MOST_STEPS, "ftol": 1e-5, "gtol": 0, "maxcor": 6}
-    found: Array = scipy.optimize.minimize(
-        loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options
-    ).x
+    with _scipy_s_own_blas().limit(limits=1):
+        found: Array = scipy.optimize.minimize(
+            loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options
+        ).x
     return found
+
+
+@cache
+def _scipy_s_own_blas() -> ThreadpoolController:
+    """Its wheel brings a second one, whose idle threads spin on the cores that NumPy's needs."""
+    import scipy.optimize  # noqa: F401  loads it
+
+    pools = ThreadpoolController()
+    paths = [pool["filepath"] for pool in pools.info() if "scipy.libs" in pool["filepath"]]
+    return pools.select(filepath=paths)
