@@ -44,13 +44,12 @@ def demo(
     rows = [
         (
             *(run["task"], run["model"]),
-            *(f"{run[figure]:.1f}" for figure in ("accuracy", "alone", "probe", "chance")),
+            *(f"{run[figure]:.1f}" for figure in ("accuracy", "probe", "chance")),
             run["count"],
         )
         for run in result["runs"]
     ]
-    figures = ["accuracy %", "unblended %", "probe %", "chance %"]
-    print_table(["task", "model", *figures, "questions"], rows)
+    print_table(["task", "model", "accuracy %", "probe %", "chance %", "questions"], rows)
     say(f"\nExtracted {result['computed']:,} rows; {result['cached']:,} were cached.")
     say(result["note"])
     say(f"Open {result['page']} to see the features, and each run's report.html.")
