@@ -23,7 +23,7 @@ def run(device: str, quick: bool = False) -> Iterator[Comparison]:
             folder = Path(name, str(texts))
             yield from _commands(folder, videos, texts)
         yield _search(Path(name, "search"), videos)
-        yield _daily(Path(name, "daily"), 30 if quick else 3 * 365)
+        yield _daily(Path(name, "daily"), 30 if quick else 365)
 
 
 def _search(store: Path, videos: int) -> Comparison:

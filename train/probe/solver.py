@@ -158,7 +158,7 @@ def _fit(design: Design, strength: float, start: Array) -> Array:
         return loss / count, (gradient + strength * x) / count
 
     options = {"maxiter": _MOST_STEPS, "ftol": 1e-5, "gtol": 0, "maxcor": 6}
-    with _scipy_s_own_blas().limit(limits=1):
+    with scipy_s_own_blas().limit(limits=1):
         found: Array = scipy.optimize.minimize(
             loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options
         ).x
@@ -166,7 +166,7 @@ def _fit(design: Design, strength: float, start: Array) -> Array:
 
 
 @cache
-def _scipy_s_own_blas() -> ThreadpoolController:
+def scipy_s_own_blas() -> ThreadpoolController:
     """Its wheel brings a second one, whose idle threads spin on the cores that NumPy's needs."""
     import scipy.optimize  # noqa: F401  loads it
 
