@@ -204,7 +204,7 @@ def _generate(path: Path, size: str, quick: bool) -> Path:
     graph = f"testsrc2=s={size}:d={seconds},noise=alls=6:allf=t[out0];anoisesrc=d={seconds}[out1]"
     with av.open(graph, format="lavfi") as source, av.open(path, "w") as file:
         picture = file.add_stream("libx264", 25, {"preset": "veryfast"})
-        picture.width, picture.height = map(int, size.split("x"))
+        picture.codec_context.width, picture.codec_context.height = map(int, size.split("x"))
         sound = file.add_stream("aac", 48000)
         for frame in source.decode():
             if isinstance(frame, av.VideoFrame):

@@ -38,8 +38,7 @@ def _write_videos(folder: Path, count: int, seconds: int) -> None:
         av.open(f"testsrc2=s=320x240:d={seconds}", format="lavfi") as source,
         av.open(folder / "0.mkv", "w") as file,
     ):
-        stream = file.add_stream("libx264", 25, {"preset": "ultrafast"})
-        stream.width, stream.height = 320, 240
+        stream = file.add_stream("libx264", 25, {"preset": "ultrafast"}, width=320, height=240)
         for frame in source.decode(video=0):
             frame.pict_type = av.video.frame.PictureType.NONE  # or all would be keyframes
             file.mux(stream.encode(frame))

@@ -35,8 +35,7 @@ def write_pattern(path: Path, seconds: int, size: tuple[int, int], preset: str) 
         av.open(f"testsrc2=s={size[1]}x{size[0]}:d={seconds}:r=30", format="lavfi") as source,
         av.open(path, "w") as file,
     ):
-        stream = file.add_stream("libx264", 30, {"preset": preset})
-        stream.height, stream.width = size
+        stream = file.add_stream("libx264", 30, {"preset": preset}, height=size[0], width=size[1])
         for frame in source.decode(video=0):
             frame.pict_type = av.video.frame.PictureType.NONE  # or all would be keyframes
             file.mux(stream.encode(frame))

@@ -1,13 +1,13 @@
 """Opens a media file safely, chooses its streams and states the limits on what is read."""
 
 import os
-import re
 import stat
+import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Literal, cast
+from typing import IO, Any, Literal
 
 import av
 from av.container import InputContainer
@@ -33,9 +33,6 @@ BROADCAST_FORMATS = ("mpegts", "mpeg")
 
 # WebM keeps transparency beside the frames, where FFmpeg's own decoders do not look.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
-
-# PyAV 18, the last for Python 3.11, has to be told to accept tags that are not UTF-8.
-_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
 
 _LOG_LOCK = threading.RLock()
 
@@ -74,8 +71,7 @@ def open_media(path: Path) -> InputContainer:
         safe = {"fd": str(file.fileno()), "protocol_whitelist": "fd", "format_whitelist": _FORMATS}
         try:
             limits = {"max_pixels": str(MAX_PIXELS)}
-            opened = av.open("fd:", "r", known, limits, container_options=safe, **_ANY_TAGS)
-            return cast(InputContainer, opened)
+            return av.open("fd:", "r", known, limits, container_options=safe)
         except av.FFmpegError:
             raise MediaError(_why_unreadable(head)) from None
 
@@ -137,18 +133,10 @@ def has_separate_alpha(stream: Any, first: "av.Packet[Any]") -> bool:
     return tagged and first.has_sidedata("matroska_block_additional")
 
 
-def cropping(container: InputContainer, stream: Stream) -> tuple[int, ...]:
-    """The pixels that a player leaves out at the left, right, top and bottom.
-
-    PyAV shows a clean aperture nowhere but in FFmpeg's description of the file.
-    """
-    with logged(av.logging.INFO):
-        description = container.dumps_format()  # type: ignore[attr-defined]
-    own = re.search(
-        rf"^ *Stream #0:{stream.index}\b.*?(?=^ *Stream #|\Z)", description, re.M | re.S
-    )
-    sides = own and re.search(r"^ *Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)$", own[0], re.M | re.I)
-    return tuple(map(int, sides.groups())) if sides else (0, 0, 0, 0)
+def cropping(stream: Any) -> tuple[int, ...]:
+    """The pixels that a player leaves out at the top, bottom, left and right."""
+    sides = stream.codec_context.coded_side_data.get("frame_cropping", bytes(16))
+    return struct.unpack("<4I", sides)
 
 
 @contextmanager

@@ -32,7 +32,7 @@ def _video_differs(path: Path) -> bool:
         if (stream := container.main_stream(opened, "video")) is None:
             return False
         codec = stream.codec_context
-        if codec.color_trc in HDR_CURVES or any(container.cropping(opened, stream)):
+        if codec.color_trc in HDR_CURVES or any(container.cropping(stream)):
             return True
         if not codec.format or not (first := next(container.demux(opened, stream), None)):
             return False

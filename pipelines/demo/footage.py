@@ -45,8 +45,9 @@ def write_video(scene: Scene, path: Path) -> None:
     random = np.random.default_rng(scene.seed)
     unfinished = path.with_name(f".{path.name}")
     with av.open(unfinished.absolute(), "w") as container:
-        picture = container.add_stream("libx264", _FRAME_RATE, {"preset": "veryfast"})
-        picture.width, picture.height, picture.pix_fmt = _WIDTH, _HEIGHT, "yuv420p"
+        picture = container.add_stream(
+            "libx264", _FRAME_RATE, {"preset": "veryfast"}, width=_WIDTH, height=_HEIGHT
+        )
         sound = container.add_stream("aac", _SAMPLE_RATE, layout="mono")
         for image in _draw(scene, random):
             container.mux(picture.encode(av.VideoFrame.from_ndarray(np.asarray(image))))

@@ -34,8 +34,8 @@ def write_media(path, frames=None, sound=None):
     """Without loss, so that tests know every pixel and sample."""
     with av.open(str(path), "w") as file:
         if frames is not None:
-            video = file.add_stream("ffv1", rate=FPS)
-            (video.height, video.width), video.pix_fmt = frames.shape[1:3], "bgr0"
+            height, width = frames.shape[1:3]
+            video = file.add_stream("ffv1", rate=FPS, height=height, width=width, pix_fmt="bgr0")
         if sound is not None:
             audio = file.add_stream("pcm_s16le", rate=RATE, layout="mono")
             block = av.AudioFrame.from_ndarray(sound[None], format="s16", layout="mono")

@@ -1,14 +1,11 @@
 """How a file says that its stored pixels are to be shown."""
 
-import ctypes
-import gc
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from av import VideoFrame
-from av.dictionary import Dictionary
 
 from reelcache.extract.media.container import check_pixels
 from reelcache.features.common.rows import Array
@@ -28,7 +25,7 @@ class Geometry:
         """`size` is what is left of the frame after cropping."""
         height, width = size[0], max(round(size[1] * (pixel_aspect or 1)), 1)
         check_pixels(height, width)
-        matrix = _side_data(frame).get("DISPLAYMATRIX")
+        matrix = frame.side_data.get("DISPLAYMATRIX")
         if matrix is None:
             return cls((height, width))
         # The matrix shows the stored point (x, y) at (a x + c y, b x + d y).
@@ -47,12 +44,3 @@ class Geometry:
         if self.transposed:
             pixels_HWC = pixels_HWC.swapaxes(0, 1)
         return pixels_HWC[:: -1 if self.flip_rows else 1, :: -1 if self.flip_columns else 1]
-
-
-def _side_data(frame: VideoFrame) -> Any:
-    """PyAV would free an ICC profile's dictionary, which its frame frees too, and so crash."""
-    side_data = frame.side_data  # wrapped anew at each access
-    for held in gc.get_referents(*side_data.values()):
-        if isinstance(held, Dictionary) and held:
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))
-    return side_data

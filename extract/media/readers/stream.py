@@ -147,7 +147,7 @@ class StreamReader(Reader):
 
 def _aperture(cursor: Cursor, sample: VideoFrame) -> tuple[tuple[slice, slice], tuple[int, int]]:
     """The rows and columns that are shown, and how many. A crop that leaves nothing is ignored."""
-    left, right, top, bottom = cropping(cursor.container, cursor.stream)
+    top, bottom, left, right = cropping(cursor.stream)
     size = sample.height - top - bottom, sample.width - left - right
     if min(size) < 1:
         return np.s_[:, :], (sample.height, sample.width)
