@@ -41,9 +41,11 @@ def ask(
 ) -> dict[str, Any]:
     """Answer with a trained run. `out` is an HTML page that shows how.
 
-    `settings` may name the `device`, and where the extractors' weights lie if they have moved.
+    `settings` may name the `device`, and where `lm` or an extractor's weights lie if they moved.
     """
-    opened, page = Run.open(run), page_path(out) if out else None
+    settings = dict(settings or {})
+    opened = Run.open(run).with_text_model(settings.pop("lm", None))
+    page = page_path(out) if out else None
     paths = [Path(path) for path in (video, video2) if path is not None]
     # One file may show both objects.
     ids = [f"{paths[0]} (1)", f"{paths[0]} (2)"] if video == video2 else map(str, paths)
@@ -54,7 +56,6 @@ def ask(
     _check(opened, asked, videos, box2)
     items = _media_items(videos, [box, box2])
     names = opened.stages if page else opened.scoring_stages
-    settings = dict(settings or {})
     device = str(find_device(settings.pop("device", "auto")))
     rows = _extract(rebuild_stages(opened, list(names), settings, code), items, asked, device)
     prediction = predict(opened, asked, rows, code)

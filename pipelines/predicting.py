@@ -52,8 +52,9 @@ def predict(
     returned under "failures", and does not stop the others. A run that was trained on imported
     captions takes the new items' from the table `captions`.
     """
-    opened, file = Run.open(run), _checked(user_path(out)) if out else None
     settings = dict(settings or {})
+    opened = Run.open(run).with_text_model(settings.pop("lm", None))
+    file = _checked(user_path(out)) if out else None
     device = settings.pop("device", None) or local_devices(gpus)[0]
     found = read_source(source, videos, None, columns, needs_answers=False)
     model, network = load_run(opened, code)

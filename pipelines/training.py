@@ -109,8 +109,10 @@ def evaluate(
     out: str | Path | None = None,
 ) -> dict[str, Any]:
     """Score a run's best checkpoint on `split`, by default the one that the run reports."""
-    device = ScoringSettings.parse(settings or {}, "evaluate").device
-    runs = Run.open_all(run)
+    settings = dict(settings or {})
+    text_model = settings.pop("lm", None)
+    device = ScoringSettings.parse(settings, "evaluate").device
+    runs = [each.with_text_model(text_model) for each in Run.open_all(run)]
     data = runs[0].open_dataset(store)
     split = split and SPLIT_NAMES.get(split.lower(), split)
 

@@ -21,7 +21,7 @@ Words: TypeAlias = Annotated[tuple[str, ...], BeforeValidator(split_words)]
 
 
 class ScoringSettings(Settings):
-    """All that can be set when a finished run is used."""
+    """What can be set when any finished run is used."""
 
     device: str = "auto"
 

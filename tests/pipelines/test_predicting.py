@@ -210,3 +210,23 @@ def test_only_earlier_predictions_are_replaced(trained, out):
     with pytest.raises(UsageError, match="--out"):
         predict("run", "new", out, code=["own.py"])
     assert Path("table.csv").read_text() == before
+
+
+def test_a_run_of_lm_answers_alike_after_its_text_model_has_moved(trained):
+    trained("classification", "lm", lm=str(write_text_model(Path("base"))), epochs=1, blend=False)
+    shared = ["--code", "own.py", "--json"]
+    commands = [
+        ["evaluate", "run", *shared],
+        ["ask", "run", "new/a.mp4", *shared],
+        ["predict", "run", "new", "--out", "said.csv", *shared],
+    ]
+    before = [json.loads(in_process(*command)) for command in commands]
+    Path("base").rename("moved")
+    write_text_model(Path("other"), seed=1)
+    keys = ("accuracy", "scores", "predictions")
+    for command, old, key in zip(commands, before, keys, strict=True):
+        with pytest.raises(UsageError, match="--set lm=FOLDER"):
+            in_process(*command)
+        with pytest.raises(UsageError, match="not those that this run was trained on"):
+            in_process(*command, "--set", "lm=other")
+        assert json.loads(in_process(*command, "--set", "lm=moved"))[key] == old[key]

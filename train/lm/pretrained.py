@@ -16,6 +16,10 @@ from reelcache.train.lm.settings import LanguageSettings
 _BERT_LR, _BERT_WIDTH = 5e-5, 768
 _LORA_SPEED_UP = 5
 _FEWEST_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 300, 2, 40
+_NAME_ONE = (
+    "Name a Hugging Face model, such as google-bert/bert-base-uncased, or a folder that holds one."
+)
+_HAS_MOVED = "Put it back, or give `evaluate`, `ask` and `predict` its folder with --set lm=FOLDER."
 
 
 def locate(settings: LanguageSettings) -> Weights:
@@ -26,10 +30,8 @@ def locate(settings: LanguageSettings) -> Weights:
     except UsageError as error:
         # The library words its advice for the stages of a recipe.
         reason = re.sub(r"^lm: |^lm\.model=| Get it from .*", "", str(error))
-        raise UsageError(
-            f"Cannot load the text model: {reason} Name a Hugging Face model, such as "
-            "google-bert/bert-base-uncased, or a folder that holds one."
-        ) from None
+        way_out = _HAS_MOVED if settings.lm_digest else _NAME_ONE
+        raise UsageError(f"Cannot load the text model: {reason} {way_out}") from None
     if settings.lm_digest not in (None, digest(weights)):
         raise UsageError(
             f"The files of {settings.lm} are not those that this run was trained on. "

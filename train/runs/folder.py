@@ -100,6 +100,15 @@ class Run:
             raise UsageError(f"There is no run at {folder}. `reelcache train --out` makes one.")
         return [cls(found, _read_record(found / RECORD)) for found in folders]
 
+    def with_text_model(self, location: str | Path | None) -> Self:
+        """The same run, for which `lm`'s files lie elsewhere now. Loading still checks them."""
+        if location is None:
+            return self
+        if "lm" not in self.settings:
+            raise UsageError(f"{self.model} has no text model, so --set lm= has no use.")
+        settings = self.settings | {"lm": str(location)}
+        return type(self)(self.folder, self.record.model_copy(update={"settings": settings}))
+
     def open_dataset(self, store: str | Path | None = None) -> Dataset:
         """The very rows that the run read. `store` says where they lie now."""
         if store is None and not Store(self.store).exists():
