@@ -1,7 +1,8 @@
 """What users stored must open in every later version, so these fixtures are never regenerated.
 
-They hold `light` features of generated videos, with two heads, a repaired part, an absent row and
-a failure, and a run of each method.
+They hold `light` features of generated videos. Format 1 has two heads, a repaired part, an absent
+row, a failure, and a run of each method. Format 2 has an edited and an added source, every task,
+segments at a fixed rate, imported captions, and blended runs, one of them on a seeded text model.
 """
 
 import hashlib
@@ -24,11 +25,13 @@ from tests.features.stores import files_of, fill, served
 
 
 @pytest.fixture
-def released(tmp_path):
-    return shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", tmp_path / "released")
+def released(tmp_path, request):
+    fixture = ROOT / "tests" / "fixtures" / f"format-{getattr(request, 'param', 1)}"
+    return shutil.copytree(fixture, tmp_path / "released")
 
 
-def test_a_format_1_store_opens_whole_and_can_be_extended(released):
+@pytest.mark.parametrize("released", [1, 2], indirect=True)
+def test_a_released_store_opens_whole(released):
     store = reelcache.open(released / "store")
     expected = json.loads((released / "expected.json").read_text())
     assert store.datasets == list(expected)
@@ -40,6 +43,11 @@ def test_a_format_1_store_opens_whole_and_can_be_extended(released):
         for array, digest in contents["arrays"].items():
             values = data[array].concatenated(sorted(data[array].ids))
             assert hashlib.sha256(values.tobytes()).hexdigest().startswith(digest), array
+    assert reelcache.verify(store.location)["ok"]
+
+
+def test_a_format_1_store_keeps_its_gaps_and_can_be_extended(released):
+    store = reelcache.open(released / "store")
     gaps = store.dataset("My clips")["audio"].gaps(["mute.mp4", "empty.mp4"])
     assert [type(gap) for gap in gaps.values()] == [Absent, Failure]
 
@@ -99,10 +107,16 @@ def test_gc_takes_nothing_unasked_and_says_that_old_runs_left_no_note(released):
     assert ["0.1" in entry["reason"] for entry in entries] == [True, False]
 
 
-@pytest.mark.parametrize("name", ["mcr", "cfpacr"])
-def test_a_format_1_run_gives_its_old_scores_and_a_report(released, name):
-    run, store = Run.open(released / "runs" / name), released / "store"
-    assert reelcache.evaluate(run.folder, store=store)["accuracy"] == run.result["accuracy"]
+@pytest.mark.parametrize(
+    ("released", "name"),
+    [(1, "mcr"), (1, "cfpacr"), (2, "mcr"), (2, "cfpacr"), (2, "probe"), (2, "lm")],
+    indirect=["released"],
+)
+def test_a_released_run_gives_its_old_scores_and_a_report(released, name):
+    moved, store = {"lm": released / "text-model"} if name == "lm" else {}, released / "store"
+    run = Run.open(released / "runs" / name).with_text_model(moved.get("lm"))
+    result = reelcache.evaluate(run.folder, store=store, settings=moved)
+    assert result["accuracy"] == run.result["accuracy"]
     data, scored = run.open_dataset(store), run.scored()
     rows = {
         stage: {id: data.rows(stage).read(key) for id, key in data.keys(stage).items()}
