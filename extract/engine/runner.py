@@ -128,7 +128,7 @@ class Runner:
             row = (2 * step + 1) * group.starts[-1] // (2 * count)
             probe.add(step, group.pieces(range(row, row + 1))[0], {})
         run = partial(self._run_groups, [probe], ())
-        if all(map(is_finite, self.fast.admit([*self.fast.speedups, *due], run))):
+        if all(map(is_finite, self.fast.admit(due, run, proven=self.fast.speedups))):
             self._untried = {name: n for name, n in self._untried.items() if name not in due}
 
     def _run_groups(self, groups: list[_Group], keep: Collection[str]) -> list[Tensors]:

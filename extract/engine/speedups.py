@@ -69,8 +69,10 @@ class FastNetwork:
                 self._float32[weight], weight.data = weight.data, weight.data.to(half)
         self._forward = torch.compile(self.network) if COMPILING in speedups else self.network
 
-    def admit(self, wanted: Sequence[str], run: Callable[[], list[Tensors]]) -> list[Tensors]:
-        """Keep those of `wanted` that leave the result of `run` alone, and return that result.
+    def admit(
+        self, wanted: Sequence[str], run: Callable[[], list[Tensors]], proven: Sequence[str] = ()
+    ) -> list[Tensors]:
+        """Add to `proven` those of `wanted` that leave the result of `run` alone, and return it.
 
         An error that `run` raises without any is not theirs, and changes nothing.
         """
@@ -83,10 +85,11 @@ class FastNetwork:
             raise
         if not all(map(is_finite, plain)):  # nothing can be compared with that
             self.use(before)
-        elif self._fault(wanted, run, plain):
-            kept: list[str] = []
+        elif fault_of_all := self._fault(every := [*proven, *wanted], run, plain):
+            kept = list(proven)
             for speedup in wanted:
-                if fault := self._fault([*kept, speedup], run, plain):
+                tried = [*kept, speedup]
+                if fault := fault_of_all if tried == every else self._fault(tried, run, plain):
                     notify(f"{self.stage}: {speedup} {fault}; going on without it.")
                 else:
                     kept.append(speedup)

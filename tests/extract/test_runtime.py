@@ -119,6 +119,17 @@ def test_a_cpu_with_bfloat16_units_uses_them_for_much_work(monkeypatch, width, p
     assert runner.fast.precision == precision
 
 
+def test_a_later_speedup_that_fails_costs_one_trial_and_spares_the_proven():
+    fast, passes = placed(nn.Linear(8, 8)).fast, []
+
+    def run():
+        passes.append(list(fast.speedups))
+        return [{"features": torch.tensor([[1.0, "bfloat16" in fast.speedups]])}]
+
+    fast.admit(["bfloat16"], run, proven=[FUSING])
+    assert passes == [[], [FUSING, "bfloat16"]] and fast.speedups == [FUSING]
+
+
 @pytest.mark.parametrize("widths", [[8, 4], [4, 8]], ids=["at once", "later"])
 def test_half_precision_that_raises_is_dropped_but_not_for_an_items_fault(gpu, capsys, widths):
     def masks_as_deberta_does(inputs):
