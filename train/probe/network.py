@@ -3,7 +3,8 @@
 Axes: B or N questions, K candidates, D an input's width; the solver names the others.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from reelcache.train.probe import solver
 TEXT = "text"
 _CONTEXT_AXES, _CANDIDATE_AXES = 64, 128  # principal axes of each vector, where two are multiplied
 _MOST_OBSERVED = 4096  # questions, for means and axes
-_BATCH = 512
+_BATCH = 256
 
 
 class _Block(nn.Module):
@@ -42,13 +43,15 @@ class _Block(nn.Module):
         return self.scale * (centred if self.axes_DA is None else centred @ self.axes_DA)
 
     def observe(self, vectors_ND: Tensor) -> None:
-        self.mean_D.copy_(vectors_ND.nanmean(0).nan_to_num(0))
+        """Overwrites the vectors, whose copies would be the peak of a small run's memory."""
+        present = max(1, int(vectors_ND[:, 0].isfinite().sum()))
+        self.mean_D.copy_(vectors_ND.nansum(0) / present)
+        centred_ND = vectors_ND.sub_(self.mean_D).nan_to_num_(0)
         if self.axes_DA is not None:
-            centred_ND = (vectors_ND - self.mean_D).nan_to_num(0)
             axes_DA = torch.svd_lowrank(centred_ND, min(self.width, len(centred_ND)))[2]
             self.axes_DA[:, : axes_DA.shape[1]] = axes_DA
-        self.scale.fill_(1)
-        variance = self(vectors_ND).square().mean(0)
+            centred_ND = centred_ND @ self.axes_DA
+        variance = centred_ND.square_().mean(0)
         # Halfway to unit variance in each dimension: none rules, and noise is not blown up.
         scale = (variance + variance.mean()).rsqrt()
         scale /= (variance * scale.square()).sum().sqrt()
@@ -109,12 +112,12 @@ class ProbeNetwork(Network):
             kept_N, answers_N = kept_N[is_fitted_N], fitted_K.searchsorted(answers_N[is_fitted_N])
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
-            self._observe(rows.in_order(_BATCH, kept_N[:: -(-len(kept_N) // _MOST_OBSERVED)]))
+            self._observe(rows, kept_N[:: -(-len(kept_N) // _MOST_OBSERVED)])
         parts = (
             (batch["valid"][:, : len(self.fitted_K) or None], *self._design(batch))
             for batch in rows.in_order(_BATCH, kept_N)
         )
-        design = (torch.cat(part).numpy() for part in zip(*parts, strict=True))
+        design = (part.numpy() for part in _end_to_end(parts, len(kept_N)))
         found = solver.solve(
             solver.Design(answers_N, *design), [links(rows.questions[row]) for row in kept_N]
         )
@@ -123,11 +126,11 @@ class ProbeNetwork(Network):
         self.strength.fill_(found.strength)
         return found
 
-    def _observe(self, batches: Iterable[Batch]) -> None:
-        vectors = zip(*(sum(self._vectors(batch), []) for batch in batches), strict=True)  # noqa: RUF017
+    def _observe(self, rows: Batches, seen_N: Array) -> None:
+        parts = ([*chain(*self._vectors(batch))] for batch in rows.in_order(_BATCH, seen_N))
         blocks = (*self.contexts, *self.candidates, *self.similarities)
-        for block, pieces in zip(blocks, vectors, strict=True):
-            block.observe(torch.cat(pieces).flatten(0, -2))
+        for block, vectors in zip(blocks, _end_to_end(parts, len(seen_N)), strict=True):
+            block.observe(vectors.flatten(0, -2))
 
     def _vectors(self, batch: Batch) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """Contexts (B, D), candidates (B, K, D), and the cosines of those that are equally wide."""
@@ -164,3 +167,15 @@ class ProbeNetwork(Network):
             torch.cat(candidates, -1),
             torch.cat([candidates[0][..., :0], *cosines], -1),
         ]
+
+
+def _end_to_end(batches: Iterable[Sequence[Tensor]], count: int) -> list[Tensor]:
+    """Each tensor of the batches, with all `count` rows. `torch.cat` would hold them twice."""
+    wholes: list[Tensor] = []
+    end = 0
+    for parts in batches:
+        wholes = wholes or [part.new_empty(count, *part.shape[1:]) for part in parts]
+        start, end = end, end + len(parts[0])
+        for whole, part in zip(wholes, parts, strict=True):
+            whole[start:end] = part
+    return wholes

@@ -49,11 +49,12 @@ class Solution(NamedTuple):
 
 def solve(design: Design, links: Sequence[tuple[str, ...]]) -> Solution:
     """Questions that have one of their `links` in common are never on both sides of a fold."""
-    folds = [(design.take(kept), design.take(held)) for kept, held in make_folds(links, _FOLDS)]
-    if folds and design.candidates_NKA is None and len(links) * _size(design) > _MOST_PRODUCTS:
+    rows = list(make_folds(links, _FOLDS))
+    if rows and design.candidates_NKA is None and len(links) * _size(design) > _MOST_PRODUCTS:
         if len(links) * _size(design) > _FOLDS * _MOST_PRODUCTS:
-            return _by_least_squares(design, folds)
-        del folds[1:]
+            return _by_least_squares(design, rows)
+        del rows[1:]
+    folds = [(design.take(kept), design.take(held)) for kept, held in rows]
     starts = [np.zeros(_size(design))] * max(1, len(folds))
     strength, least, accuracy = _UNVALIDATED_STRENGTH, np.inf, None
     for weaker in _STRENGTHS if folds else ():
@@ -70,10 +71,10 @@ def solve(design: Design, links: Sequence[tuple[str, ...]]) -> Solution:
     return Solution(*_unpack(design, best), strength, training_loss, accuracy)
 
 
-def _by_least_squares(design: Design, folds: Sequence[tuple[Design, Design]]) -> Solution:
+def _by_least_squares(design: Design, folds: Sequence[tuple[Array, Array]]) -> Solution:
     """Its scores are no logits, so the held-out questions also set their scale."""
-    answers_N = np.concatenate([held.answers_N for _, held in folds])
-    sums = [(_normal_equations(kept), held.context_NC) for kept, held in folds]
+    answers_N = np.concatenate([design.answers_N[held] for _, held in folds])
+    sums = [(_normal_equations(design.take(kept)), design.context_NC[held]) for kept, held in folds]
 
     def held_out(strength: float) -> Array:
         return np.concatenate([context_NC @ _ridge(*kept, strength) for kept, context_NC in sums])
