@@ -1,5 +1,6 @@
 """`search`: a dataset's items that best fit a text or an example. Every row is compared."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,12 @@ def search(
     like: str | None = None,
     stage: str | None = None,
     top: int = 10,
+    settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """The `top` matches, best first, each with its cosine and the time of its best moment.
 
     A text is compared with every moment. An example is also compared with each item as a whole.
+    `settings` may say where the stage's model lies now, as "<stage>.weights".
     """
     if (text is None) == (like is None) or not (text or like or "").strip():
         raise UsageError("Give either --text with some words, or --like with an item's id.")
@@ -33,10 +36,16 @@ def search(
     stage = stage or (_stage_for_text(data) if like is None else _stage_for_example(data, like))
     feature = _moments(data, stage)
     _check_stage(data, stage, feature)
+    settings = dict(settings or {})
+    moved_to = settings.pop(f"{stage}.weights", None)
+    if settings:
+        raise UsageError(
+            f"The only setting of this search is {stage}.weights, not {some(settings)}."
+        )
     if like is None:
         from reelcache.pipelines.text_embedding import embed_texts
 
-        [query_D] = embed_texts(data.stages[stage], [str(text)])
+        [query_D] = embed_texts(data.stages[stage], [str(text)], moved_to)
         if len(query_D) != feature.shape[-1]:
             raise UsageError(f"The rows of {stage} are not in the space of its model's texts.")
     else:

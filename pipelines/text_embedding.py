@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from reelcache.extract.extractors.text.encoder import misfit
 from reelcache.extract.stages import Stage, resolve_stages
@@ -30,7 +31,9 @@ def locate_text_tower(stage: Stage) -> Weights:
     return locate_text_model(library, stage.recipe["model"], stage.recipe["weights"], companions=())
 
 
-def embed_texts(record: StageRecord, texts: Sequence[str]) -> Array:
+def embed_texts(
+    record: StageRecord, texts: Sequence[str], moved_to: str | Path | None = None
+) -> Array:
     """Unit vectors (N, D), whose cosines with the stage's "features" say how well they fit."""
     name, model = record.recipe.get("extractor", "stage"), record.recipe.get("model")
     if not (model and has_text_tower(record)):
@@ -39,7 +42,8 @@ def embed_texts(record: StageRecord, texts: Sequence[str]) -> Array:
             f"{f', but from {model}' if model else ''}. Extract --recipe modern, or use --like."
         )
     revisions = recorded_revisions([record])
-    stage = resolve_stages({name: record.recipe}, revisions, own_code=False)[name]
+    recipe = {**record.recipe, "weights": str(moved_to)} if moved_to else record.recipe
+    stage = resolve_stages({name: recipe}, revisions, own_code=False)[name]
     if record.fingerprint not in (stage.fingerprint, stage.info.get("corrects")):
         raise UsageError(
             f"The files of {model} are not those that the rows were extracted with. Restore them, "

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from reelcache.pipelines.cli.output import (
+    Assignments,
     DatasetOption,
     Json,
     StoreArgument,
@@ -25,12 +26,15 @@ def search(
         str | None, typer.Option(help="The features to compare. By default, the first that fit.")
     ] = None,
     top: Annotated[int, typer.Option(metavar="N", help="How many matches to give.")] = 10,
+    assignments: Assignments = None,
     json: Json = False,
 ) -> None:
     """Find the videos, and the moments in them, that fit a text or are like another."""
+    from reelcache.features.common.settings import parse_assignments
     from reelcache.pipelines.search import search
 
-    result = search(store, dataset, text=text, like=like, stage=stage, top=top)
+    settings = parse_assignments(assignments or ())
+    result = search(store, dataset, text=text, like=like, stage=stage, top=top, settings=settings)
     if json:
         return print_json(result)
     rows = [(m["id"], f"{m['score']:.3f}", _clock(m["time"])) for m in result["matches"]]

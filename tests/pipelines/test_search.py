@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -91,7 +92,7 @@ def test_a_text_is_compared_with_each_moment(tmp_path, monkeypatch):
     with pytest.raises(UsageError, match="--recipe modern"):
         search(store, "d", text="a dog")
     monkeypatch.setattr(text_embedding, "has_text_tower", lambda r: r.identity["stage"] == "tower")
-    monkeypatch.setattr(text_embedding, "embed_texts", lambda record, texts: query[None])
+    monkeypatch.setattr(text_embedding, "embed_texts", lambda *_: query[None])
     assert search(store, "d", text="a dog", top=5)["matches"] == plainly(rows, query, False)[:5]
 
 
@@ -160,3 +161,25 @@ def test_segments_at_a_fixed_rate_are_searched_on_their_files_clock(tmp_path):
         item = data.annotations.media[match["id"]]
         assert match["score"] == pytest.approx(cosines.max(), abs=1e-4)
         assert item.start <= match["time"] <= item.end
+
+
+@pytest.mark.parametrize("setting", ["model", "weights"])
+def test_a_text_is_searched_for_after_the_models_folder_has_moved(tmp_path, setting):
+    write_media(tmp_path / "a.mp4", pictures(0))
+    (tmp_path / "d.csv").write_text("video\na.mp4\n")
+    folder, store = shutil.copytree(models.siglip(), tmp_path / "model"), tmp_path / "s"
+    settings = {"appearance.model": "google/siglip", f"appearance.{setting}": str(folder)}
+    options = {"stages": ["appearance"], "settings": settings, "gpus": "none"}
+    reelcache.extract_features(tmp_path / "d.csv", store, **options)
+    before = search(store, "d", text="the dog")
+    moved = folder.rename(tmp_path / "moved")
+    for given, message in [
+        ({}, str(folder)),
+        ({"appearance.weights": models.clip()}, "not those that the rows were extracted with"),
+        ({"clips": 2}, "only setting of this search is appearance.weights"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            search(store, "d", text="the dog", settings=given)
+    command = ["search", str(store), "--dataset", "d", "--text", "the dog", "--json"]
+    found = CliRunner().invoke(app, [*command, "--set", f"appearance.weights={moved}"])
+    assert json.loads(found.stdout) == before
