@@ -72,9 +72,9 @@ class FastNetwork:
     def admit(
         self, wanted: Sequence[str], run: Callable[[], list[Tensors]], proven: Sequence[str] = ()
     ) -> list[Tensors]:
-        """Add to `proven` those of `wanted` that leave the result of `run` alone, and return it.
+        """Use `proven`, and those of `wanted` that leave the result of `run` alone.
 
-        An error that `run` raises without any is not theirs, and changes nothing.
+        Returns that result. An error that `run` raises without any changes nothing.
         """
         before = self.speedups
         self.use(())

@@ -186,10 +186,10 @@ def test_revisions_are_read_in_the_pool_where_a_crash_costs_one_file(awkward, tm
         assert "hung" in hung.reason and after == 1
 
 
-def test_frames_with_a_colour_profile_do_not_crash_the_process(awkward, tmp_path):
+def test_frames_with_a_colour_profile_do_not_crash_the_process(tmp_path):
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     Image.new("RGB", (64, 48), "red").save(tmp_path / "0.png", icc_profile=profile)
-    subprocess.run(["ffmpeg", "-i", "0.png", "-c", "copy", "a.mov"], cwd=tmp_path, check=True)
+    ffmpeg("-i", tmp_path / "0.png", "-c copy", tmp_path / "a.mov")
     program = """import gc, sys, reelcache
 for _ in range(5):
     with reelcache.Video(sys.argv[1]) as video:
