@@ -12,7 +12,7 @@ from reelcache.features.weights.conventions import ReadJson
 from reelcache.features.weights.faults import AFFECTED, fault
 from reelcache.features.weights.hub import Checkout
 from reelcache.features.weights.library import Weights
-from reelcache.features.weights.text_models import POOLING_FILE, TUNING_FILE
+from reelcache.features.weights.transformers_files import POOLING_FILE, TUNING_FILE
 
 if TYPE_CHECKING:
     from reelcache.features.store import StageRecord

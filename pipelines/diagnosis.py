@@ -69,7 +69,7 @@ def _devices() -> Iterator[Check]:
 
 def _decoder() -> Check:
     """Decode a generated video the way that `extract` does, in a process of its own."""
-    from reelcache.pipelines.demo.footage import Scene, write_video
+    from reelcache.pipelines.demo.scenes import Scene, write_video
 
     request = FrameRequest(Spread(2), (32, 32))
     with tempfile.TemporaryDirectory() as folder, DecoderPool() as pool:

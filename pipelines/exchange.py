@@ -20,9 +20,8 @@ from reelcache.features.exchange.layouts import open_files, write_layout
 from reelcache.features.exchange.outgoing import Export
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.features.store.sameness import source_path
-from reelcache.features.tasks.headings import mapped_columns
-from reelcache.features.tasks.table import read_table
-from reelcache.features.tasks.table_files import TABLE_SUFFIXES
+from reelcache.features.tables.files import TABLE_SUFFIXES
+from reelcache.features.tables.table import mapped_columns, read_table
 from reelcache.pipelines.extraction.hashing import check_pictures, hash_files
 
 

@@ -12,20 +12,20 @@ from scipy.special import softmax
 from reelcache.features.annotations import Annotations, Question
 from reelcache.features.captions import STAGE as CAPTIONS
 from reelcache.features.common.digests import cache_folder
+from reelcache.features.common.documents import write_csv
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.progress import notify
 from reelcache.features.common.rows import Failure
-from reelcache.features.common.spreadsheets import write_csv
 from reelcache.features.datasets import read_source, task_of
 from reelcache.features.exchange.captions import read as read_captions
 from reelcache.features.exchange.incoming import Incoming
 from reelcache.features.gaps import ids_read
 from reelcache.features.store import DatasetWriter, Store
-from reelcache.features.tasks.table import read_table
+from reelcache.features.tables.table import read_table
 from reelcache.pipelines.asking import rebuild_stages, run_warnings
-from reelcache.pipelines.cluster.devices import local_devices
+from reelcache.pipelines.cluster.local import local_devices
 from reelcache.pipelines.extraction.command import extract_source
 from reelcache.train.interface import Model
 from reelcache.train.runs.folder import Run

@@ -10,7 +10,7 @@ from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
 from reelcache.features.store import StageRecord
 from reelcache.features.weights.library import Library, Weights
-from reelcache.features.weights.text_models import locate_text_model
+from reelcache.features.weights.transformers_files import locate_text_model
 from reelcache.pipelines.extraction.plan import recorded_revisions
 
 _EMBEDDING = ("appearance", "image", "audio")  # the extractors whose rows are a model's own vectors
@@ -53,7 +53,7 @@ def embed_texts(
 
     import torch
 
-    from reelcache.extract.extractors.text.tower_network import build_text_tower
+    from reelcache.extract.extractors.text.networks import build_text_tower
 
     tower, vectors = build_text_tower(weights, torch.device("cpu")), []
     for ids_L in tower.tokenize(list(texts)):

@@ -13,7 +13,7 @@ from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.progress import notify
 from reelcache.features.datasets import read_questions, task_of
 from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
-from reelcache.features.weights.text_models import TUNING_FILE
+from reelcache.features.weights.transformers_files import TUNING_FILE
 
 
 def tune_text(
@@ -46,7 +46,7 @@ def tune_text(
         )
 
     from reelcache.train.lm.tuning import RECORDED, TextTuning
-    from reelcache.train.runs.cautions import seen_digests
+    from reelcache.train.runs.leakage import seen_digests
 
     tuner = TextTuning(str(model), annotations.kind, training, settings or {})
     record = {

@@ -9,7 +9,7 @@ import typer.main
 
 from reelcache.pipelines.cli import main
 from reelcache.pipelines.cli.commands import app
-from reelcache.pipelines.demo.footage import Scene, write_video
+from reelcache.pipelines.demo.scenes import Scene, write_video
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

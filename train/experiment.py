@@ -27,8 +27,8 @@ from reelcache.train.data.splits import (
 )
 from reelcache.train.loop.machine import find_device, on_device
 from reelcache.train.probe.model import Probe
-from reelcache.train.runs import cautions
 from reelcache.train.runs import folder as runs
+from reelcache.train.runs import leakage
 from reelcache.train.runs.finishing import finish
 from reelcache.train.runs.folder import Run, RunRecord
 from reelcache.train.settings import MACHINE_SETTINGS, TrainSettings
@@ -67,7 +67,7 @@ class Experiment:
 
         self._reading = read = self._settled_reading()
         read.check(model, data, store.location)
-        cautions.refuse_tuned_split(read.stages, data.annotations, report_split)
+        leakage.refuse_tuned_split(read.stages, data.annotations, report_split)
         self.warnings = check_rows(data.name, data.stages, read.stages)
         self.warnings += self._model.warnings(read.shown)
         self._dropped: dict[str, int] = {}
@@ -75,10 +75,10 @@ class Experiment:
         self._questions = self._complete(questions, report_split)
         self._splits = self._split(report_split, is_new=not earlier)
         if not earlier:
-            cautions.refuse_untraceable_tuning(read.stages, data.annotations)
+            leakage.refuse_untraceable_tuning(read.stages, data.annotations)
             derived = self._model.derived_settings(self._splits.train, read.shown)
             self._change({key: value for key, value in derived.items() if key not in values})
-        self.warnings[:0] = cautions.feature_warnings(
+        self.warnings[:0] = leakage.feature_warnings(
             read.stages, data.annotations, self.settings, report_split
         )
         self._trainer = Trainer(self._model, data, read, self._splits, self._device)

@@ -19,7 +19,7 @@ from reelcache.features.captions import Caption, captions_to_row
 from reelcache.features.datasets import read_questions
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.features.weights.library import Library
-from reelcache.features.weights.text_models import load_text_model, locate_text_model
+from reelcache.features.weights.transformers_files import load_text_model, locate_text_model
 from reelcache.pipelines.extraction.command import extract_features
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"

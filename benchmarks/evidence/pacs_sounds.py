@@ -20,7 +20,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.evidence.pacs_shift import SEEDS, figures_of, print_means
-from reelcache.features.common.spreadsheets import write_csv
+from reelcache.features.common.documents import write_csv
 from reelcache.pipelines.extraction.command import extract_features
 from reelcache.pipelines.training import train_model
 

@@ -16,7 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import reelcache
-from reelcache.features.common.spreadsheets import write_csv
+from reelcache.features.common.documents import write_csv
 
 
 def accuracies(sounds: Path, store: Path, work: Path) -> dict[str, list[float]]:

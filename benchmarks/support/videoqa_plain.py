@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from reelcache.train.interface import Batch
-from reelcache.train.videoqa.layers.block import signed_root
+from reelcache.train.videoqa.backbones.hga import signed_root
 from reelcache.train.videoqa.words import dependency_links
 
 

@@ -6,9 +6,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, fx, nn
 
-from reelcache.extract.engine.convolution import FusedConvolution
 from reelcache.extract.engine.device import Kernels
-from reelcache.extract.engine.fusion import fused_parts
+from reelcache.extract.engine.fusion import FusedConvolution, fused_parts
 from reelcache.features.common.progress import notify
 
 Tensors: TypeAlias = dict[str, Tensor]

@@ -13,7 +13,7 @@ import av
 from av.container import InputContainer
 from av.stream import Disposition, Stream
 
-from reelcache.extract.media.formats import jpeg
+from reelcache.extract.media import jpeg
 from reelcache.features.common.errors import MediaError
 
 MAX_HOURS = 24

@@ -10,8 +10,8 @@ import numpy as np
 
 from reelcache.extract.media.audio import Soundtrack
 from reelcache.extract.media.container import ffmpeg_errors
-from reelcache.extract.media.formats.survey import NoStreamError
-from reelcache.extract.media.passes.gathering import Gatherer, failure
+from reelcache.extract.media.gathering import Gatherer, failure
+from reelcache.extract.media.packets import NoStreamError
 from reelcache.extract.media.readers.opening import open_reader
 from reelcache.extract.media.requests import (
     Decoded,

@@ -9,10 +9,8 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
-from reelcache.extract.media import container
-from reelcache.extract.media.formats import jpeg, pictures
-from reelcache.extract.media.pixels.colours import has_alpha
-from reelcache.extract.media.pixels.tones import HDR_CURVES
+from reelcache.extract.media import container, jpeg, pictures
+from reelcache.extract.media.colours import HDR_CURVES, has_alpha
 from reelcache.features.common.errors import MediaError
 
 

@@ -12,7 +12,7 @@ from typing import Self, SupportsIndex, get_args
 import numpy as np
 
 from reelcache.extract.media.container import naming
-from reelcache.extract.media.pixels.resizing import Resizer
+from reelcache.extract.media.geometry import Resizer
 from reelcache.extract.media.pool import usable_cores
 from reelcache.extract.media.readers.interface import Reader
 from reelcache.extract.media.readers.opening import open_reader

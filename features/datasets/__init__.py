@@ -14,15 +14,14 @@ from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.heap import collector_paused
 from reelcache.features.datasets import files, own
-from reelcache.features.datasets.activitynet_qa import ACTIVITYNET_QA
 from reelcache.features.datasets.causal_vidqa import CAUSAL_VIDQA
 from reelcache.features.datasets.interface import DatasetKind, Request
-from reelcache.features.datasets.msvd_qa import MSRVTT_QA, MSVD_QA
 from reelcache.features.datasets.nextqa import NEXTQA
+from reelcache.features.datasets.open_qa import ACTIVITYNET_QA, MSRVTT_QA, MSVD_QA
 from reelcache.features.datasets.pacs import PACS
 from reelcache.features.datasets.splitting import split_notes, with_splits
+from reelcache.features.tables.table import mapped_columns
 from reelcache.features.tasks import TASKS
-from reelcache.features.tasks.headings import mapped_columns
 from reelcache.features.tasks.interface import Task
 
 _PUBLISHED = (PACS, CAUSAL_VIDQA, ACTIVITYNET_QA, MSVD_QA, MSRVTT_QA, NEXTQA)

@@ -11,8 +11,8 @@ from reelcache.features.annotations import Question, Source
 from reelcache.features.common.documents import read_json
 from reelcache.features.common.rows import Array
 from reelcache.features.datasets.files import find_by_path
+from reelcache.features.tables.table import Table, read_table
 from reelcache.features.tasks.interface import Predictions, Task
-from reelcache.features.tasks.table import Table, read_table
 
 UNLABELLED = -1  # in the published files
 

@@ -10,11 +10,10 @@ from reelcache.features.common.documents import read_json, whole_number
 from reelcache.features.datasets.files import find_by_id, is_media, is_picture
 from reelcache.features.datasets.interface import DatasetKind, Request, Unit
 from reelcache.features.datasets.splitting import given_splits, split_files, split_in_name
+from reelcache.features.tables.answers import read_answers, repeated_answer_notes
+from reelcache.features.tables.files import NoHeaderError
+from reelcache.features.tables.table import Record, Table, plain_heading
 from reelcache.features.tasks import TASKS
-from reelcache.features.tasks.answers import read_answers, repeated_answer_notes
-from reelcache.features.tasks.headings import plain_heading
-from reelcache.features.tasks.table import Record, Table
-from reelcache.features.tasks.table_files import NoHeaderError
 
 _TYPES = ("CW", "CH", "TN", "TP", "TC", "DC", "DL", "DO")
 _FAMILIES = {"C": "causal", "T": "temporal", "D": "descriptive"}

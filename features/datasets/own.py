@@ -13,10 +13,10 @@ from reelcache.features.datasets import files, media_folder
 from reelcache.features.datasets.boxes import fit_boxes, parse_box
 from reelcache.features.datasets.interface import Request
 from reelcache.features.datasets.splitting import file_split_of, given_splits, split_files
+from reelcache.features.tables.files import NoHeaderError
+from reelcache.features.tables.table import Record, Table
 from reelcache.features.tasks import task_of_table
 from reelcache.features.tasks.interface import Target, Task
-from reelcache.features.tasks.table import Record, Table
-from reelcache.features.tasks.table_files import NoHeaderError
 
 
 class _Entry(NamedTuple):

@@ -13,8 +13,8 @@ from reelcache.features.common.documents import loose, whole_number
 from reelcache.features.common.errors import some
 from reelcache.features.common.hashing import DIGEST_LENGTH, digest_bytes
 from reelcache.features.datasets.files import names, without_extension
-from reelcache.features.tasks.table import Table
-from reelcache.features.tasks.table_files import TABLE_SUFFIXES
+from reelcache.features.tables.files import TABLE_SUFFIXES
+from reelcache.features.tables.table import Table
 
 Digests: TypeAlias = Mapping[str, Mapping[str, str]]  # of an item's files, by its id and their role
 

@@ -13,7 +13,7 @@ from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.rows import Absent
 from reelcache.features.datasets.files import stem, without_extension
 from reelcache.features.exchange.incoming import Arrival, Incoming, StagePlan
-from reelcache.features.tasks.table import Table
+from reelcache.features.tables.table import Table
 
 
 def read(tables: Sequence[Table], annotations: Annotations) -> Incoming:

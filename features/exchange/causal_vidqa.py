@@ -1,18 +1,26 @@
-"""Reads Causal-VidQA's layout: HDF5 arrays, with their ids, lengths and tokens in pickles."""
+"""Causal-VidQA's layout: HDF5 arrays, with ids, lengths and tokens in pickles of plain data."""
 
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
 from reelcache.features.annotations import Annotations, Text
 from reelcache.features.common.errors import UsageError
-from reelcache.features.common.pickles import read_id_list, read_pickle
+from reelcache.features.common.pickles import (
+    portable_array,
+    read_id_list,
+    read_pickle,
+    write_pickle,
+    write_pickled_dict,
+)
+from reelcache.features.common.progress import progress
 from reelcache.features.common.rows import Absent, Array, Failure, Row
 from reelcache.features.datasets.causal_vidqa import CHOICES, ITEMS
-from reelcache.features.exchange import graphs, hdf5, tokens
+from reelcache.features.exchange import hdf5, tokens
+from reelcache.features.exchange.halves import to_single
 from reelcache.features.exchange.incoming import (
     Arrival,
     Incoming,
@@ -20,8 +28,55 @@ from reelcache.features.exchange.incoming import (
     StagePlan,
     feature_row,
     imported,
+    one_stage,
+    read_videos,
 )
-from reelcache.features.exchange.videos import one_stage, read_videos
+from reelcache.features.exchange.outgoing import Export, split_rows, write_clips
+from reelcache.features.store import Dataset
+
+
+def matrix_of_edges(edges_E4: Array, offsets_L2: Array) -> Array:
+    """Each token with itself, with the rest of its word, and with its word's head, both ways."""
+    ranges_E22 = edges_E4.reshape(-1, 2, 2)
+    starts_L, ends_L = offsets_L2.T
+    within_E2L = (starts_L < ranges_E22[..., 1:]) & (ends_L > ranges_E22[..., :1])
+    linked_LL = within_E2L[:, 0].T @ within_E2L.any(1)
+    linked_LL |= linked_LL.T | np.eye(len(offsets_L2), dtype=bool)
+    return np.asarray(linked_LL, np.uint8)
+
+
+def edges_of_matrix(matrix_LL: Array, offsets_L2: Array) -> tuple[Array, int]:
+    """An edge from each word to its head, and the number of links that fit no tree.
+
+    A matrix does not say which end of a link is the head, so a tree hangs from its first word.
+    """
+    tokens_T = np.flatnonzero(offsets_L2[: min(matrix_LL.shape), 1])
+    linked_TT = matrix_LL[tokens_T][:, tokens_T] != 0
+    linked_TT |= linked_TT.T | np.eye(len(tokens_T), dtype=bool)
+    starts_T, ends_T = offsets_L2[tokens_T].T
+    # Pieces of one word touch, and have the same links.
+    begins_word_T = np.ones(len(tokens_T), bool)
+    begins_word_T[1:] = (starts_T[1:] != ends_T[:-1]) | (linked_TT[1:] != linked_TT[:-1]).any(1)
+    ranges_W2 = np.stack([starts_T[begins_word_T], ends_T[np.roll(begins_word_T, -1)]], 1)
+    links = np.argwhere(linked_TT[begins_word_T][:, begins_word_T]).tolist()
+
+    neighbours: list[list[int]] = [[] for _ in ranges_W2]
+    for word, other in links:
+        neighbours[word].append(other)
+    heads: dict[int, int] = {}
+    for root in range(len(neighbours)):
+        if root in heads:
+            continue
+        heads[root], tree = root, [root]
+        for word in tree:
+            children = [other for other in neighbours[word] if other not in heads]
+            heads.update(dict.fromkeys(children, word))
+            tree += children
+    kept = sum(word != head for word, head in heads.items())
+    heads_W = np.array([heads[word] for word in range(len(heads))], int)
+    edges_W4 = np.concatenate([ranges_W2, ranges_W2[heads_W]], 1)
+    return edges_W4, (len(links) - len(heads)) // 2 - kept
+
 
 ORDER_FILE = "idx2vid.pkl"
 LENGTHS_FILE = "text_seq_length.pkl"
@@ -122,7 +177,7 @@ def read_text(file: h5py.File, annotations: Annotations, companions: Companions)
                     continue
                 yield Arrival("text", text.id, feature_row(values_LD, **found))
                 if matrices:
-                    edges, left_out = graphs.edges_of_matrix(matrices[row], found["offsets"])
+                    edges, left_out = edges_of_matrix(matrices[row], found["offsets"])
                     loose_links += left_out
                     yield Arrival("parses", text.id, {"edges": edges})
         if loose_links:
@@ -178,3 +233,120 @@ def _fitted(words: list[str], length: int) -> list[str]:
 def _texts(annotations: Annotations, video: str) -> Iterator[Text]:
     for index in range(len(ITEMS)):
         yield from annotations.questions[f"{video}_{index}"].texts
+
+
+class _Sequence(NamedTuple):
+    """One of a video's 36 rows. A question alone is the start of its first choice's sequence."""
+
+    text: Text
+    offsets_L2: Array
+    is_question: bool
+
+
+def write(export: Export) -> None:
+    data, folder = export.data, export.folder / "visual_feature"
+    stages = ("appearance", "motion")
+    features = export.clips(stages, count=8, frames=16)
+    ids = export.stored(data.annotations.media, *stages)
+    for stage, clips in zip(stages, features, strict=True):
+        with hdf5.create_file(folder / f"{stage}_feat.h5", export.facts(stage)) as file:
+            write_clips(file, "resnet_features", clips, ids)
+    write_pickle(folder / ORDER_FILE, ids)
+    if not holds_text_of(data.annotations):
+        return
+    _write_tags(export, ids)
+    if "text.spans" in data and "text.offsets" in data:
+        _write_text(export, ids)
+    elif "text" in data:
+        export.notes.append("No text is written: this layout needs the spans, which it lacks.")
+
+
+def _write_tags(export: Export, ids: list[str]) -> None:
+    """The loader opens this file even if there are no tags."""
+    data = export.data
+    with hdf5.create_file(export.folder / "visual_feature" / "ROI_text.h5", {}) as file:
+        keys = data.keys("tags") if "tags" in data else {}
+        for id in ids:
+            if id in keys and keys[id] not in data.rows("tags").absent:
+                group = file.create_group(id)
+                for name, vector in zip(data["tags.names"][id], data["tags"][id], strict=True):
+                    group[name.tobytes().rstrip(b"\0").decode()] = to_single(vector)
+
+
+def _write_text(export: Export, ids: list[str]) -> None:
+    data, folder = export.data, export.folder / "text_feature"
+    stages = ["text", "parses"] if "parses" in data else ["text"]
+    whole = set(export.stored((text.id for id in ids for text in _stored_texts(data, id)), *stages))
+    ids = [id for id in ids if all(text.id in whole for text in _stored_texts(data, id))]
+    lengths = {}
+    with (
+        hdf5.create_file(folder / "text_seq.h5", export.facts("text")) as file,
+        progress("text", len(ids), "videos") as advance,
+    ):
+        for id in ids:
+            rows = _feature_rows(data, id)
+            lengths[id] = [len(row) for row in rows]
+            padded_SLD = np.zeros((len(rows), max(lengths[id]), rows[0].shape[1]), np.float32)
+            for row_LD, padded_LD in zip(rows, padded_SLD, strict=True):
+                padded_LD[: len(row_LD)] = row_LD
+            file[id] = padded_SLD
+            advance()
+    write_pickle(folder / LENGTHS_FILE, lengths)
+    write_pickled_dict(folder / TOKENS_FILE, ((id, _tokens(data, id)) for id in ids))
+    write_pickled_dict(folder / GRAPHS_FILE, ((id, _graphs(data, id)) for id in ids))
+    if "parses" not in data:
+        export.notes.append("The dataset has no parses, so each token is linked only to itself.")
+
+
+def _stored_texts(data: Dataset, video: str) -> list[Text]:
+    questions = data.annotations.questions
+    return [text for index in range(len(ITEMS)) for text in questions[f"{video}_{index}"].texts]
+
+
+def _question_lengths(data: Dataset, texts: list[Text]) -> list[int]:
+    """Up to the first token of the choice, in the sequence where that comes earliest."""
+    starts_N = data["text.spans"].batch(text.id for text in texts)[:, 1, 0]
+    return [int(length) for length in starts_N.reshape(-1, CHOICES).min(1)]
+
+
+def _feature_rows(data: Dataset, video: str) -> list[Array]:
+    """No question is stored alone, so its row is the mean of its five copies."""
+    texts = _stored_texts(data, video)
+    rows = [to_single(row) for row in split_rows(data["text"], [text.id for text in texts])]
+    questions = [
+        np.mean([row[:length] for row in rows[item * CHOICES : (item + 1) * CHOICES]], axis=0)
+        for item, length in enumerate(_question_lengths(data, texts))
+    ]
+    return questions + rows
+
+
+def _sequences(data: Dataset, video: str) -> Iterator[_Sequence]:
+    texts = _stored_texts(data, video)
+    offsets = split_rows(data["text.offsets"], [text.id for text in texts])
+    for item, length in enumerate(_question_lengths(data, texts)):
+        yield _Sequence(texts[item * CHOICES], offsets[item * CHOICES][:length], True)
+    for text, offsets_L2 in zip(texts, offsets, strict=True):
+        yield _Sequence(text, offsets_L2, False)
+
+
+def _tokens(data: Dataset, video: str) -> tuple[list[list[str]], list[str]]:
+    token_lists, originals = [], []
+    for text, offsets_L2, is_question in _sequences(data, video):
+        joined = text.joined
+        token_lists.append(
+            [
+                joined[start:end] or ("[SEP]" if position else "[CLS]")
+                for position, (start, end) in enumerate(offsets_L2.tolist())
+            ]
+        )
+        originals.append(text.question if is_question else joined)
+    return token_lists, originals
+
+
+def _graphs(data: Dataset, video: str) -> list[object]:
+    ids = [text.id for text in _stored_texts(data, video)]
+    edges = dict(zip(ids, split_rows(data["parses"], ids), strict=True)) if "parses" in data else {}
+    return [
+        portable_array(matrix_of_edges(edges.get(text.id, np.zeros(0)), offsets_L2))
+        for text, offsets_L2, _ in _sequences(data, video)
+    ]

@@ -6,9 +6,8 @@ import h5py
 
 from reelcache.features.annotations import Annotations
 from reelcache.features.exchange import hdf5
-from reelcache.features.exchange.incoming import Incoming
+from reelcache.features.exchange.incoming import Incoming, one_stage, read_videos
 from reelcache.features.exchange.outgoing import Export, integer_ids, write_clips, write_ids
-from reelcache.features.exchange.videos import one_stage, read_videos
 
 _ARRAYS = {"appearance": "resnet_features", "motion": "resnext_features"}
 

@@ -9,11 +9,11 @@ import h5py
 from reelcache.features.annotations import Source
 from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.datasets import split_by_content
-from reelcache.features.exchange import causal_vidqa, causal_vidqa_export, hcrn, hdf5, nextqa, npy
+from reelcache.features.exchange import causal_vidqa, hcrn, hdf5, nextqa, npy
 from reelcache.features.exchange.incoming import Incoming
 from reelcache.features.exchange.outgoing import Export
 
-_WRITERS = {"nextqa": nextqa, "hcrn": hcrn, "causal-vidqa": causal_vidqa_export, "npy": npy}
+_WRITERS = {"nextqa": nextqa, "hcrn": hcrn, "causal-vidqa": causal_vidqa, "npy": npy}
 # Published beside the features, so `import SOURCE folder/*` names them too.
 _WORD_TABLES = (
     "vocab.pkl",
@@ -26,9 +26,9 @@ _WORD_TABLES = (
 
 def write_layout(layout: str, export: Export) -> None:
     if layout == "zarr":
-        from reelcache.features.exchange import zarr_export  # zarr is slow to import
+        from reelcache.features.exchange import zarr_arrays  # zarr is slow to import
 
-        zarr_export.write(export)
+        zarr_arrays.write(export)
     elif layout in _WRITERS:
         _WRITERS[layout].write(export)
     else:

@@ -9,16 +9,23 @@ import h5py
 import numpy as np
 
 from reelcache.features.annotations import Annotations, Question
+from reelcache.features.common.documents import write_csv
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.rows import Array, Failure
-from reelcache.features.common.spreadsheets import write_csv
 from reelcache.features.datasets import dataset_kind, task_of
 from reelcache.features.datasets.splitting import split_in_name
 from reelcache.features.exchange import hdf5, tokens
 from reelcache.features.exchange.halves import to_single
-from reelcache.features.exchange.incoming import Arrival, Incoming, StagePlan, feature_row, imported
+from reelcache.features.exchange.incoming import (
+    Arrival,
+    Cut,
+    Incoming,
+    StagePlan,
+    feature_row,
+    imported,
+    read_videos,
+)
 from reelcache.features.exchange.outgoing import Export, blocks, integer_ids, split_rows, write_ids
-from reelcache.features.exchange.videos import Cut, read_videos
 
 _CHOICES, _TOKENS = 5, 37
 _SAMPLED_QUESTIONS = 200

@@ -10,8 +10,8 @@ from reelcache.features.common.errors import unknown
 from reelcache.features.store.catalog import Catalog
 from reelcache.features.store.feature import Feature
 from reelcache.features.store.history import History
-from reelcache.features.store.holds import add_hold
 from reelcache.features.store.records import ROLES, StageRecord
+from reelcache.features.store.run_references import add_hold
 from reelcache.features.store.stage_rows import StageRows
 
 

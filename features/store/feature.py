@@ -1,16 +1,38 @@
 """One array of one stage of a dataset, read by id."""
 
 import math
+import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
 
 from reelcache.features.common.errors import AbsentError, Error, NotFoundError
 from reelcache.features.common.rows import Absent, Array, Failure
-from reelcache.features.store import buffers
 from reelcache.features.store.layout import damaged
 from reelcache.features.store.stage_rows import StageRows
+
+_REUSED_BYTES = range(2**22, 2**27 + 1)
+_spare: deque[Array] = deque(maxlen=2)
+
+
+def _reused_array(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """As `np.empty`. The memory comes back once the array and all its views are gone."""
+    size = math.prod(shape) * dtype.itemsize
+    if size not in _REUSED_BYTES:
+        return np.empty(shape, dtype)
+    memory = None
+    with suppress(IndexError):
+        memory = _spare.pop()
+    if memory is None or not size <= len(memory) <= 2 * size:
+        memory = np.empty(size, np.uint8)
+    # Its base is not an array, so every view of it keeps this very object alive.
+    lent = np.frombuffer(memory.data[:size], dtype)
+    weakref.finalize(lent, _spare.append, memory)
+    return lent.reshape(shape)
+
 
 _LOST = Failure("its row is missing from the store or damaged")
 
@@ -70,14 +92,14 @@ class Feature:
         """The items stacked. Shorter ones are padded with zeros; `lengths` says from where."""
         numbers, lengths = self._locate(ids)
         longest = int(lengths.max()) if numbers else self.shape[0] or 0
-        allocate = buffers.empty if (lengths == longest).all() else np.zeros
+        allocate = _reused_array if (lengths == longest).all() else np.zeros
         out = allocate((len(numbers), longest, *self._inner_shape), self.dtype)
         return self._fill(out, numbers, np.arange(len(numbers)) * longest, lengths)
 
     def concatenated(self, ids: Iterable[str]) -> Array:
         """The items end to end on their first axis."""
         numbers, lengths = self._locate(ids)
-        out = buffers.empty((int(lengths.sum()), *self._inner_shape), self.dtype)
+        out = _reused_array((int(lengths.sum()), *self._inner_shape), self.dtype)
         return self._fill(out, numbers, lengths.cumsum() - lengths, lengths)
 
     def gaps(self, ids: Iterable[str]) -> dict[str, Absent | Failure]:

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.hashing import canonical_json
-from reelcache.features.store.format_1 import OldSnapshot, read_version, write_notices
 from reelcache.features.store.layout import DamageError, dataset_folder, is_digest
+from reelcache.features.store.legacy.format_1 import OldSnapshot, read_version, write_notices
 from reelcache.features.store.merging import merge
 from reelcache.features.store.records import Version
 from reelcache.features.store.snapshots import SUFFIX, Snapshot, write_snapshot, write_tables

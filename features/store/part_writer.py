@@ -11,8 +11,7 @@ import numpy as np
 from reelcache.features.common.errors import Error
 from reelcache.features.common.rows import Absent, Row, is_finite
 from reelcache.features.store.layout import is_name
-from reelcache.features.store.parts import write_part
-from reelcache.features.store.shards import DTYPES
+from reelcache.features.store.parts import DTYPES, write_part
 from reelcache.features.store.storage import Storage
 
 PART_SECONDS = 60.0

@@ -1,13 +1,21 @@
-"""A part: an immutable zarr group of rows, whose own zarr.json is its manifest."""
+"""A part: an immutable zarr group of rows, whose own zarr.json is its manifest.
+
+A row's place follows from its number, so reading needs neither zarr nor the shard's index.
+"""
 
 import json
+import math
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from fastcrc.crc32 import iscsi as crc32c
 
 from reelcache.features.common.errors import StoreError
 from reelcache.features.common.hashing import (
@@ -16,10 +24,176 @@ from reelcache.features.common.hashing import (
     digest_blocks,
     digest_bytes,
 )
-from reelcache.features.common.rows import Row
-from reelcache.features.store.layout import METADATA, damaged, group_metadata, is_digest
-from reelcache.features.store.shards import ArrayLayout, ShardReader, encode_array
-from reelcache.features.store.storage import FileDigest, Storage
+from reelcache.features.common.rows import Array, Row
+from reelcache.features.store.layout import METADATA, damaged, group_metadata, is_digest, is_name
+from reelcache.features.store.storage import FileDigest, ReadAt, Storage
+
+DTYPES = frozenset(
+    {"bool", "float16", "float32", "float64"}
+    | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+)
+CRC_BYTES = 4
+_MIN_CHUNK_BYTES = 4096  # below this the checksums and the index would outweigh the data
+_RAGGED_CHUNK_ROWS = 16
+
+
+@dataclass(frozen=True)
+class ArrayLayout:
+    """Items of one shape are stacked. Otherwise they lie end to end, cut at `offsets`."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    chunk_rows: int
+    offsets: list[int] | None
+
+    @classmethod
+    def of(cls, name: str, items: Sequence[Array]) -> Self:
+        first, lengths = items[0], [len(item) for item in items]
+        if min(lengths) == max(lengths) > 0:
+            shape, offsets, least_rows = (len(items), *first.shape), None, 1
+        else:
+            offsets = np.cumsum([0, *lengths]).tolist()
+            shape, least_rows = (offsets[-1], *first.shape[1:]), _RAGGED_CHUNK_ROWS
+        row_bytes = math.prod(shape[1:]) * first.itemsize
+        chunk_rows = min(max(least_rows, _MIN_CHUNK_BYTES // row_bytes), max(shape[0], 1))
+        return cls(name, first.dtype.name, shape, chunk_rows, offsets)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        layout = cls(**{**stored, "shape": tuple(stored["shape"])})
+        if not (is_name(layout.name) and layout.dtype in DTYPES and layout.chunk_bytes > 0):
+            raise ValueError(f"not an array of this format: {layout.name!r}")
+        return layout
+
+    def to_json(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @property
+    def inner_shape(self) -> tuple[int, ...]:
+        """An item's shape after its first axis."""
+        return self.shape[2:] if self.offsets is None else self.shape[1:]
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * np.dtype(self.dtype).itemsize
+
+    @cached_property
+    def chunk_bytes(self) -> int:
+        return self.chunk_rows * self.row_bytes
+
+    @property
+    def chunk_count(self) -> int:
+        return -(-self.shape[0] // self.chunk_rows)
+
+    @cached_property
+    def shard_path(self) -> str:
+        return f"{self.name}/c" + ".0" * len(self.shape)
+
+    def lengths(self) -> Array:
+        """Each item's size on its first axis."""
+        if self.offsets is None:
+            return np.full(self.shape[0], self.shape[1], np.int64)
+        return np.diff(np.asarray(self.offsets, np.int64))
+
+    def first_byte(self, item: int) -> int:
+        """Where an item starts in the array's data, checksums aside."""
+        return (item if self.offsets is None else self.offsets[item]) * self.row_bytes
+
+    def chunks_of(self, item: int) -> range:
+        start, end = self.first_byte(item), self.first_byte(item + 1)
+        return range(start // self.chunk_bytes, -(-end // self.chunk_bytes) if end > start else 0)
+
+
+def encode_array(layout: ArrayLayout, items: Sequence[Array]) -> dict[str, list[memoryview]]:
+    """The array's files, as blocks by path. An array without rows has no shard."""
+    files = {f"{layout.name}/{METADATA}": [memoryview(_zarr_metadata(layout))]}
+    if layout.chunk_count:
+        files[layout.shard_path] = list(_shard_blocks(layout, items))
+    return files
+
+
+def _shard_blocks(layout: ArrayLayout, items: Sequence[Array]) -> Iterator[memoryview]:
+    count, size = layout.chunk_count, layout.chunk_bytes
+    starts = np.arange(count) * (size + CRC_BYTES)
+    index = np.stack([starts, np.full(count, size + CRC_BYTES)], axis=1).astype("<u8")
+    for block in (*_chunks(layout, items), index.reshape(-1).view(np.uint8)):
+        yield block.data
+        yield memoryview(crc32c(block.data).to_bytes(CRC_BYTES, "little"))
+
+
+def _chunks(layout: ArrayLayout, items: Sequence[Array]) -> list[Array]:
+    """Each chunk's bytes. The last is filled up with zeros."""
+    if layout.offsets is None and layout.chunk_rows == 1:  # large rows are chunks as they stand
+        return [item.reshape(-1).view(np.uint8) for item in items]
+    data = np.zeros((layout.chunk_count, layout.chunk_bytes), np.uint8)
+    values = data.reshape(-1)[: layout.shape[0] * layout.row_bytes].view(layout.dtype)
+    np.concatenate(items, out=values.reshape(-1, *layout.inner_shape))
+    return list(data)
+
+
+def _zarr_metadata(layout: ArrayLayout) -> bytes:
+    codecs = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+    shard_rows = max(layout.chunk_count, 1) * layout.chunk_rows
+    sharding = {
+        "chunk_shape": [layout.chunk_rows, *layout.shape[1:]],
+        "codecs": codecs,
+        "index_codecs": codecs,
+        "index_location": "end",
+    }
+    return canonical_json(
+        {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": layout.shape,
+            "data_type": layout.dtype,
+            "fill_value": False if layout.dtype == "bool" else 0,
+            "chunk_grid": {
+                "name": "regular",
+                "configuration": {"chunk_shape": [shard_rows, *layout.shape[1:]]},
+            },
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
+        }
+    )
+
+
+class ShardReader:
+    """Reads items from an open shard, checking every chunk that it touches."""
+
+    def __init__(self, layout: ArrayLayout, read_at: ReadAt, path: str) -> None:
+        self._layout, self._read_at, self._path = layout, read_at, path
+        self._crc = np.empty(CRC_BYTES, np.uint8)
+        # Neighbouring items share chunks, so the last one that was cut is kept.
+        self._kept: tuple[int, Array] | None = None
+
+    def read_into(self, item: int, out: Array) -> None:
+        """Fill `out`, which is bytes of exactly the item's size."""
+        size, start = self._layout.chunk_bytes, self._layout.first_byte(item)
+        filled, wanted = 0, len(out)
+        while filled < wanted:
+            chunk, skip = divmod(start + filled, size)
+            count = min(size - skip, wanted - filled)
+            piece = out[filled : filled + count]
+            if count == size:
+                self._read_chunk(chunk, piece)
+            else:
+                if self._kept is None or self._kept[0] != chunk:
+                    self._kept = chunk, self._read_chunk(chunk, np.empty(size, np.uint8))
+                piece[:] = self._kept[1][skip : skip + count]
+            filled += count
+
+    def is_sound(self, chunk: int, out: Array) -> bool:
+        """Read a chunk into `out`, and say whether it came whole and matches its checksum."""
+        stride = len(out) + CRC_BYTES
+        complete = self._read_at((out, self._crc), chunk * stride) == stride
+        return complete and crc32c(out.data) == int.from_bytes(self._crc.data, "little")
+
+    def _read_chunk(self, chunk: int, out: Array) -> Array:
+        if not self.is_sound(chunk, out):
+            raise damaged(f"chunk {chunk} of {self._path} fails its checksum")
+        return out
+
 
 _MARKER_PREFIX = "bad-"
 _BLANK_CHECKSUM = "0" * DIGEST_LENGTH

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from reelcache.features.common.errors import UsageError, some, unknown
-from reelcache.features.store.format_1 import OldSnapshot
 from reelcache.features.store.history import History
-from reelcache.features.store.holds import Hold, read_holds
 from reelcache.features.store.layout import DATASETS, dataset_folder, stage_folder
+from reelcache.features.store.legacy.format_1 import OldSnapshot
 from reelcache.features.store.parts import finished_parts
+from reelcache.features.store.run_references import Hold, read_holds
 from reelcache.features.store.storage import TEMPORARY_PREFIX
 from reelcache.features.store.store import Store
 

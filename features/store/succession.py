@@ -7,7 +7,7 @@ from itertools import count
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.hashing import digest_json
 from reelcache.features.store.carrying import carry_digests, carry_outcomes
-from reelcache.features.store.format_1 import other_files
+from reelcache.features.store.legacy.format_1 import other_files
 from reelcache.features.store.lineage import joined, succeed
 from reelcache.features.store.records import DIGESTS, MEDIA, PATHS, QUESTIONS, SourceRecord, Version
 from reelcache.features.store.sameness import find_same

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from reelcache.features.tasks.answers import read_answers, repeated_answer_notes
+from reelcache.features.tables.answers import read_answers, repeated_answer_notes
+from reelcache.features.tables.table import Table
 from reelcache.features.tasks.interface import Target, Task
-from reelcache.features.tasks.table import Table
 
 
 class Choices(Task):

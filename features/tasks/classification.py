@@ -8,9 +8,9 @@ from typing import Any
 from reelcache.features.annotations import Question
 from reelcache.features.common.documents import loose
 from reelcache.features.common.errors import some
-from reelcache.features.tasks.answers import read_labels
+from reelcache.features.tables.answers import read_labels
+from reelcache.features.tables.table import Table
 from reelcache.features.tasks.interface import Predictions, Target, Task
-from reelcache.features.tasks.table import Table
 
 _MAX_CONFUSION_CLASSES = 1000  # the matrix grows with their square
 

@@ -1,8 +1,7 @@
 """Media without a target: features are extracted, and nothing is trained."""
 
-from reelcache.features.tasks.headings import ANSWER_COLUMNS
+from reelcache.features.tables.table import ANSWER_COLUMNS, Table
 from reelcache.features.tasks.interface import Target, Task
-from reelcache.features.tasks.table import Table
 
 
 class FeaturesOnly(Task):

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from reelcache.features.annotations import Question
-from reelcache.features.tasks.headings import ANSWER_COLUMNS
-from reelcache.features.tasks.table import Table
+from reelcache.features.tables.table import ANSWER_COLUMNS, Table
 
 Predictions: TypeAlias = Mapping[str, int]  # by question id
 

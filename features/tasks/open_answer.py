@@ -7,9 +7,9 @@ from typing import Any
 
 from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError, some
-from reelcache.features.tasks.answers import read_labels
+from reelcache.features.tables.answers import read_labels
+from reelcache.features.tables.table import Table
 from reelcache.features.tasks.interface import OUTSIDE, Predictions, Target, Task
-from reelcache.features.tasks.table import Table
 
 _NUMBERING = re.compile(r"\d+$|[ _][a-jA-J]$|(?<=[a-z])[A-J]$")
 

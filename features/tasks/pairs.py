@@ -1,8 +1,8 @@
 """Which of two objects fits: `video`, `video2`, `question` and `answer`."""
 
-from reelcache.features.tasks.answers import read_answers
+from reelcache.features.tables.answers import read_answers
+from reelcache.features.tables.table import Table
 from reelcache.features.tasks.interface import Target, Task
-from reelcache.features.tasks.table import Table
 
 
 class Pairs(Task):

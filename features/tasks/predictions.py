@@ -11,6 +11,7 @@ import numpy as np
 
 from reelcache.features.annotations import Kind, Question
 from reelcache.features.common.documents import (
+    as_written,
     loose,
     plain_text,
     read_bytes,
@@ -19,10 +20,9 @@ from reelcache.features.common.documents import (
 )
 from reelcache.features.common.errors import Error, UsageError
 from reelcache.features.common.rows import Array
-from reelcache.features.common.spreadsheets import as_written
 from reelcache.features.datasets import dataset_kind, task_of
 from reelcache.features.datasets.interface import best, flattened
-from reelcache.features.tasks.table_files import open_sheet, row_error
+from reelcache.features.tables.files import open_sheet, row_error
 
 _AS_TEXT = 'the answer\'s text, or {"prediction": TEXT}.'
 _AS_INDEX = '{"prediction": INDEX}, an index, or a list of one score per choice.'

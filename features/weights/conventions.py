@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from reelcache.features.weights.text_models import POOLING_FILE, TUNING_FILE
+from reelcache.features.weights.transformers_files import POOLING_FILE, TUNING_FILE
 
 ReadJson: TypeAlias = Callable[[str], Mapping[str, Any]]  # a model's file by name; {} if absent
 

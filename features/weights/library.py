@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from reelcache.features.common.digests import remembered_digest
-from reelcache.features.common.errors import UsageError
+from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.progress import notify
 from reelcache.features.weights import hub
@@ -150,3 +150,16 @@ class Library:
         if not self.may_download:
             raise DownloadNeeded
         notify(f"{self.stage}: fetching {name}")
+
+
+TORCHVISION_HOST = "https://download.pytorch.org/models/"
+
+
+def locate_torchvision(
+    library: Library, model: str, weights: str | None, files: Mapping[str, str]
+) -> Weights:
+    """Asking torchvision itself where its weights lie would import torch."""
+    urls = {f"torchvision/{name}": TORCHVISION_HOST + file for name, file in files.items()}
+    if model not in urls:
+        raise unknown(f"{library.stage} model", model, urls)
+    return library.checkpoint(model, weights, url=urls[model])

@@ -3,13 +3,11 @@
 import typer
 
 from reelcache.pipelines.cli import (
+    browsing,
     exchange,
     extraction,
-    pages,
     predicting,
-    search,
     stores,
-    studies,
     training,
 )
 
@@ -20,5 +18,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (extraction, search, training, predicting, studies, exchange, pages, stores):
+for module in (extraction, training, predicting, browsing, exchange, stores):
     app.add_typer(module.app)

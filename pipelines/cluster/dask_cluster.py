@@ -16,8 +16,7 @@ from distributed import Client, Future, KilledWorker, LocalCluster, get_worker, 
 from reelcache.extract.media.pool import usable_cores
 from reelcache.features.common.errors import Error, UsageError
 from reelcache.features.common.progress import notify
-from reelcache.pipelines.cluster.devices import local_devices
-from reelcache.pipelines.cluster.interface import Done, Parcel, stopping
+from reelcache.pipelines.cluster.local import Done, Parcel, local_devices, stopping
 
 _CONNECT_SECONDS = 15
 _POLL_SECONDS = 1

@@ -5,8 +5,12 @@ from typing import Any
 
 from reelcache.features.common.errors import MediaError, UsageError
 from reelcache.features.common.progress import notify, progress
-from reelcache.pipelines.demo import questions
-from reelcache.pipelines.demo.footage import write_video
+from reelcache.pipelines.demo.scenes import (
+    invent_scenes,
+    write_choice_questions,
+    write_pair_questions,
+    write_video,
+)
 from reelcache.pipelines.extraction.command import extract_features
 from reelcache.pipelines.pages import report, show
 from reelcache.pipelines.training import train_model
@@ -52,7 +56,7 @@ def _generate(folder: Path) -> dict[str, Path]:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"Cannot make {folder}: {error.strerror}. Name another folder.") from None
-    scenes = questions.invent_scenes(_SEED)
+    scenes = invent_scenes(_SEED)
     by_path = {folder / name: scene for split in scenes.values() for name, scene in split.items()}
     missing = [path for path in by_path if not path.exists()]
     with progress("Generating", len(missing), "videos") as advance:
@@ -60,6 +64,6 @@ def _generate(folder: Path) -> dict[str, Path]:
             write_video(by_path[path], path)
             advance()
     sources = {"choices": folder / "choices.csv", "pairs": folder / "pairs.csv"}
-    questions.write_choice_questions(scenes, sources["choices"], _SEED)
-    questions.write_pair_questions(scenes, sources["pairs"], _SEED)
+    write_choice_questions(scenes, sources["choices"], _SEED)
+    write_pair_questions(scenes, sources["pairs"], _SEED)
     return sources

@@ -21,14 +21,13 @@ from reelcache.features.store.commits import Draft
 from reelcache.features.store.layout import check_stage_name
 from reelcache.features.store.records import SourceRecord
 from reelcache.features.store.sameness import source_path
-from reelcache.pipelines.cluster.devices import parse_gpus
-from reelcache.pipelines.cluster.opening import open_cluster
-from reelcache.pipelines.extraction.execution import Tally, execute
-from reelcache.pipelines.extraction.forecast import forecast
+from reelcache.pipelines.cluster import open_cluster
+from reelcache.pipelines.cluster.local import parse_gpus
+from reelcache.pipelines.extraction.dry_run import forecast
+from reelcache.pipelines.extraction.execution import Tally, execute, has_lost_rows, record_outcomes
 from reelcache.pipelines.extraction.hashing import hash_files
-from reelcache.pipelines.extraction.outcomes import has_lost_rows, record_outcomes
 from reelcache.pipelines.extraction.plan import Plan, Shard, make_plan, stage_records, stored_rows
-from reelcache.pipelines.extraction.recall import choose_stages
+from reelcache.pipelines.extraction.recorded_recipe import choose_stages
 from reelcache.pipelines.recipes import load_for_any_source
 from reelcache.pipelines.text_embedding import locate_text_tower
 

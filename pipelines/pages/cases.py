@@ -13,8 +13,7 @@ from reelcache.extract.media.requests import Span
 from reelcache.features.annotations import Box, Question
 from reelcache.features.common.rows import Absent, Failure, Row
 from reelcache.pipelines.pages.rendering import page_path, write_page
-from reelcache.pipelines.pages.stills import Still, causal_stills, clip_stills, plain_stills
-from reelcache.pipelines.pages.strips import Strip
+from reelcache.pipelines.pages.stills import Still, Strip, causal_stills, clip_stills, plain_stills
 from reelcache.train.runs.folder import Run
 
 _EFFECTS = ("visual", "audiovisual", "factual", "counterfactual", "debiased")  # CF-PACR's scores

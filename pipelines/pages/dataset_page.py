@@ -5,25 +5,53 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from reelcache.extract.items import span_of
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.features.annotations import Question
 from reelcache.features.captions import Caption, captions_from_row, holds_captions
 from reelcache.features.common.errors import StoreError, UsageError, unknown
 from reelcache.features.datasets import task_of
-from reelcache.features.store import Dataset, StageRecord, Store
-from reelcache.pipelines.pages.locating import VideoFolder
-from reelcache.pipelines.pages.neighbours import Neighbours, find_neighbours
+from reelcache.features.store import Dataset, Feature, StageRecord, Store
 from reelcache.pipelines.pages.rendering import page_path, well_formed, write_page
 from reelcache.pipelines.pages.stills import (
     Still,
+    Strip,
+    VideoFolder,
     clip_stills,
     detection_stills,
     plain_stills,
     stored_row,
     stored_rows,
 )
-from reelcache.pipelines.pages.strips import Strip
+from reelcache.pipelines.similarity import directions, scan
+
+_READ_BYTES = 2**29  # of one stage; past this, an even sample of its videos is searched
+
+
+class Neighbours(NamedTuple):
+    searched: int
+    total: int
+    nearest: dict[str, list[tuple[str, float]]]  # for each id that has a row
+
+
+def find_neighbours(feature: Feature, ids: Sequence[str], count: int) -> Neighbours:
+    ids = [id for id in ids if id in feature]
+    if not ids:
+        return Neighbours(0, len(feature), {})
+    item_bytes = max(feature.nbytes // len(feature), 1)
+    searched = min(len(feature), max(_READ_BYTES // item_bytes, count + 1))
+    candidates = [feature.ids[at * len(feature) // searched] for at in range(searched)]
+    queries_QD = directions(feature, ids)
+    cosines_QN = np.hstack([queries_QD @ batch.means_BD.T for batch in scan(feature, candidates)])
+    nearest = {}
+    for id, cosines_N in zip(ids, cosines_QN, strict=True):
+        best = np.argsort(-cosines_N, kind="stable")[: count + 1]
+        others = [(candidates[at], float(cosines_N[at])) for at in best if candidates[at] != id]
+        nearest[id] = others[:count]
+    return Neighbours(searched, len(feature), nearest)
+
 
 _MOST_VIDEOS, _STILLS, _NEIGHBOURS = 100, 8, 3
 

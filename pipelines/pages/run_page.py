@@ -12,9 +12,8 @@ from reelcache.features.common.errors import Error
 from reelcache.features.common.rows import Absent
 from reelcache.pipelines.pages.cases import Case, ShownVideo, among_likeliest, make_case
 from reelcache.pipelines.pages.charts import line_chart
-from reelcache.pipelines.pages.locating import VideoFolder
 from reelcache.pipelines.pages.rendering import page_path, well_formed, write_page
-from reelcache.pipelines.pages.stills import stored_rows
+from reelcache.pipelines.pages.stills import VideoFolder, stored_rows
 from reelcache.train.runs.folder import Epoch, Run
 from reelcache.train.runs.scored import Scored, paired_gain
 

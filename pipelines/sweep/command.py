@@ -9,7 +9,7 @@ from reelcache.features.common.errors import UsageError
 from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.progress import notify
 from reelcache.features.store import Store
-from reelcache.pipelines.cluster.opening import open_cluster
+from reelcache.pipelines.cluster import open_cluster
 from reelcache.pipelines.sweep.file import Trial, read_sweep
 from reelcache.pipelines.sweep.table import summarise, write_tables
 from reelcache.pipelines.training import check_vacant, prepare, refuse_linked_folders, train_runs

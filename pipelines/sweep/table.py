@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from reelcache.features.common.documents import write_csv
 from reelcache.features.common.errors import UsageError, unknown
-from reelcache.features.common.spreadsheets import write_csv
 from reelcache.pipelines.sweep.file import Sweep, Trial
 from reelcache.pipelines.training import combine_runs, mean_and_deviation
 from reelcache.train.runs.folder import Run

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reelcache.extract.media.audio import read_sound
-from reelcache.extract.media.nal import BrokenUnitError, UnitInspector
+from reelcache.extract.media.packets import BrokenUnitError, UnitInspector
 from reelcache.extract.media.video import Video
 from reelcache.features.common.errors import MediaError
 from tests.extract.videos import H264, HEVC, ffmpeg

@@ -15,7 +15,7 @@ from PIL import Image
 
 from reelcache.extract.engine.runtime import Runtime
 from reelcache.extract.extractor import Sample
-from reelcache.extract.extractors.appearance.image_network import build_image_network
+from reelcache.extract.extractors.appearance.networks import build_image_network
 from reelcache.extract.extractors.probes import differ, noise
 from reelcache.extract.media.requests import Sound
 from reelcache.extract.stages import resolve_stages

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reelcache.extract.extractor import Sample
-from reelcache.extract.extractors.appearance.boxed_image import BoxedImage
+from reelcache.extract.extractors.appearance.extractors import BoxedImage
 from reelcache.extract.extractors.detection.objects import Objects
 from reelcache.extract.stages import MediaItem
 from reelcache.features.annotations import MediaFiles

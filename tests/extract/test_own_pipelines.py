@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from reelcache.extract.extractors.appearance.image_network import build_image_network
+from reelcache.extract.extractors.appearance.networks import build_image_network
 from reelcache.extract.extractors.probes import noise
 from reelcache.extract.extractors.text.tokens import Tokenizing
 from reelcache.extract.stages import resolve_stages
 from reelcache.features.annotations import Text
 from reelcache.features.common.errors import UsageError
-from reelcache.features.weights.text_models import literal
+from reelcache.features.weights.transformers_files import literal
 from tests.extract import families, models
 from tests.extract.seeded import assert_close, item_of, row_of, run, write_media
 

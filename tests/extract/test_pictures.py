@@ -7,7 +7,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 from reelcache.extract.media import container
 from reelcache.extract.media.decoding import decode
-from reelcache.extract.media.readers import animation
+from reelcache.extract.media.readers import stills
 from reelcache.extract.media.requests import FrameRequest, Frames, SoundRequest
 from reelcache.extract.media.revision import picture_revision
 from reelcache.extract.media.sampling import Rate, Spread
@@ -115,7 +115,7 @@ def test_a_printing_resolution_stretches_nothing(tmp_path):
 @pytest.mark.parametrize("kept", [0, 10**6])
 @pytest.mark.parametrize("name", ["a.gif", "a.png", "a.webp", "a.avif"])
 def test_an_animation_has_each_frame_at_its_time(tmp_path, monkeypatch, name, kept):
-    monkeypatch.setattr(animation, "KEPT_PIXELS", kept)
+    monkeypatch.setattr(stills, "KEPT_PIXELS", kept)
     first, *rest = greys(5)
     first.save(tmp_path / name, save_all=True, append_images=rest, duration=[40, 60, 900, 200, 800])
     with Video(tmp_path / name) as video:

@@ -14,14 +14,14 @@ from torchvision.ops.misc import FrozenBatchNorm2d
 
 from reelcache.extract.engine.runtime import Runtime
 from reelcache.extract.engine.speedups import FUSING
-from reelcache.extract.extractors.detection import coco, torchvision_detector
+from reelcache.extract.extractors.detection import detectors
 from reelcache.extract.extractors.frames import HcrnClips
-from reelcache.extract.extractors.motion import torchvision_motion
+from reelcache.extract.extractors.motion import extractors as motion
 from reelcache.extract.extractors.motion.resnext3d_network import resnext3d_101
 from reelcache.extract.extractors.motion.tdn_network import TdnTrunk
-from reelcache.extract.extractors.torchvision_files import HOST
 from reelcache.extract.media.sampling import Clips
 from reelcache.features.weights.checkpoints import fill_from
+from reelcache.features.weights.library import TORCHVISION_HOST
 from reelcache.pipelines.recipes import load_recipe
 from tests.extract import models
 from tests.extract.seeded import (
@@ -221,11 +221,11 @@ def test_transformers_detectors(video, family):
 
 
 def test_our_tables_agree_with_torchvision():
-    for name, file in (torchvision_motion.FILES | torchvision_detector.FILES).items():
+    for name, file in (motion.FILES | detectors.FILES).items():
         first = next(iter(torchvision.models.get_model_weights(name)))
-        assert first.url == HOST + file
+        assert first.url == TORCHVISION_HOST + file
     categories = torchvision.models.detection.MaskRCNN_ResNet50_FPN_Weights.COCO_V1.meta[
         "categories"
     ]
-    assert coco.NAMES_BY_ID[1:] == categories[1:]
-    assert len(coco.NAMES) == 80
+    assert detectors.COCO_NAMES_BY_ID[1:] == categories[1:]
+    assert len(detectors.COCO_NAMES) == 80

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torchvision.ops import MultiScaleRoIAlign
 
-from reelcache.extract.extractors.detection.pyramid_pooling import pool_boxes
+from reelcache.extract.extractors.detection.torchvision_network import pool_boxes
 
 
 @pytest.mark.parametrize("size", [(480, 640), (800, 601), (96, 96)])

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from reelcache.extract.engine import device
-from reelcache.extract.engine.convolution import FusedConvolution
-from reelcache.extract.engine.fusion import fused_parts
+from reelcache.extract.engine.fusion import FusedConvolution, fused_parts
 from reelcache.extract.engine.runtime import Runtime
 from reelcache.extract.engine.settings import EngineSettings
 from reelcache.extract.engine.speedups import COMPILING, FUSING

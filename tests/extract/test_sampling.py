@@ -5,9 +5,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reelcache.extract.media.passes.spans import frames_within
 from reelcache.extract.media.requests import ShortSide
 from reelcache.extract.media.sampling import Clips, Rate, Segments, Spread, on_screen
+from reelcache.extract.media.spans import frames_within
 
 counts = st.integers(1, 40) | st.integers(1, 10**7)
 few = st.integers(1, 32)

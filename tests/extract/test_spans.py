@@ -8,12 +8,11 @@ import av
 import numpy as np
 import pytest
 
-from reelcache.extract.media import audio
+from reelcache.extract.media import audio, gathering
 from reelcache.extract.media.audio import read_sound
 from reelcache.extract.media.decoding import decode, pieces
-from reelcache.extract.media.passes import schedule
-from reelcache.extract.media.readers import timeline
-from reelcache.extract.media.readers.cursor import Cursor
+from reelcache.extract.media.readers import stream
+from reelcache.extract.media.readers.stream import Cursor
 from reelcache.extract.media.requests import FrameRequest, Frames, Sound, SoundRequest
 from reelcache.extract.media.sampling import Clips, Rate, Spread
 from reelcache.features.common.rows import Absent, Failure
@@ -97,7 +96,7 @@ def test_many_spans_share_one_opening_and_give_what_each_gives_alone(awkward, mo
     requests = [FrameRequest(Clips(2, 2), SIZE, span=span) for span in spans]
     requests += [SoundRequest(8000, span=span) for span in spans]
     alone = {request: decode(path, [request])[request] for request in requests}
-    monkeypatch.setattr(schedule, "_OPEN_BYTES", room)
+    monkeypatch.setattr(gathering, "_OPEN_BYTES", room)
     openings, decodes = counted(monkeypatch, av, "open"), counted(monkeypatch, Cursor, "decode")
     found = list(pieces(path, requests))
     assert len(openings) == 2  # for the picture and for the sound
@@ -139,8 +138,8 @@ def test_a_fixed_rate_comes_in_bounded_pieces_from_one_pass(awkward, monkeypatch
     rates = [FrameRequest(Rate(5), SIZE), FrameRequest(Rate(5, 8), SIZE)]
     requests = [*rates, FrameRequest(Clips(), SIZE)]
     at_once = decode(awkward(name), requests)
-    monkeypatch.setattr(timeline, "KEPT_PIXELS", 0)  # as with a long video
-    monkeypatch.setattr(schedule, "_PIECE_BYTES", 18 * FRAME_BYTES)
+    monkeypatch.setattr(stream, "KEPT_PIXELS", 0)  # as with a long video
+    monkeypatch.setattr(gathering, "_PIECE_BYTES", 18 * FRAME_BYTES)
     decodes = counted(monkeypatch, Cursor, "decode")
     found = list(pieces(awkward(name), requests))
     assert len(decodes) <= 5
@@ -152,7 +151,7 @@ def test_a_fixed_rate_comes_in_bounded_pieces_from_one_pass(awkward, monkeypatch
 
 
 def test_the_pieces_of_overlapping_spans_do_not_mingle(awkward, monkeypatch):
-    monkeypatch.setattr(schedule, "_PIECE_BYTES", 2 * FRAME_BYTES)
+    monkeypatch.setattr(gathering, "_PIECE_BYTES", 2 * FRAME_BYTES)
     monkeypatch.setattr(audio, "_PIECE_SAMPLES", 8000)
     spans = [(0, 3), (1, 4), (1.5, 1.7)]
     requests = [FrameRequest(Rate(5), SIZE, span=span) for span in spans]

@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 from reelcache.extract.media import container
-from reelcache.extract.media.readers import timeline
-from reelcache.extract.media.readers.cursor import Cursor
+from reelcache.extract.media.readers import stream
+from reelcache.extract.media.readers.stream import Cursor
 from reelcache.extract.media.requests import ShortSide
 from reelcache.extract.media.sampling import Clips
 from reelcache.extract.media.video import Video
@@ -100,7 +100,7 @@ def test_broken_files_are_refused_with_the_cause(awkward, name, cause):
     ],
 )
 def test_further_kinds_of_file(awkward, tmp_path, monkeypatch, name, options):
-    monkeypatch.setattr(timeline, "KEPT_PIXELS", 0)  # as with a long video
+    monkeypatch.setattr(stream, "KEPT_PIXELS", 0)  # as with a long video
     ffmpeg("-i", awkward("no_audio.mp4"), options, tmp_path / name)
     assert_reads(tmp_path / name, range(100), threads=2)
 

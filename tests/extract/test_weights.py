@@ -15,11 +15,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from reelcache.extract.extractors import torchvision_files
-from reelcache.extract.extractors.motion import torchvision_motion
+from reelcache.extract.extractors.motion import extractors as motion
 from reelcache.extract.stages import resolve_stages, stages_without_weights
 from reelcache.features.annotations import Text
 from reelcache.features.common.errors import Error
+from reelcache.features.weights import library as weights_library
 from reelcache.pipelines.recipes import load_recipe
 from tests.extract import models
 from tests.extract.seeded import assert_close, item_of, pictures, row_of, write_media
@@ -64,7 +64,9 @@ def host(tmp_path, monkeypatch):
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         Thread(target=server.serve_forever, args=[0.01]).start()
-        monkeypatch.setattr(torchvision_files, "HOST", f"http://127.0.0.1:{server.server_port}/")
+        monkeypatch.setattr(
+            weights_library, "TORCHVISION_HOST", f"http://127.0.0.1:{server.server_port}/"
+        )
         monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
         yield tmp_path
         server.shutdown()
@@ -169,7 +171,7 @@ def test_weights_that_must_be_fetched_by_hand_stop_the_run_before_any_download(h
 
 def test_torchvisions_files_are_downloaded_and_checked(host, monkeypatch):
     name = f"r3d_18-{hashlib.sha256(b'weights').hexdigest()[:8]}.pth"
-    monkeypatch.setitem(torchvision_motion.FILES, "r3d_18", name)
+    monkeypatch.setitem(motion.FILES, "r3d_18", name)
     specs = {"motion": {"model": "torchvision/r3d_18"}}
     with pytest.raises(Error, match=r"cannot be downloaded.*404"):
         resolve_stages(specs)

@@ -14,7 +14,7 @@ import pytest
 import reelcache
 from reelcache.features.common.errors import UsageError
 from reelcache.features.store import Store, removal
-from reelcache.features.store.part_cache import PartCache
+from reelcache.features.store.s3 import PartCache
 from reelcache.features.store.storage import FileDigest
 from tests.conftest import ROOT
 from tests.features.stores import files_of, fill, served, true_row

@@ -13,7 +13,7 @@ import reelcache
 from reelcache.features.common.errors import AbsentError, UsageError
 from reelcache.features.common.rows import Absent, Failure
 from reelcache.features.store import DatasetWriter, Store, part_writer
-from reelcache.features.store.shards import DTYPES
+from reelcache.features.store.parts import DTYPES
 from tests.features.stores import files_of, fill, media, part_folders, served, true_row
 
 

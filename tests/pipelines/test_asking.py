@@ -6,7 +6,7 @@ import pytest
 
 import reelcache
 from reelcache.features.common.errors import MediaError, UsageError
-from reelcache.pipelines.demo.footage import Scene, write_video
+from reelcache.pipelines.demo.scenes import Scene, write_video
 from reelcache.train.runs.folder import Run
 from tests.pipelines.toy import write_files
 from tests.train.pairs import train, write_pairs

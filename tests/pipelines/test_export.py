@@ -16,7 +16,7 @@ from reelcache.features.common.errors import Error, UsageError
 from reelcache.features.common.folders import new_folder
 from reelcache.features.common.rows import Absent
 from reelcache.features.datasets import read_questions
-from reelcache.features.exchange import zarr_export
+from reelcache.features.exchange import zarr_arrays
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.exchange import export_features, import_features
 from tests.features.published import touch, write_nextqa, write_rows
@@ -139,7 +139,7 @@ def test_causal_vidqa_files_come_back_as_they_went_in(tmp_path):
 
 
 def test_zarr_layout_has_one_array_for_each_feature(data, source, tmp_path, monkeypatch):
-    monkeypatch.setattr(zarr_export, "_CHUNK_BYTES", 400)  # so that rows straddle chunks
+    monkeypatch.setattr(zarr_arrays, "_CHUNK_BYTES", 400)  # so that rows straddle chunks
     export(tmp_path, "zarr")
     root = zarr.open(tmp_path / "out", mode="r")
     assert root["ids"][:].tolist() == data.ids

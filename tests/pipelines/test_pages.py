@@ -13,12 +13,12 @@ import pytest
 from PIL import Image
 
 from reelcache.features.annotations import Annotations, Media
+from reelcache.features.common.documents import write_csv
 from reelcache.features.common.errors import UsageError
-from reelcache.features.common.spreadsheets import write_csv
 from reelcache.features.datasets import read_source
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.extraction.command import extract_features
-from reelcache.pipelines.pages import neighbours, report, show, write_answer
+from reelcache.pipelines.pages import dataset_page, report, show, write_answer
 from reelcache.pipelines.pages.charts import line_chart, spectrogram
 from reelcache.pipelines.training import train_model
 from reelcache.train.runs.folder import Run
@@ -209,7 +209,7 @@ def test_the_folder_that_a_store_names_yields_only_the_extracted_files(world, tm
 
 
 def test_a_large_stage_is_searched_in_part_and_says_so(world, tmp_path, monkeypatch):
-    monkeypatch.setattr(neighbours, "_READ_BYTES", 64)
+    monkeypatch.setattr(dataset_page, "_READ_BYTES", 64)
     show(world.store, "q", tmp_path / "a.html", ids=[IDS[5]], videos=tmp_path)
     assert f"Nearest by motion among 4 of 8 {IDS[4]}" in Page(tmp_path / "a.html").text
 

@@ -14,7 +14,7 @@ import transformers as hf
 from PIL import Image
 
 import reelcache
-from reelcache.features.common.spreadsheets import write_csv
+from reelcache.features.common.documents import write_csv
 from reelcache.pipelines.text_embedding import embed_texts
 from tests.extract import models
 from tests.extract.seeded import assert_close, cosine, pictures, seeded, write_media

@@ -13,8 +13,8 @@ from reelcache.features.common.hashing import digest_json
 from reelcache.features.store import Dataset, Store
 from reelcache.train.experiment import Experiment
 from reelcache.train.pacs.networks import Alone
-from reelcache.train.runs.cautions import seen_digests
 from reelcache.train.runs.folder import Run
+from reelcache.train.runs.leakage import seen_digests
 from tests.conftest import ROOT
 from tests.train import labels, pairs
 
@@ -167,7 +167,7 @@ def test_a_rerun_keeps_unnamed_settings_and_notices_a_dropped_one(store, tmp_pat
         )
 
     result = train(epochs=1, probe=False)
-    monkeypatch.setattr("reelcache.train.pacs.clip.Clip.defaults", {"lr": 0.5})
+    monkeypatch.setattr("reelcache.train.pacs.backbones.Clip.defaults", {"lr": 0.5})
     assert train(epochs=1) == result
     with pytest.raises(UsageError, match="epochs=1 there and 30 here"):
         train()

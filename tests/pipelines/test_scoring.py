@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from reelcache.features.annotations import Question
+from reelcache.features.common.documents import write_csv
 from reelcache.features.common.errors import Error, UsageError
-from reelcache.features.common.spreadsheets import write_csv
 from reelcache.features.datasets import read_questions, task_of
 from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
 from reelcache.features.tasks.predictions import read_predictions, read_scores, write_predictions

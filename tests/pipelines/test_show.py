@@ -9,7 +9,7 @@ from PIL import Image
 import reelcache
 from benchmarks.support import large_store
 from reelcache.features.captions import captions_from_row
-from reelcache.features.common.spreadsheets import write_csv
+from reelcache.features.common.documents import write_csv
 from tests.extract import models
 from tests.extract.seeded import RATE, chirp, write_media
 from tests.pipelines.test_pages import Page

@@ -14,8 +14,8 @@ from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.training import evaluate, train_model
 from reelcache.train.data.batches import Batches
 from reelcache.train.lm.inputs import tokens_for
+from reelcache.train.lm.pretrained import LanguageSettings
 from reelcache.train.lm.reader import SHARING
-from reelcache.train.lm.settings import LanguageSettings
 from reelcache.train.registry import create_model
 from reelcache.train.runs.folder import Run
 from reelcache.train.runs.inference import predict

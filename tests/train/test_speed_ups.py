@@ -9,7 +9,7 @@ import torch
 
 from reelcache.pipelines.training import evaluate
 from reelcache.train.data import batches
-from reelcache.train.loop import graphs, precision
+from reelcache.train.loop import graphs, steps
 from reelcache.train.pacs.networks import CfpacrApart
 from reelcache.train.runs.folder import Run
 from tests.train.pairs import built, outcome, stopped_after, train, write_pairs
@@ -72,17 +72,17 @@ def test_gradients_in_bfloat16_are_near_float32_s(store, fast, name, values):
     network, questions, batch_of = built(store, name, {**values, "dropout": 0})
     batch = {name: tensor.to(fast["device"]) for name, tensor in batch_of(questions).items()}
     network.to(fast["device"])
-    whole, half = (precision.trial_step(network, batch, None, half) for half in (False, True))
+    whole, half = (steps.trial_step(network, batch, None, half) for half in (False, True))
     assert half[0] == pytest.approx(whole[0], rel=0.02)
-    assert 0 < precision.distance(half[1], whole[1]) < 0.15
+    assert 0 < steps.distance(half[1], whole[1]) < 0.15
 
 
 @pytest.mark.parametrize(("has_units", "least"), [(True, 1), (True, 1e10), (False, 1)])
 def test_a_cpu_uses_its_bfloat16_units_for_heavy_steps(
     store, tmp_path, monkeypatch, capsys, has_units, least
 ):
-    monkeypatch.setattr(precision, "has_bfloat16_units", lambda: has_units)
-    monkeypatch.setattr(precision, "_HEAVY_OPERATIONS", least)
+    monkeypatch.setattr(steps, "has_bfloat16_units", lambda: has_units)
+    monkeypatch.setattr(steps, "_HEAVY_OPERATIONS", least)
     train(store, tmp_path, MODEL, device="cpu", epochs=2)
     used = [epoch.get("bfloat16", False) for epoch in Run.open(tmp_path).history]
     assert used == [has_units and least == 1] * 2
@@ -92,7 +92,7 @@ def test_a_cpu_uses_its_bfloat16_units_for_heavy_steps(
 def test_the_check_leaves_no_trace(store):
     network, questions, batch_of = built(store, MODEL, {"head": "paper"})  # it has batch norm
     before, random_state = copy.deepcopy(network.state_dict()), torch.get_rng_state()
-    assert precision.bfloat16_fault(network, batch_of(questions), None) is None
+    assert steps.bfloat16_fault(network, batch_of(questions), None) is None
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), random_state)
     assert all(module.training for module in network.modules())

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.support.videoqa_batches import network_for
-from reelcache.train.loop.precision import distance, trial_step
+from reelcache.train.loop.steps import distance, trial_step
 from reelcache.train.runs.folder import Run
 from reelcache.train.videoqa.layers import padding
 from tests.train.choices import (

@@ -12,9 +12,8 @@ from reelcache.features.annotations import Kind, Question
 from reelcache.features.common.rows import Array
 from reelcache.train.interface import Batch, Input, Rows, Stages
 from reelcache.train.lm import inputs, pretrained
-from reelcache.train.lm.match import Match
-from reelcache.train.lm.reader import Evidence, EvidenceReader, MeanStates
-from reelcache.train.lm.settings import DEFAULTS, LanguageSettings
+from reelcache.train.lm.pretrained import DEFAULTS, LanguageSettings
+from reelcache.train.lm.reader import Evidence, EvidenceReader, Match, MeanStates
 from reelcache.train.videoqa.backbone import ClipFeatures, Encoding, RawTextBackbone, Sizes, Words
 from reelcache.train.videoqa.layers.basic import normalise
 from reelcache.train.videoqa.settings import VideoQASettings

@@ -10,11 +10,10 @@ from reelcache.features import captions
 from reelcache.features.annotations import Question, Text
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
-from reelcache.features.weights.text_models import literal, most_tokens
-from reelcache.features.weights.transformers_files import load_companion
+from reelcache.features.weights.transformers_files import literal, load_companion, most_tokens
 from reelcache.train.interface import Input, Stages
 from reelcache.train.lm import pretrained
-from reelcache.train.lm.settings import LanguageSettings
+from reelcache.train.lm.pretrained import LanguageSettings
 
 _USUAL_EVIDENCE = ("image", "appearance", "motion", "audio", captions.STAGE)
 _CAPTION_ARRAYS = ("utf8", "lengths", "times")

@@ -1,17 +1,56 @@
-"""The text model that the settings name: its files, its network, and the schedule that suits it."""
+"""The settings of `lm`, and the text model that they name: its files, network and schedule."""
 
 import math
 import re
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
 from torch import nn
 
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.hashing import digest_json
+from reelcache.features.common.settings import Settings
 from reelcache.features.weights.library import Library, Weights
-from reelcache.features.weights.text_models import load_text_model, locate_text_model
-from reelcache.features.weights.transformers_files import load_companion
-from reelcache.train.lm.settings import LanguageSettings
+from reelcache.features.weights.transformers_files import (
+    load_companion,
+    load_text_model,
+    locate_text_model,
+)
+from reelcache.train.settings import split_words
+
+DEFAULTS = {
+    "optimizer": "adamw",
+    "weight_decay": 0.01,
+    "clip_norm": 1,
+    "batch_size": 16,
+    "warmup": 0.1,
+    "anneal": True,
+}
+
+
+def _stage_names(value: Any) -> Any:
+    return () if value == "none" else split_words(value)
+
+
+class LanguageSettings(Settings):
+    lm: str = "sentence-transformers/all-MiniLM-L6-v2"  # a hub name or a folder
+    lora: NonNegativeInt = 0  # the adapters' rank; 0 tunes the whole model
+    evidence: Annotated[tuple[str, ...] | None, BeforeValidator(_stage_names)] = None
+    max_tokens: int = Field(128, ge=8)  # of a question with one candidate
+    caption_tokens: PositiveInt = 256
+    feature_tokens: PositiveInt = 4  # for each stage, at most
+    share_context: bool = True  # read a question and its evidence once for all candidates
+
+    # A new run notes these, so that it is never scored on other weights.
+    lm_commit: str | None = None
+    lm_digest: str | None = None
+
+    @field_validator("lm")
+    @classmethod
+    def _findable_from_anywhere(cls, name: str) -> str:
+        return str(Path(name).absolute()) if Path(name).is_dir() else name
+
 
 _BERT_LR, _BERT_WIDTH = 5e-5, 768
 _LORA_SPEED_UP = 5

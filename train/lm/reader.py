@@ -1,4 +1,4 @@
-"""The text model reads a sequence of evidence, question and candidates.
+"""The text model reads a sequence of evidence, question and candidates, and scores them.
 
 A context is a question with its evidence. Where the model allows, all candidates follow one copy
 of it, each at the same positions and unseen by the others.
@@ -17,10 +17,10 @@ from reelcache.features.common.errors import UsageError
 from reelcache.train.interface import Batch, Shapes
 from reelcache.train.lm import pretrained
 from reelcache.train.lm.inputs import tokens_for
-from reelcache.train.lm.settings import LanguageSettings
+from reelcache.train.lm.pretrained import LanguageSettings
 from reelcache.train.pacs.scorers import Standardise
 from reelcache.train.videoqa.backbone import Words
-from reelcache.train.videoqa.layers.basic import in_float32
+from reelcache.train.videoqa.layers.basic import in_float32, normalise
 
 # The models that take any attention mask and any positions, and whether they are causal.
 SHARING = {
@@ -188,3 +188,41 @@ def _means(rows_BTW: Tensor, members_BPT: Tensor) -> Tensor:
     """(B, P, W) in float32, with zeros for a part that has no member."""
     with in_float32(rows_BTW):
         return members_BPT / members_BPT.sum(-1, keepdim=True).clamp(min=1) @ rows_BTW.float()
+
+
+_SHARPNESS = 10  # of a cosine, as a logit
+_GAIN = 4  # so that the head, which starts at zero, learns faster than the pretrained weights
+
+
+class Match(nn.Module):
+    """Scores a text by its state in context, and by how like each view it is.
+
+    The cosines put what a sentence encoder already knows to use from the first step.
+    """
+
+    def __init__(self, reader: EvidenceReader) -> None:
+        super().__init__()
+        self.head = nn.Parameter(torch.zeros(reader.width))
+        self.weights = nn.Parameter(torch.tensor([1.0, 1.0] + [0.5] * len(reader.features)))
+
+    def forward(self, in_context_BKW: Tensor, apart_BKW: Tensor, views_BKVW: Tensor) -> Tensor:
+        with in_float32(apart_BKW):
+            likeness_BK = (_unit(apart_BKW) * self._query(views_BKVW)).sum(-1)
+            return _GAIN * normalise(in_context_BKW) @ self.head + likeness_BK
+
+    def contrast(
+        self, apart_BKW: Tensor, views_BKVW: Tensor, valid_BK: Tensor, answer_B: Tensor
+    ) -> Tensor:
+        """The cross-entropy of the cosines, over the candidates of all the batch's questions."""
+        with in_float32(apart_BKW):
+            likeness_BN = self._query(views_BKVW[:, 0]) @ _unit(apart_BKW).flatten(0, 1).T
+        firsts_B = torch.arange(len(answer_B), device=answer_B.device) * valid_BK.shape[1]
+        likeness_BN = likeness_BN.masked_fill(~valid_BK.flatten(), -torch.inf)
+        return functional.cross_entropy(likeness_BN, firsts_B + answer_B)
+
+    def _query(self, views_VW: Tensor) -> Tensor:
+        return _SHARPNESS * (self.weights[:, None] * _unit(views_VW)).sum(-2)
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return functional.normalize(vectors, dim=-1, eps=1e-4)

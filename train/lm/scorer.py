@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from reelcache.features.common.errors import UsageError
 from reelcache.train.interface import Batch, Input, Shapes
 from reelcache.train.lm import inputs, pretrained
-from reelcache.train.lm.match import Match
-from reelcache.train.lm.reader import EvidenceReader
-from reelcache.train.lm.settings import DEFAULTS, LanguageSettings
+from reelcache.train.lm.pretrained import DEFAULTS, LanguageSettings
+from reelcache.train.lm.reader import EvidenceReader, Match
 from reelcache.train.pacs.scorers import Scorer, Setup
 from reelcache.train.videoqa.layers.basic import normalise
 

@@ -9,8 +9,7 @@ import torch
 
 from reelcache.features.annotations import Kind, Question
 from reelcache.features.common.errors import UsageError, unknown
-from reelcache.features.weights.text_models import TUNING_FILE
-from reelcache.features.weights.transformers_files import load_companion
+from reelcache.features.weights.transformers_files import TUNING_FILE, load_companion
 from reelcache.train.data.batches import Batches
 from reelcache.train.interface import Network
 from reelcache.train.lm import pretrained

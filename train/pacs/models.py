@@ -11,12 +11,10 @@ from reelcache.train.interface import Family, Input, Model, Network, Shapes, Sta
 from reelcache.train.lm.scorer import PairLM
 from reelcache.train.loop.schedule import sized_schedule
 from reelcache.train.pacs import analysis, tasks
-from reelcache.train.pacs.clip import AudioClip, Clip
-from reelcache.train.pacs.late_fusion import LateFusion
+from reelcache.train.pacs.backbones import AudioClip, Clip, LateFusion, TokenTransformer
 from reelcache.train.pacs.networks import Alone, Branch, Cfpacr, CfpacrApart, OnBranches
 from reelcache.train.pacs.scorers import Scorer, Setup
 from reelcache.train.pacs.settings import CfpacrSettings, PacsSettings, TaskSettings
-from reelcache.train.pacs.token_transformer import TokenTransformer
 from reelcache.train.probe.blend import Blend, blend_inputs, probe_part
 from reelcache.train.probe.model import Probe, ProbeSettings
 from reelcache.train.probe.network import ProbeNetwork

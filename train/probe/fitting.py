@@ -19,9 +19,9 @@ from reelcache.train.loop.machine import feature_budget, is_out_of_memory
 from reelcache.train.probe.model import PROBE, Probe
 from reelcache.train.probe.network import ProbeNetwork
 from reelcache.train.registry import create_model
-from reelcache.train.runs.cautions import tuned_stage
 from reelcache.train.runs.checkpoints import save_epoch
 from reelcache.train.runs.folder import Epoch, Run
+from reelcache.train.runs.leakage import tuned_stage
 
 _CPU = torch.device("cpu")
 _latest: dict[str, dict[str, int]] = {}  # so that the seeds and rows of a sweep share one fit

@@ -7,9 +7,9 @@ from reelcache.train.data.splits import Splits, labelled, links_in
 from reelcache.train.interface import Model, Network
 from reelcache.train.probe.fitting import probe_predictions
 from reelcache.train.runs import folder as files
-from reelcache.train.runs.cautions import tuned_stage
 from reelcache.train.runs.folder import Run
 from reelcache.train.runs.inference import explain_stored, reading_of, score_stored
+from reelcache.train.runs.leakage import tuned_stage
 from reelcache.train.runs.results import Judge
 
 _EXPLAINED = 12  # of the worst mistakes, and as many other rows

@@ -22,7 +22,7 @@ from reelcache.train.loop.fitting import score
 from reelcache.train.loop.machine import find_device, on_device
 from reelcache.train.probe.fitting import probe_predictions
 from reelcache.train.registry import restore_model, trusted_files
-from reelcache.train.runs import cautions
+from reelcache.train.runs import leakage
 from reelcache.train.runs.checkpoints import load_best
 from reelcache.train.runs.folder import Run
 from reelcache.train.runs.results import Judge
@@ -65,8 +65,8 @@ def evaluate_run(
     split, questions = split or check_roles(rows, settings), by_split(rows)
     if split not in questions:
         raise unknown("split", split, questions)
-    cautions.refuse_tuned_split(run.stages, annotations, split)
-    warnings = cautions.feature_warnings(run.stages, annotations, settings, split)
+    leakage.refuse_tuned_split(run.stages, annotations, split)
+    warnings = leakage.feature_warnings(run.stages, annotations, settings, split)
     warnings += model.warnings(read.shown)
     try:
         warnings += check_rows(run.dataset, run.stages | run.record.upstream, run.stages)

@@ -17,7 +17,7 @@ from reelcache.features.captions import Caption, captions_to_row
 from reelcache.features.common.rows import Array, Failure
 from reelcache.features.weights.hub import PROCESSOR_FILES
 from reelcache.features.weights.library import Library, Weights
-from reelcache.features.weights.text_models import locate_text_model
+from reelcache.features.weights.transformers_files import locate_text_model
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runtime

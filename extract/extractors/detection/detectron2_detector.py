@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 import yaml
 
-from reelcache.extract.extractors.detection import coco
-from reelcache.extract.extractors.detection.detector import Detector
+from reelcache.extract.extractors.detection.detectors import COCO_NAMES, Detector
 from reelcache.extract.media.requests import Frames
 from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.folders import user_path
@@ -51,7 +50,7 @@ class Detectron2Detector(Detector):
         return replace(weights, architecture=None, files={**weights.files, **files})
 
     def describe(self, weights: Weights) -> dict[str, Any]:
-        classes = len(coco.NAMES)
+        classes = len(COCO_NAMES)
         for path in reversed([path for path in weights.files.values() if path.suffix == ".yaml"]):
             for head in ("ROI_HEADS", "RETINANET"):
                 classes = int(
@@ -59,7 +58,7 @@ class Detectron2Detector(Detector):
                 )
         if self.labels and len(self.labels) != classes:
             raise UsageError(f"{self.model} has {classes} classes, not {len(self.labels)} labels.")
-        names = coco.NAMES if classes == len(coco.NAMES) else map(str, range(classes))
+        names = COCO_NAMES if classes == len(COCO_NAMES) else map(str, range(classes))
         return {"labels": list(self.labels or names)}
 
     def load(self, weights: Weights, runtime: "Runtime") -> _Model:

@@ -13,7 +13,7 @@ from detectron2.modeling import build_model
 from detectron2.utils.file_io import PathManager
 from torch import Tensor, nn
 
-from reelcache.extract.extractors.detection.detector_network import (
+from reelcache.extract.extractors.detection.networks import (
     LOW_SCORE,
     ScoreWatch,
     stack_detections,

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from reelcache.extract.extractor import Extractor, Sample
-from reelcache.extract.extractors.detection.detector import Detector, join_by_clip
+from reelcache.extract.extractors.detection.detectors import Detector, join_by_clip
 from reelcache.extract.extractors.frames import Count, ReadsClips
 from reelcache.extract.media.sampling import Spread
 from reelcache.features.common.errors import UsageError

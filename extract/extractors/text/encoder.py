@@ -1,22 +1,23 @@
-"""Any text model of transformers, such as BERT, ModernBERT or Qwen: one vector for each token."""
+"""Any text model of transformers, such as BERT, and the text towers of CLIP and its kin."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from reelcache.extract.extractor import Pretrained, Sample
 from reelcache.extract.extractors.text.tokens import Tokenizing
-from reelcache.extract.items import Computed
+from reelcache.extract.items import Computed, Result
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Failure
 from reelcache.features.weights.conventions import declared_pooling, text_pooling
 from reelcache.features.weights.library import Library, Weights
-from reelcache.features.weights.text_models import TUNING_FILE, locate_text_model
+from reelcache.features.weights.transformers_files import TUNING_FILE, locate_text_model
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runner, Runtime
+    from reelcache.extract.extractors.text.networks import TextTower
 
 
-class _Model(NamedTuple):
+class _Encoder(NamedTuple):
     run: "Runner"
     tokenize: Tokenizing
     most_tokens: int
@@ -44,15 +45,15 @@ class TextEncoder(Pretrained):
         info = {"pooling": self.pooling or text_pooling(weights.json)}
         return info | ({"tuned_on": tuning} if tuning else {})
 
-    def load(self, weights: Weights, runtime: "Runtime") -> _Model:
-        from reelcache.extract.extractors.text.encoder_network import build_text_network
+    def load(self, weights: Weights, runtime: "Runtime") -> _Encoder:
+        from reelcache.extract.extractors.text.networks import build_text_network
 
         is_said = self.pooling or declared_pooling(weights.json)
         inferred = None if is_said else text_pooling(weights.json)
         network, tokenize, most_tokens = build_text_network(weights, runtime.device, inferred)
-        return _Model(runtime.place(network, (64, 1024)), tokenize, most_tokens)
+        return _Encoder(runtime.place(network, (64, 1024)), tokenize, most_tokens)
 
-    def extract(self, model: _Model, samples: Sequence[Sample]) -> list[Computed]:
+    def extract(self, model: _Encoder, samples: Sequence[Sample]) -> list[Computed]:
         results: dict[int, Computed] = {}
         fitting = []
         for group in model.tokenize([sample.text for sample in samples]):
@@ -78,3 +79,30 @@ def misfit(model: str, tokens: int, most_tokens: int) -> Failure | None:
     if 0 < tokens <= most_tokens:
         return None
     return Failure(f"it has {tokens:,} tokens, and {model} takes 1 to {most_tokens:,}")
+
+
+class _Tower(NamedTuple):
+    run: "Runner"
+    tower: "TextTower"
+
+
+class ClipText(Pretrained):
+    stored_as: ClassVar = "clip_text"
+    reads: ClassVar = "text"
+
+    def locate(self, library: Library) -> Weights:
+        return locate_text_model(library, self.model, self.weights)
+
+    def load(self, weights: Weights, runtime: "Runtime") -> _Tower:
+        from reelcache.extract.extractors.text.networks import build_text_tower
+
+        tower = build_text_tower(weights, runtime.device)
+        return _Tower(runtime.place(tower, (64, 1024)), tower)
+
+    def extract(self, model: _Tower, samples: Sequence[Sample]) -> Iterator[Result]:
+        # CLIP pools at the first end of a sentence, so a pair would be cut.
+        ids = model.tower.tokenize([sample.text.joined for sample in samples])
+        failures = [misfit(self.model, len(each), model.tower.most_tokens) for each in ids]
+        stacks = [each[None][: not failure] for each, failure in zip(ids, failures, strict=True)]
+        for failure, outputs in zip(failures, model.run(stacks), strict=True):
+            yield failure or {name: stacked[0] for name, stacked in outputs.items()}

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from reelcache.extract.media.container import format_name
-from reelcache.extract.media.pixels.geometry import Geometry
+from reelcache.extract.media.geometry import Geometry
 from reelcache.extract.media.readers.interface import Reader
 from reelcache.extract.media.readers.stream import StreamReader
 from reelcache.features.common.errors import MediaError

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Self
 
-from reelcache.extract.media.pixels.geometry import Geometry
+from reelcache.extract.media.geometry import Geometry
 from reelcache.features.common.rows import Array
 
 RATE_WITHOUT_CLOCK = 25  # frames a second

@@ -3,10 +3,9 @@
 import os
 from pathlib import Path
 
-from reelcache.extract.media.formats.pictures import picture_format
-from reelcache.extract.media.readers.animation import AnimationReader
-from reelcache.extract.media.readers.folder import FolderReader
+from reelcache.extract.media.pictures import picture_format
 from reelcache.extract.media.readers.interface import Reader
+from reelcache.extract.media.readers.stills import AnimationReader, FolderReader
 from reelcache.extract.media.readers.stream import StreamReader
 
 

@@ -1,0 +1,174 @@
+"""The extractors that read sound: any audio encoder of transformers, and a log-mel baseline."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from reelcache.extract.extractor import Pretrained, Sample
+from reelcache.extract.extractors.frames import Count, Fps
+from reelcache.extract.media.requests import Sound, SoundRequest
+from reelcache.features.common.rows import Array, Row
+from reelcache.features.weights.hub import PROCESSOR_FILES
+from reelcache.features.weights.library import Library, Weights
+
+if TYPE_CHECKING:
+    from reelcache.extract.engine.runtime import Runner, Runtime
+    from reelcache.extract.extractors.audio.networks import AudioNetwork
+
+_ROUNDING = 1e-4
+
+
+class ReadsSound(Pretrained):
+    reads: ClassVar = "audio"
+    added_later: ClassVar = {"fps": None}
+
+    most_windows: Count = 32  # of a longer sound, so many are taken, evenly spread from its start
+    token_seconds: Annotated[float, Field(ge=0.1)] = 1.0  # roughly, of each row of "windows"
+    fps: Fps | None = None  # so many entries a second of all the sound, in place of those two
+
+    def windows_of(self, rate: int, seconds: float) -> SoundRequest:
+        if not self.fps:
+            return SoundRequest(rate, seconds, self.most_windows)
+        # No entry straddles two windows, or is longer than one.
+        whole_entries = math.floor(seconds * self.fps + _ROUNDING) / self.fps
+        return SoundRequest(rate, whole_entries or seconds, streamed=True)
+
+    def entries(self, sound: Sound, steps: Iterable[Array]) -> dict[str, Array]:
+        """Averages each window's (T, D) steps in stretches of 1/fps seconds."""
+        assert self.fps
+        features, times = [], []
+        for (start, end), steps_TD in zip(sound.times, steps, strict=True):
+            count = max(math.ceil((end - start) * self.fps - _ROUNDING), 1)
+            edges = np.minimum(start + np.arange(count + 1) / self.fps, end)
+            cuts = ((edges - start) / (end - start) * len(steps_TD)).round().astype(int)
+            firsts = cuts[:-1].clip(max=len(steps_TD) - 1)
+            ranges = zip(firsts, np.maximum(cuts[1:], firsts + 1), strict=True)
+            features += [steps_TD[first:last].mean(0) for first, last in ranges]
+            times.append(np.stack([edges[:-1], edges[1:]], axis=1))
+        return {"features": np.stack(features), "times": np.concatenate(times)}
+
+    def join(self, rows: Sequence[Row]) -> Row:
+        """As with frames, a last entry counts only if more than half of it is there."""
+        row = super().join(rows)
+        lengths_T = np.diff(row["times"])[:, 0]
+        is_stub = len(lengths_T) > 1 and lengths_T[-1] <= lengths_T[0] / 2 + _ROUNDING
+        return {name: array[:-1] for name, array in row.items()} if is_stub else row
+
+    def coarse_tokens(self, sound: Sound, steps: Iterable[Array]) -> dict[str, Array]:
+        """Averages each window's (T, D) steps, which cover its sound evenly, in equal stretches."""
+        tokens, times = [], []
+        for (start, end), steps_TD in zip(sound.times, steps, strict=True):
+            count = min(max(round((end - start) / self.token_seconds), 1), len(steps_TD))
+            cuts = np.arange(count + 1) * len(steps_TD) // count
+            tokens += [stretch.mean(0) for stretch in np.split(steps_TD, cuts[1:-1])]
+            seconds = start + (end - start) * cuts / len(steps_TD)
+            times.append(np.stack([seconds[:-1], seconds[1:]], axis=1))
+        return {"windows": np.stack(tokens), "times": np.concatenate(times)}
+
+
+def mean_over_time(sound: Sound, vectors: Iterable[Array]) -> Array:
+    """Of one vector for each window; a short last window counts for less."""
+    lengths = [len(window) for window in sound.windows]
+    return np.asarray(np.average(list(vectors), axis=0, weights=lengths))
+
+
+def at_least(samples: Array, length: int) -> Array:
+    """Followed by silence, if it is shorter."""
+    return np.pad(samples, (0, max(length - len(samples), 0)))
+
+
+_SHORTEST_SECONDS = 0.1  # some encoders give nothing for less
+
+
+class _Model(NamedTuple):
+    run: "Runner"
+    network: "AudioNetwork"
+
+
+class AudioEncoder(ReadsSound):
+    stored_as: ClassVar = "audio"
+    added_later: ClassVar = {"pad": True, "fps": None}
+
+    pad: bool = True  # whether Whisper gets a short sound filled up to 30 s, as in its training
+
+    def locate(self, library: Library) -> Weights:
+        return library.folder(self.model, self.weights, PROCESSOR_FILES)
+
+    def load(self, weights: Weights, runtime: "Runtime") -> _Model:
+        from reelcache.extract.extractors.audio.networks import build_audio_network
+
+        network = build_audio_network(weights, runtime.device, self.pad)
+        return _Model(runtime.place(network, (2, 64), network.fixed_shape), network)
+
+    def request(self, model: _Model) -> SoundRequest:
+        seconds = model.network.window_seconds
+        if self.fps and model.network.has_one_step:
+            seconds = min(seconds, 1 / self.fps)
+        return self.windows_of(model.network.rate, seconds)
+
+    def extract(self, model: _Model, samples: Sequence[Sample]) -> Iterator[Row]:
+        network, sounds = model.network, [sample.sound for sample in samples]
+        shortest = round(network.rate * _SHORTEST_SECONDS)
+        inputs = [network.prepare(at_least(w, shortest)) for sound in sounds for w in sound.windows]
+        encoded = iter(model.run(inputs))
+        for sound in sounds:
+            steps, vectors = [], []
+            for window in sound.windows:
+                outputs, seconds = next(encoded), len(window) / sound.rate
+                steps_TD = outputs["steps"][0]
+                # What the encoder made of the padding is left out.
+                heard = len(steps_TD) * seconds / network.covered_seconds(seconds)
+                steps.append(steps_TD := steps_TD[: math.ceil(heard - 1e-9)])
+                vectors.append(outputs["vector"][0] if "vector" in outputs else steps_TD.mean(0))
+            if self.fps:
+                yield self.entries(sound, steps)
+            else:
+                pooled = {"features": mean_over_time(sound, vectors)}
+                yield pooled | self.coarse_tokens(sound, steps)
+
+
+_RATE, _FFT, _HOP = 22_050, 1024, 512
+_WINDOW_SECONDS = 30
+
+
+class LogMel(ReadsSound):
+    stored_as: ClassVar = "log_mel"
+
+    model: Literal["log-mel"]
+    weights: None = None
+    bands: Annotated[int, Field(ge=1, le=128)] = 64
+
+    def request(self, model: Any) -> SoundRequest:
+        return self.windows_of(_RATE, _WINDOW_SECONDS)
+
+    def extract(self, model: Any, samples: Sequence[Sample]) -> Iterator[Row]:
+        for sample in samples:
+            spectra = [self._decibels(window) for window in sample.sound.windows]
+            # The mean of squares over a stretch gives its deviation.
+            moments = [np.hstack([spectrum_TB, spectrum_TB**2]) for spectrum_TB in spectra]
+            if self.fps:
+                entries = self.entries(sample.sound, moments)
+                yield entries | {"features": _mean_and_deviation(entries["features"])}
+                continue
+            tokens = self.coarse_tokens(sample.sound, moments)
+            yield {
+                "features": _mean_and_deviation(np.concatenate(moments).mean(0)),
+                "windows": _mean_and_deviation(tokens["windows"]),
+                "times": tokens["times"],
+            }
+
+    def _decibels(self, window: Array) -> Array:
+        import librosa
+
+        power_BT = librosa.feature.melspectrogram(
+            y=at_least(window, _FFT), sr=_RATE, n_fft=_FFT, hop_length=_HOP, n_mels=self.bands
+        )
+        return np.asarray(librosa.power_to_db(power_BT, top_db=None).T, np.float64)
+
+
+def _mean_and_deviation(moments: Array) -> Array:
+    mean, square = np.split(moments, 2, axis=-1)
+    return np.concatenate([mean, np.sqrt((square - mean**2).clip(0))], axis=-1)

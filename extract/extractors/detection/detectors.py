@@ -1,0 +1,156 @@
+"""The detectors of torchvision and transformers. Each looks at the centre frame of each clip."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from reelcache.extract.extractor import Sample
+from reelcache.extract.extractors.frames import Count, Fps, Pixels, ReadsFrames
+from reelcache.extract.media.requests import FrameRequest, Frames
+from reelcache.extract.media.sampling import Clips, Rate
+from reelcache.features.common.rows import Row
+from reelcache.features.weights.hub import PROCESSOR_FILES
+from reelcache.features.weights.library import Library, Weights, locate_torchvision
+
+if TYPE_CHECKING:
+    from reelcache.extract.engine.runtime import Outputs, Runner, Runtime
+
+# By COCO's own ids, which torchvision predicts. Those that were never annotated are "N/A".
+COCO_NAMES_BY_ID = (  # noqa: SIM905
+    "background,person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,"
+    "fire hydrant,N/A,stop sign,parking meter,bench,bird,cat,dog,horse,sheep,cow,elephant,bear,"
+    "zebra,giraffe,N/A,backpack,umbrella,N/A,N/A,handbag,tie,suitcase,frisbee,skis,snowboard,"
+    "sports ball,kite,baseball bat,baseball glove,skateboard,surfboard,tennis racket,bottle,N/A,"
+    "wine glass,cup,fork,knife,spoon,bowl,banana,apple,sandwich,orange,broccoli,carrot,hot dog,"
+    "pizza,donut,cake,chair,couch,potted plant,bed,N/A,dining table,N/A,N/A,toilet,N/A,tv,laptop,"
+    "mouse,remote,keyboard,cell phone,microwave,oven,toaster,sink,refrigerator,N/A,book,clock,"
+    "vase,scissors,teddy bear,hair drier,toothbrush"
+).split(",")
+# Numbered without gaps, as detectron2 predicts them.
+COCO_NAMES = [name for name in COCO_NAMES_BY_ID[1:] if name != "N/A"]
+
+
+class Detector(ReadsFrames):
+    added_later: ClassVar = {"fps": None}
+
+    clips: Count = 8
+    fps: Fps | None = None  # so many frames a second, in place of `clips`
+    size: Pixels | None = None  # of the short side; by default, the network's own
+    min_score: Annotated[float, Field(gt=0, le=1)] = 0.5
+
+    def request(self, model: Any) -> FrameRequest:
+        # Whole frames: each library has a resizing of its own, on which its results depend.
+        return FrameRequest(
+            Rate(self.fps) if self.fps else Clips(self.clips, 1), decoder=self.decoder
+        )
+
+    def extract(self, model: Any, samples: Sequence[Sample]) -> list[Row]:
+        videos = [sample.frames for sample in samples]
+        found = self.detect(model, videos)
+        return [self._row(video, outputs) for video, outputs in zip(videos, found, strict=True)]
+
+    def detect(self, model: Any, videos: Sequence[Frames]) -> "list[Outputs]":
+        """For each distinct frame U, K "scores", "labels" and "boxes" as fractions of the frame."""
+        found: list[Outputs] = model([video.pixels for video in videos])
+        return found
+
+    def _row(self, video: Frames, found: "Outputs") -> Row:
+        scores_CK, boxes_CK4, labels_CK = (
+            found[name][video.positions[:, 0]] for name in ("scores", "boxes", "labels")
+        )
+        kept_CK = ~(scores_CK < self.min_score)  # a NaN stays, so that the row is refused
+        return {
+            "scores": scores_CK[kept_CK],
+            "boxes": boxes_CK4[kept_CK].clip(0, 1),
+            "labels": labels_CK[kept_CK].astype(np.int32),
+            "clips": np.nonzero(kept_CK)[0].astype(np.int32),
+            "frames": video.indices[:, 0],
+            "times": video.moments,
+        }
+
+    def join(self, rows: Sequence[Row]) -> Row:
+        return join_by_clip(rows)
+
+    def longest_side(self, short_side: int) -> int:
+        """In the proportion of COCO's usual 800 by 1,333."""
+        return short_side * 1333 // 800
+
+
+def join_by_clip(pieces: Sequence[Row]) -> Row:
+    """End to end, with "clips" counted from the first piece's first."""
+    firsts = accumulate((len(piece["frames"]) for piece in pieces), initial=0)
+    rows = [{**p, "clips": p["clips"] + first} for p, first in zip(pieces, firsts, strict=False)]
+    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+
+FILES = {
+    "maskrcnn_resnet50_fpn": "maskrcnn_resnet50_fpn_coco-bf2d0c1e.pth",
+    "maskrcnn_resnet50_fpn_v2": "maskrcnn_resnet50_fpn_v2_coco-73cbd019.pth",
+    "fasterrcnn_resnet50_fpn": "fasterrcnn_resnet50_fpn_coco-258fb6c6.pth",
+    "fasterrcnn_resnet50_fpn_v2": "fasterrcnn_resnet50_fpn_v2_coco-dd69338a.pth",
+}
+
+
+class TorchvisionDetector(Detector):
+    stored_as: ClassVar = "torchvision_detector"
+
+    labels: tuple[str, ...] | None = None  # of a checkpoint not for COCO, the background first
+
+    def locate(self, library: Library) -> Weights:
+        return locate_torchvision(library, self.model, self.weights, FILES)
+
+    def describe(self, weights: Weights) -> dict[str, Any]:
+        return {"labels": list(self.labels or COCO_NAMES_BY_ID)}
+
+    def load(self, weights: Weights, runtime: "Runtime") -> "Runner":
+        from reelcache.extract.extractors.detection.torchvision_network import TorchvisionRcnn
+
+        size = self.size or 800
+        network = TorchvisionRcnn(
+            self.model.removeprefix("torchvision/"),
+            weights,
+            classes=len(self.labels or COCO_NAMES_BY_ID),
+            sides=(size, self.longest_side(size)),
+            min_score=self.min_score,
+        )
+        return runtime.place(network, (1, 16))
+
+
+class _Model(NamedTuple):
+    run: "Runner"
+    processor: Any
+
+
+class TransformersDetector(Detector):
+    stored_as: ClassVar = "transformers_detector"
+
+    def locate(self, library: Library) -> Weights:
+        return library.folder(self.model, self.weights, PROCESSOR_FILES)
+
+    def describe(self, weights: Weights) -> dict[str, Any]:
+        names = {
+            int(k): name for k, name in weights.json("config.json").get("id2label", {}).items()
+        }
+        return {"labels": [names.get(k, str(k)) for k in range(max(names, default=1) + 1)]}
+
+    def load(self, weights: Weights, runtime: "Runtime") -> _Model:
+        from transformers import AutoImageProcessor
+
+        from reelcache.extract.extractors.detection.networks import BoxPredictor
+        from reelcache.features.weights.transformers_files import load_companion
+
+        processor = load_companion(AutoImageProcessor, weights)
+        return _Model(runtime.place(BoxPredictor(weights, processor), (2, 32)), processor)
+
+    def detect(self, model: _Model, videos: Sequence[Frames]) -> "list[Outputs]":
+        options: dict[str, Any] = {"input_data_format": "channels_last", "return_tensors": "pt"}
+        if self.size and model.processor.size.get("height"):
+            options["size"] = {"height": self.size, "width": self.size}
+        elif self.size:
+            longest = self.longest_side(self.size)
+            options["size"] = {"shortest_edge": self.size, "longest_edge": longest}
+        inputs = (model.processor(list(video.pixels), **options) for video in videos)
+        return model.run([batch["pixel_values"].numpy() for batch in inputs])

@@ -1,0 +1,166 @@
+"""The extractors of motion: the papers' two networks, the libraries' and frame differences."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field
+
+from reelcache.extract.extractor import Sample
+from reelcache.extract.extractors.appearance.extractors import load_image_model, locate_image_model
+from reelcache.extract.extractors.frames import (
+    Count,
+    EncodesClips,
+    Mean,
+    Pixels,
+    ReadsClips,
+    ReadsFrames,
+    SquareNetwork,
+    by_clip,
+    clip_times,
+)
+from reelcache.extract.items import Computed
+from reelcache.extract.media.requests import Filter, FrameRequest, ShortSide
+from reelcache.extract.media.sampling import Segments
+from reelcache.features.common.errors import UsageError
+from reelcache.features.common.rows import Row
+from reelcache.features.weights.hub import PROCESSOR_FILES
+from reelcache.features.weights.library import Library, Weights, locate_torchvision
+
+if TYPE_CHECKING:
+    from reelcache.extract.engine.runtime import Runner, Runtime
+
+
+class FrameDifferences(ReadsClips):
+    stored_as: ClassVar = "differences"
+
+    frames: Annotated[Count, Field(ge=2)] = 16
+    differences: Count = 3  # averaged in each clip: frames 5 - 0, 10 - 5 and 15 - 10
+
+    def locate(self, library: Library) -> Weights:
+        return locate_image_model(self, library)
+
+    def load(self, weights: Weights, runtime: "Runtime") -> SquareNetwork:
+        return load_image_model(weights, runtime, self.size, mean=(0, 0, 0))
+
+    def extract(self, model: SquareNetwork, samples: Sequence[Sample]) -> Iterator[Computed]:
+        steps = np.unique(np.arange(self.differences + 1) * (self.frames - 1) // self.differences)
+        stacks = []
+        for video in (sample.frames for sample in samples):
+            [frames_CSHW3] = model.run.transfers.upload([video.pixels[video.positions[:, steps]]])
+            stacks.append(frames_CSHW3.short().diff(dim=1).flatten(0, 1))
+        for sample, outputs in zip(samples, model.run.on_device(stacks), strict=True):
+            clips = len(sample.frames.positions)
+            means = {name: each.unflatten(0, (clips, -1)).mean(1) for name, each in outputs.items()}
+            yield {**means, "times": clip_times(sample.frames)}
+
+
+_RESNEXT_SOURCE = "the Google Drive folder linked at github.com/thaolmk54/hcrn-videoqa"
+
+
+class ResNeXt3D(EncodesClips):
+    stored_as: ClassVar = "resnext3d"
+
+    model: Literal["resnext3d-101"]
+    mean: Mean = (114.7748, 107.7354, 99.4750)  # this network takes pixels from 0 to 255
+
+    def locate(self, library: Library) -> Weights:
+        source = f"{_RESNEXT_SOURCE} (resnext-101-kinetics.pth)"
+        return library.checkpoint(self.model, self.weights, source=source)
+
+    def load(self, weights: Weights, runtime: "Runtime") -> SquareNetwork:
+        from reelcache.extract.extractors.motion.resnext3d_network import resnext3d_101
+        from reelcache.extract.extractors.pixels import ClipEncoder, Normalize
+        from reelcache.features.weights.checkpoints import fill
+
+        trunk = fill(resnext3d_101(), weights, unused=["fc."])
+        network = ClipEncoder(Normalize(self.mean, (1, 1, 1), scale=1), trunk)
+        return SquareNetwork(runtime.place(network, (2, 64), fixed_shape=True), self.size or 112)
+
+
+_TDN_SOURCE = (
+    "the model zoo at github.com/MCG-NJU/TDN (Something-Something-V2, ResNet101, 8 frames)"
+)
+
+
+class TDN(ReadsFrames):
+    stored_as: ClassVar = "tdn"
+
+    model: Literal["tdn-resnet101"]
+    segments: Annotated[int, Field(ge=8, le=16, multiple_of=8)] = 8
+    size: Annotated[Pixels, Field(ge=64)] = 256  # of the short side, and of the central square
+    filter: Filter = "fast"
+
+    def locate(self, library: Library) -> Weights:
+        return library.checkpoint(self.model, self.weights, source=_TDN_SOURCE)
+
+    def load(self, weights: Weights, runtime: "Runtime") -> "Runner":
+        from reelcache.extract.extractors.motion.tdn_network import TdnEncoder, TdnTrunk
+        from reelcache.features.weights.checkpoints import fill
+
+        unused = ["new_fc.", "conv1_temp."]
+        trunk = fill(TdnTrunk(self.segments), weights, prefix="base_model.", unused=unused)
+        return runtime.place(TdnEncoder(trunk), (1, 16), fixed_shape=True)
+
+    def request(self, model: "Runner") -> FrameRequest:
+        size = ShortSide(self.size, crop=True)
+        return FrameRequest(Segments(self.segments, 5), size, self.filter, self.decoder)
+
+    def extract(self, model: "Runner", samples: Sequence[Sample]) -> Iterator[Row]:
+        videos = [by_clip(sample.frames.pixels, sample.frames)[None] for sample in samples]
+        for sample, outputs in zip(samples, model(videos), strict=True):
+            yield {"features": outputs["features"][0], "times": clip_times(sample.frames)}
+
+
+FILES = {
+    "r3d_18": "r3d_18-b3b3357e.pth",
+    "mc3_18": "mc3_18-a90a0ba3.pth",
+    "r2plus1d_18": "r2plus1d_18-91a641e6.pth",
+    "s3d": "s3d-d76dad2f.pth",
+    "swin3d_t": "swin3d_t-7615ae03.pth",
+    "swin3d_s": "swin3d_s-da41c237.pth",
+    "swin3d_b": "swin3d_b_1k-24f7c7c6.pth",
+}
+
+
+class TorchvisionMotion(EncodesClips):
+    stored_as: ClassVar = "torchvision_motion"
+
+    def locate(self, library: Library) -> Weights:
+        return locate_torchvision(library, self.model, self.weights, FILES)
+
+    def load(self, weights: Weights, runtime: "Runtime") -> SquareNetwork:
+        from reelcache.extract.extractors.motion.networks import build_torchvision_network
+
+        network, size = build_torchvision_network(self.model.removeprefix("torchvision/"), weights)
+        return SquareNetwork(runtime.place(network, (2, 32), fixed_shape=True), self.size or size)
+
+
+_FAMILIES = ("videomae", "timesformer", "vivit", "vjepa2")
+
+
+class TransformersMotion(EncodesClips):
+    stored_as: ClassVar = "transformers_motion"
+
+    def locate(self, library: Library) -> Weights:
+        weights = library.folder(self.model, self.weights, PROCESSOR_FILES)
+        config, stage = weights.json("config.json"), library.stage
+        if config.get("model_type") not in _FAMILIES:
+            raise UsageError(
+                f"{stage}: {self.model} is none of {', '.join(_FAMILIES)}. To run an image network "
+                f"on frame differences, add --set {stage}.extractor=differences."
+            )
+        if (frames := config.get("num_frames", self.frames)) != self.frames:
+            raise UsageError(
+                f"{stage}: {self.model} takes clips of {frames} frames, not {self.frames}. "
+                f"Add --set {stage}.frames={frames}."
+            )
+        return weights
+
+    def load(self, weights: Weights, runtime: "Runtime") -> SquareNetwork:
+        from reelcache.extract.extractors.motion.networks import build_transformers_network
+
+        network, size, kernel = build_transformers_network(
+            weights, runtime.device, self.frames, self.size
+        )
+        return SquareNetwork(runtime.place(network, (1, 16), fixed_shape=True), size, kernel)

@@ -1,1 +1,0 @@
-"""What containers and picture formats hold, and whether a file is whole."""

@@ -1,1 +1,0 @@
-"""Serves the frames of many segments, or of a fixed rate, in bounded pieces."""

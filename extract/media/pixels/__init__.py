@@ -1,1 +1,0 @@
-"""From a decoded frame to upright RGB pixels of the wanted size."""

@@ -1,0 +1,1 @@
+"""Reads tables about videos, as people, spreadsheets and benchmarks really save them."""

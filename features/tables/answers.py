@@ -1,0 +1,196 @@
+"""Reads a table's answers, written as indices, letters or the choice's own text.
+
+One cell can often be read in two ways: with the choices 1, 2 and 3, an answer of 2 is an index or
+a text. So the column is read as a whole, and what stays in doubt is refused.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from reelcache.features.common.documents import loose, whole_number
+from reelcache.features.common.errors import UsageError, some
+from reelcache.features.tables.table import ANSWER_COLUMNS, Record, Table
+
+_LETTER = re.compile(r"\(?([a-j])[.)]?", re.IGNORECASE)
+_HEADING = re.compile(r"a(\d+)", re.IGNORECASE)
+_TYPO_SHARE = 0.1
+_FEW_ROWS = 3  # among so few, it means nothing that no answer is 0
+
+
+class _Cell(NamedTuple):
+    record: Record
+    written: str
+    options: Sequence[str]
+
+
+def read_answers(table: Table, counts_from: int | None = None) -> list[int | None]:
+    """Each record's answer; None for an empty cell or -1. `counts_from` is for a known format."""
+    column = next((name for name in ANSWER_COLUMNS if name in table.columns), "")
+    cells = [
+        _Cell(record, record.cells.get(column, ""), _options(record)) for record in table.records
+    ]
+    labelled = [cell for cell in cells if _is_labelled(cell)]
+    if column.startswith("answerfrom"):
+        answers = _as_indices(table, labelled, int(column[-1]))
+    elif column == "answertext":
+        answers = [_required(table, cell, _as_text(cell)) for cell in labelled]
+    else:
+        answers = _as_whatever_fits(table, labelled, counts_from)
+    by_line = {cell.record.line: answer for cell, answer in zip(labelled, answers, strict=True)}
+    return [by_line.get(record.line) for record in table.records]
+
+
+def _options(record: Record) -> Sequence[str]:
+    if "video2" not in record.cells:
+        return record.choices
+    return record.choices or (record.cells["video"], record.cells["video2"])
+
+
+def _is_labelled(cell: _Cell) -> bool:
+    return cell.written in cell.options or (cell.written != "" and whole_number(cell.written) != -1)
+
+
+def _as_text(cell: _Cell) -> int | None:
+    if cell.written in cell.options:
+        return cell.options.index(cell.written)
+    if cell.written.isdecimal():  # the usual cell, which has no other spelling
+        return None
+    pair = [cell.record.cells.get(name, "") for name in ("video", "video2")]
+    for options in (cell.options, pair if pair[1] else ()):
+        loosely = list(map(loose, options))
+        if loosely.count(loose(cell.written)) == 1:
+            return loosely.index(loose(cell.written))
+    return None
+
+
+def _as_label(table: Table, cell: _Cell) -> int | None:
+    """A letter, or the heading of a choice's column."""
+    if letter := _LETTER.fullmatch(cell.written):
+        index = ord(letter[1].lower()) - ord("a")
+    elif heading := _HEADING.fullmatch(cell.written):
+        index = int(heading[1]) - (table.first_choice or 0)
+    else:
+        return None
+    return index if 0 <= index < len(cell.options) else None
+
+
+def _as_whatever_fits(table: Table, cells: list[_Cell], counts_from: int | None) -> list[int]:
+    numbers = [whole_number(cell.written) for cell in cells]
+    texts = [_as_text(cell) for cell in cells]
+    # Numbers that are nearly all some choice's text may be texts with a typo among them.
+    if None not in numbers and texts.count(None) > _TYPO_SHARE * len(cells):
+        return _as_indices(table, cells, counts_from)
+    labels = [_as_label(table, cell) for cell in cells]
+    if None not in texts:
+        could_be_indices = all(map(_could_be_index, cells))
+        others = numbers if could_be_indices else labels if None not in labels else texts
+        for cell, text, other in zip(cells, texts, others, strict=True):
+            if text != other:
+                raise _two_readings(table, cell)
+        return [text for text in texts if text is not None]
+    if None not in labels:
+        return [label for label in labels if label is not None]
+    return _row_by_row(table, cells, counts_from)
+
+
+def _could_be_index(cell: _Cell) -> bool:
+    """Counting from 0 or from 1."""
+    return whole_number(cell.written) in range(len(cell.options) + 1)
+
+
+def _row_by_row(table: Table, cells: list[_Cell], counts_from: int | None) -> list[int]:
+    """Where rows give their answers in different ways, each must be clear by itself."""
+    answers: dict[int, int] = {}
+    numbered = []
+    for cell in cells:
+        text, label, number = _as_text(cell), _as_label(table, cell), whole_number(cell.written)
+        if number is not None and text is None:
+            if any(whole_number(option) is not None for option in cell.options):
+                raise _two_readings(table, cell)
+            numbered.append(cell)
+        elif text is not None and (number if _could_be_index(cell) else label) not in (None, text):
+            raise _two_readings(table, cell)
+        else:
+            answers[cell.record.line] = _required(table, cell, label if text is None else text)
+    indices = _as_indices(table, numbered, counts_from)
+    answers.update(zip((cell.record.line for cell in numbered), indices, strict=True))
+    return [answers[cell.record.line] for cell in cells]
+
+
+def _as_indices(table: Table, cells: list[_Cell], counts_from: int | None) -> list[int]:
+    numbers = [_required(table, cell, whole_number(cell.written)) for cell in cells]
+    first = _first_index(table, cells, numbers) if counts_from is None else counts_from
+    for cell, number in zip(cells, numbers, strict=True):
+        last = first + len(cell.options) - 1
+        if not first <= number <= last:
+            hint = " If all answers count from 1, head the column answer_from_1."
+            raise table.error(
+                cell.record,
+                f"answer {cell.written} is out of range: its {len(cell.options)} choices count "
+                f"from {first} to {last}.{hint * (first == 0 and number == last + 1)}",
+            )
+    return [number - first for number in numbers]
+
+
+def _first_index(table: Table, cells: list[_Cell], numbers: list[int]) -> int:
+    """Counting starts at 0, unless both the headings and the answers say 1."""
+    if 0 in numbers or not cells:
+        return 0
+    if any(number >= len(cell.options) for cell, number in zip(cells, numbers, strict=True)):
+        return 0 if table.first_choice == 0 else 1
+    if table.first_choice != 1 and len(table.records) <= _FEW_ROWS:
+        return 0
+    cell, number = cells[0], numbers[0]
+    if number < 0:
+        return 0
+    raise table.error(
+        cell.record,
+        f"answer {cell.written} is {cell.options[number]!r} if answers count from 0, and "
+        f"{cell.options[number - 1]!r} if they count from 1. No row settles it, as none is 0. "
+        "Head the column answer_from_0 or answer_from_1.",
+    )
+
+
+def _required(table: Table, cell: _Cell, reading: int | None) -> int:
+    if reading is None:
+        options = some(map(repr, cell.options), len(cell.options))
+        raise table.error(
+            cell.record,
+            f"answer {cell.written!r} names none of its choices ({options}). "
+            "Give an index, a letter or the choice's text, or leave it empty.",
+        )
+    return reading
+
+
+def _two_readings(table: Table, cell: _Cell) -> UsageError:
+    return table.error(
+        cell.record,
+        f"answer {cell.written!r} is ambiguous: with the choices {some(cell.options, 10)}, it may "
+        "be a choice's position or its text. Write every answer in one way, and head the column "
+        "answer_text, answer_from_0 or answer_from_1.",
+    )
+
+
+def repeated_answer_notes(table: Table) -> list[str]:
+    """An answer given as text cannot tell two equal choices apart."""
+    rows = [
+        str(record.line)
+        for record in table.records
+        if record.choices.count(record.cells.get("answer") or record.cells.get("answertext")) > 1
+    ]
+    if not rows:
+        return []
+    return [
+        f"{table.path.name}, row {some(rows)}: the answer's text is that of two choices. "
+        "The first of them counts as right."
+    ]
+
+
+def read_labels(table: Table, column: str) -> list[str]:
+    """A column of classes. Where all are whole numbers, 2.0 is 2, as pandas writes it for gaps."""
+    labels = [record.cells.get(column, "") for record in table.records]
+    numbers = {label: whole_number(label) for label in set(labels) - {""}}
+    if None in numbers.values():
+        return labels
+    return [label if label.isdecimal() or not label else str(numbers[label]) for label in labels]

@@ -1,0 +1,94 @@
+"""Commands that look into a dataset or a run: search, show and report."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reelcache.pipelines.cli.output import (
+    Assignments,
+    DatasetOption,
+    Json,
+    StoreArgument,
+    print_json,
+    print_table,
+    say,
+)
+
+app = typer.Typer()
+
+
+@app.command()
+def search(
+    store: StoreArgument,
+    dataset: DatasetOption,
+    text: Annotated[str | None, typer.Option(help="What to find, in words.")] = None,
+    like: Annotated[str | None, typer.Option(metavar="ID", help="An item to find more of.")] = None,
+    stage: Annotated[
+        str | None, typer.Option(help="The features to compare. By default, the first that fit.")
+    ] = None,
+    top: Annotated[int, typer.Option(metavar="N", help="How many matches to give.")] = 10,
+    assignments: Assignments = None,
+    json: Json = False,
+) -> None:
+    """Find the videos, and the moments in them, that fit a text or are like another."""
+    from reelcache.features.common.settings import parse_assignments
+    from reelcache.pipelines.search import search
+
+    settings = parse_assignments(assignments or ())
+    result = search(store, dataset, text=text, like=like, stage=stage, top=top, settings=settings)
+    if json:
+        return print_json(result)
+    rows = [(m["id"], f"{m['score']:.3f}", _clock(m["time"])) for m in result["matches"]]
+    return print_table(["id", f"{result['stage']} cosine", "best moment"], rows)
+
+
+def _clock(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    minutes, tenths = divmod(round(max(seconds, 0) * 10), 600)
+    return f"{minutes // 60}:{minutes % 60:02}:{tenths / 10:04.1f}"
+
+
+Videos = Annotated[Path | None, typer.Option(help="The folder of videos, if it moved.")]
+
+
+@app.command()
+def show(
+    store: StoreArgument,
+    dataset: DatasetOption,
+    out: Annotated[Path, typer.Option(help="The page to write, such as page.html.")],
+    ids: Annotated[
+        list[str] | None, typer.Option("--id", help="A video to show. Repeat it for more.")
+    ] = None,
+    count: Annotated[int, typer.Option(help="How many videos to show, without --id.")] = 6,
+    videos: Videos = None,
+    json: Json = False,
+) -> None:
+    """Write a page of a dataset's coverage, frames, boxes, sound and questions."""
+    from reelcache.pipelines import pages
+
+    result = pages.show(store, dataset, out, ids=ids, count=count, videos=videos)
+    if json:
+        print_json(result)
+    else:
+        say(f"Wrote {result['page']}.")
+
+
+@app.command()
+def report(
+    run: Annotated[Path, typer.Argument(help="A folder that `train` made.")],
+    baseline: Annotated[Path | None, typer.Option(help="Another run, to compare with.")] = None,
+    store: Annotated[str | None, typer.Option(help="Where the store lies, if it moved.")] = None,
+    videos: Videos = None,
+    out: Annotated[Path | None, typer.Option(help="By default, report.html in the run.")] = None,
+    json: Json = False,
+) -> None:
+    """Write a run's report again, as with a baseline beside it."""
+    from reelcache.pipelines import pages
+
+    result = pages.report(run, baseline=baseline, store=store, videos=videos, out=out)
+    if json:
+        print_json(result)
+    else:
+        say(f"Wrote {', '.join(result['pages'])}.")
