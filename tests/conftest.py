@@ -6,35 +6,17 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+pytest_plugins = ["tests.simulated_cuda.plugin"]
+
 ROOT = Path(__file__).parent.parent
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("no CUDA GPU")
-
-
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_folder(tmp_path_factory):
     os.environ["REELCACHE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def gpu(request):
-    """A device on which extraction does all that it does on a GPU: a CPU, and a GPU if any."""
-    if request.param == "cuda":
-        yield "cuda"
-        return
-    from tests.extract.gpu_habits import gpu_habits_on_a_cpu
-
-    with gpu_habits_on_a_cpu():
-        yield "cpu"
 
 
 @pytest.fixture(scope="session")
@@ -47,11 +29,14 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def cli():
+def cli(pytestconfig):
     """Runs `reelcache ...` in a process of its own and checks its exit status."""
+    from tests.simulated_cuda.plugin import IS_SIMULATED
+
+    simulation = ["-m", "tests.simulated_cuda.run"] if pytestconfig.stash[IS_SIMULATED] else []
 
     def run(*arguments, status=0):
-        command = [sys.executable, "-m", "reelcache", *map(str, arguments)]
+        command = [sys.executable, *simulation, "-m", "reelcache", *map(str, arguments)]
         result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
         assert "Traceback" not in result.stderr, result.stderr
         assert result.returncode == status, result.stdout + result.stderr

@@ -1,4 +1,4 @@
-"""Whole extractions as a GPU runs them by default: on a CPU with its habits, and on any GPU."""
+"""Whole extractions as a GPU runs them by default."""
 
 import shutil
 from dataclasses import replace
@@ -35,22 +35,21 @@ def write_clips(folder, count):
     return folder
 
 
-def extracted(clips, store, on, **options):
-    gpus = "0" if on == "cuda" else "none"
-    result = reelcache.extract_features(clips, store, name="x", gpus=gpus, **options)
+def extracted(clips, store, **options):
+    result = reelcache.extract_features(clips, store, name="x", gpus="0", **options)
     assert not result["failures"]
     return reelcache.open(store).dataset("x")
 
 
-def assert_mcr_agrees_with_float32(clips, folder, on, modes, settings):
+def assert_mcr_agrees_with_float32(clips, folder, modes, settings):
     settings = (
         settings | mcr_weights(folder) | {"min_score": 0.06}
     )  # seeded weights are never confident
-    fast = extracted(clips, folder / "fast", on, recipe="mcr", settings=settings)
+    fast = extracted(clips, folder / "fast", recipe="mcr", settings=settings)
     half = {"float16", FUSING}
     assert modes == {"appearance": half, "motion": {FUSING}, "detections": half}
     settings["precision"] = "float32"
-    exact = extracted(clips, folder / "exact", on, recipe="mcr", settings=settings)
+    exact = extracted(clips, folder / "exact", recipe="mcr", settings=settings)
     assert modes["appearance"] == {FUSING}
     for id in exact.ids:
         for stage in ("appearance", "motion"):
@@ -68,25 +67,20 @@ def assert_mcr_agrees_with_float32(clips, folder, on, modes, settings):
 def test_the_real_clips_go_through_mcr(gpu, shared, tmp_path, modes):
     ignored = shutil.ignore_patterns("*.tsv")
     clips = shutil.copytree(shared / "videos", tmp_path / "clips", ignore=ignored)
-    # A CPU is slow at float16, so it takes fewer and smaller frames.
-    fewer = {} if gpu == "cuda" else {"clips": 2, "frames": 4, "size": 64}
-    assert len(assert_mcr_agrees_with_float32(clips, tmp_path, gpu, modes, fewer).ids) == 13
+    assert len(assert_mcr_agrees_with_float32(clips, tmp_path, modes, {}).ids) == 13
 
 
 def test_generated_clips_go_through_mcr(gpu, tmp_path, modes):
     clips = write_clips(tmp_path / "clips", 2)
-    assert_mcr_agrees_with_float32(
-        clips, tmp_path, gpu, modes, {"clips": 2, "frames": 2, "size": 32}
-    )
+    assert_mcr_agrees_with_float32(clips, tmp_path, modes, {"clips": 2, "frames": 2, "size": 32})
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 @pytest.mark.long
 def test_a_long_job_passes_every_change_of_mode(gpu, tmp_path, monkeypatch, modes, capsys):
     """Checked half precision, running out of memory, compiling, and a last wave that is smaller."""
-    habits = "GPU_HABITS" if gpu == "cuda" else "CPU_HABITS"
     monkeypatch.setattr(
-        device, habits, replace(device.GPU_HABITS, wave_media=2, compile_after=1e-9)
+        device, "GPU_HABITS", replace(device.GPU_HABITS, wave_media=2, compile_after=1e-9)
     )
     forward = FastNetwork.__call__
 
@@ -98,9 +92,9 @@ def test_a_long_job_passes_every_change_of_mode(gpu, tmp_path, monkeypatch, mode
     monkeypatch.setattr(FastNetwork, "__call__", fits_eight)
     clips = write_clips(tmp_path / "clips", 7)
     settings = {"appearance.model": models.vit(), "clips": 2, "frames": 5}
-    fast = extracted(clips, tmp_path / "fast", gpu, stages=["appearance"], settings=settings)
+    fast = extracted(clips, tmp_path / "fast", stages=["appearance"], settings=settings)
     assert modes == {"appearance": {"float16", FUSING, COMPILING}}
     assert "out of memory" in capsys.readouterr().err
     settings |= {"precision": "float32", "compile_after": 1e9}
-    exact = extracted(clips, tmp_path / "exact", gpu, stages=["appearance"], settings=settings)
+    exact = extracted(clips, tmp_path / "exact", stages=["appearance"], settings=settings)
     assert cosine(fast["appearance"].batch(exact.ids), exact["appearance"].batch(exact.ids)) > 0.999

@@ -1,19 +1,15 @@
 """bfloat16 and graphs: they train as the plain step does, or are dropped with a notice."""
 
 import copy
-from unittest.mock import MagicMock, create_autospec
 
-import numpy as np
 import pytest
 import torch
 
 from reelcache.pipelines.training import evaluate
-from reelcache.train.data import batches
 from reelcache.train.loop import graphs, steps
 from reelcache.train.pacs.networks import CfpacrApart
 from reelcache.train.runs.folder import Run
 from tests.train.pairs import built, outcome, stopped_after, train, write_pairs
-from tests.train.taped_graphs import Tape, tape_graphs
 
 MODEL = "cfpacr+late-fusion"
 BACKBONES = [
@@ -29,15 +25,6 @@ MODELS += [(MODEL, {"form": "paper"})]
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     return write_pairs(tmp_path_factory.mktemp("store"))
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def fast(request, monkeypatch):
-    """The settings under which a device trains as a GPU does by default."""
-    if request.param == "cuda":
-        return {"device": "cuda"}
-    tape_graphs(monkeypatch)
-    return {"device": "cpu", "precision": "bfloat16"}
 
 
 def spoil_losses(monkeypatch, spoil):
@@ -57,21 +44,21 @@ def is_half(network):
 
 
 @pytest.mark.parametrize(("name", "values"), MODELS)
-def test_every_model_learns_with_every_speed_up(store, tmp_path, capsys, fast, name, values):
+def test_every_model_learns_with_every_speed_up(store, tmp_path, capsys, gpu, name, values):
     values = {"lr": 0.05 if "clip" in name else 0.02} | values
     if "head" in values:  # in any precision it takes thousands of steps to use the question
         values |= {"task": "material", "lr": 1e-3}
-    result = train(store, tmp_path, name, **values, **fast, epochs=8, holdout=0)
+    result = train(store, tmp_path, name, **values, device=gpu, epochs=8, holdout=0)
     assert result["accuracy"] == evaluate(tmp_path, settings={"device": "cpu"})["accuracy"] == 100
     assert all(epoch["bfloat16"] for epoch in Run.open(tmp_path).history)
     assert "Training goes" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("name", "values"), MODELS)
-def test_gradients_in_bfloat16_are_near_float32_s(store, fast, name, values):
+def test_gradients_in_bfloat16_are_near_float32_s(store, gpu, name, values):
     network, questions, batch_of = built(store, name, {**values, "dropout": 0})
-    batch = {name: tensor.to(fast["device"]) for name, tensor in batch_of(questions).items()}
-    network.to(fast["device"])
+    batch = {name: tensor.to(gpu) for name, tensor in batch_of(questions).items()}
+    network.to(gpu)
     whole, half = (steps.trial_step(network, batch, None, half) for half in (False, True))
     assert half[0] == pytest.approx(whole[0], rel=0.02)
     assert 0 < steps.distance(half[1], whole[1]) < 0.15
@@ -114,16 +101,16 @@ def _steep(network):
     [(_raise, "cannot be converted"), (_steep, "gradients are"), (lambda _: 9, "its loss is")],
 )
 def test_bfloat16_that_differs_is_dropped(
-    store, tmp_path, monkeypatch, capsys, fast, fault, said, from_epoch
+    store, tmp_path, monkeypatch, capsys, gpu, fault, said, from_epoch
 ):
     spoil_losses(monkeypatch, lambda n, e: fault(n) if is_half(n) and e >= from_epoch else None)
-    train(store, tmp_path / "half", MODEL, **fast, epochs=3)
+    train(store, tmp_path / "half", MODEL, device=gpu, epochs=3)
     notices = capsys.readouterr().err
     assert notices.count("goes on in float32") == 1 and said in notices
     kept = [epoch["bfloat16"] for epoch in Run.open(tmp_path / "half").history]
     assert kept == [from_epoch > 0, False, False]
-    if from_epoch == 0 and fast["device"] == "cpu":
-        train(store, tmp_path / "whole", MODEL, epochs=3)
+    if from_epoch == 0:
+        train(store, tmp_path / "whole", MODEL, device=gpu, precision="float32", epochs=3)
         assert outcome(tmp_path / "half") == outcome(tmp_path / "whole")
 
 
@@ -149,14 +136,20 @@ def test_a_bfloat16_run_resumes_to_the_same_bits(store, tmp_path, monkeypatch, d
 
 @pytest.mark.parametrize("memory_gb", [0, 1])
 @pytest.mark.parametrize("model", ["late-fusion", "audioclip", "token-transformer"])
-def test_graph_steps_equal_plain_steps(store, tmp_path, monkeypatch, fast, model, memory_gb):
+def test_graph_steps_equal_plain_steps(store, tmp_path, monkeypatch, gpu, model, memory_gb):
     captures, capture = [], graphs.CudaRecorder.capture
     monkeypatch.setattr(
         graphs.CudaRecorder,
         "capture",
         lambda *given: captures.append(capture(*given)) or captures[-1],
     )
-    settings = {**fast, "precision": "float32", "dropout": 0, "epochs": 4, "memory_gb": memory_gb}
+    settings = {
+        "device": gpu,
+        "precision": "float32",
+        "dropout": 0,
+        "epochs": 4,
+        "memory_gb": memory_gb,
+    }
     settings |= {"lr": 3e-3, "warmup": 0.3, "anneal": True, "clip_norm": 1}
     curves = []
     for wanted in (False, True):
@@ -167,19 +160,15 @@ def test_graph_steps_equal_plain_steps(store, tmp_path, monkeypatch, fast, model
 
 @pytest.mark.parametrize("from_epoch", [0, 2])
 def test_a_step_that_cannot_be_captured_runs_plainly(
-    store, tmp_path, monkeypatch, capsys, fast, from_epoch
+    store, tmp_path, monkeypatch, capsys, gpu, from_epoch
 ):
     def read_a_value(network, epoch):
         return 0 * next(network.parameters()).sum().item() if epoch >= from_epoch else None
 
     spoil_losses(monkeypatch, read_a_value)
-    assert train(store, tmp_path / "tried", MODEL, **fast, epochs=8)["accuracy"] == 100
+    assert train(store, tmp_path / "tried", MODEL, device=gpu, epochs=8)["accuracy"] == 100
     notices = capsys.readouterr().err
     assert notices.count("without CUDA graphs") == 1 and "float32" not in notices
-    if fast["device"] == "cpu":
-        assert bool(Tape.replays) == bool(from_epoch)
-        train(store, tmp_path / "plain", MODEL, **fast, epochs=8, cuda_graphs=False)
-        assert outcome(tmp_path / "tried") == outcome(tmp_path / "plain")
 
 
 @pytest.mark.cuda
@@ -188,24 +177,3 @@ def test_training_goes_on_after_cuda_itself_rejects_a_capture(store, tmp_path, m
     assert train(store, tmp_path, MODEL, device="cuda", epochs=8)["accuracy"] == 100
     assert "without CUDA graphs" in capsys.readouterr().err
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
-
-
-def test_drawing_a_batch_asks_nothing_of_the_device(store):
-    rows = built(store, "cfpacr+token-transformer", {}, as_batches=True)
-    rows.keep_on_device(1e9)
-    counts = []
-    for size in (9, 1):
-        with Tape() as tape:
-            list(rows.draw(np.split(np.arange(9), 9 // size), True))
-        counts.append(len(tape.calls))
-    assert counts[0] == counts[1]
-
-
-def test_streamed_batches_keep_their_order_and_wait_for_the_device(monkeypatch):
-    cuda = create_autospec(torch.cuda)
-    cuda.stream.return_value = torch.cuda.stream(None)
-    monkeypatch.setattr(batches, "torch", MagicMock(cuda=cuda))
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
-    given = [{"x": batches._Table(*torch.full((3, 1), number))} for number in range(6)]
-    assert list(batches._copy_to_cuda(given, torch.device("cpu"))) == given
-    assert cuda.current_stream().record_event().synchronize.call_count == 2

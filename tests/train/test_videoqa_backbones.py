@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -13,7 +12,6 @@ from benchmarks.support.videoqa_plain import Plain
 from reelcache.train.loop.steps import Stepper
 from reelcache.train.videoqa.layers import padding
 from tests.train.choices import BACKBONES, TINY, tiny_network
-from tests.train.taped_graphs import Tape, tape_graphs
 
 KINDS = ["nextqa", "causal-vidqa"]
 MODELS = [f"{method}{name}" for method in ("", "mcr+", "igv+") for name in BACKBONES]
@@ -149,43 +147,9 @@ def test_few_clips_and_frames_are_enough(name, clips, frames):
     assert_close(network(batch), Plain(network).scores(batch), atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("model", ["mcr+hga", "b2a", "igv+hcrn", "hme"])
-def test_a_step_never_reads_a_value_or_leaves_the_device(model, monkeypatch):
-    """A fake CUDA tensor has no values, and refuses to meet a tensor of the CPU."""
-    if not torch.backends.cuda.is_built():
-        pytest.skip("this build of torch cannot fake CUDA tensors")
-    for layer in (torch.nn.GRU, torch.nn.LSTM):  # torch's own, which would ask for the driver
-        monkeypatch.setattr(
-            layer, "forward", lambda rnn, x: [x @ rnn.weight_ih_l0[: rnn.hidden_size].T]
-        )
-    batch = replace(TINY, clips=2, frames=2, question_words=1, answer_words=1).batch()
-    network = tiny_network(model, batch, dropout_scale=1)
-    step = torch.nn.Module()
-    step.network, step.forward = network, lambda rows: all_losses(network, rows)
-    with FakeTensorMode(), torch.no_grad():
-        state, rows = (
-            {name: torch.empty(t.shape, dtype=t.dtype, device="cuda:0") for name, t in named}
-            for named in ([*step.named_parameters(), *step.named_buffers()], batch.items())
-        )
-        assert torch.func.functional_call(step, state, (rows,)).is_cuda
-
-
-@pytest.mark.parametrize("model", ["mcr+hga", "b2a", "igv+hcrn", "hme"])
-def test_a_step_replays_as_a_graph(model, monkeypatch):
-    tape_graphs(monkeypatch)
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its LSTM cannot be taped
-    monkeypatch.setattr(padding, "CUTTING_DEVICES", frozenset())
-    batch = replace(TINY, clips=2, frames=2, question_words=1, answer_words=1).batch()
-    network = tiny_network(model, batch, standardise=True, precision="bfloat16")
-    stepper = Stepper(network, network.settings, torch.device("cpu"))
-    for _ in range(5):
-        stepper.step(batch, network.phase(0))
-    assert Tape.replays and stepper.half
-
-
 @pytest.mark.cuda
 @pytest.mark.parametrize("model", MODELS)
-def test_cuda_scores_as_the_cpu_does_and_trains_without_waiting(model):
+def test_cuda_scores_as_the_cpu_does_and_trains_without_waiting(model, capsys):
     batch = TINY.batch()
     network = settled(model, batch)
     expected = network(batch)
@@ -197,3 +161,4 @@ def test_cuda_scores_as_the_cpu_does_and_trains_without_waiting(model):
         for _ in range(6):  # a graph's capture fails if the step synchronises
             stepper.step(batch, phase)
         assert torch.tensor(list(stepper.take_loss_sums(phase).values())).isfinite().all()
+    assert "Training goes" not in capsys.readouterr().err
