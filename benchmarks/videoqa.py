@@ -14,7 +14,7 @@ from benchmarks.support.videoqa_plain import Plain
 from reelcache.features.annotations import Kind
 from reelcache.train.interface import Batch
 from reelcache.train.loop.steps import Stepper
-from reelcache.train.videoqa.methods.mcr_visual import objects_of
+from reelcache.train.videoqa.methods.mcr import objects_of
 from reelcache.train.videoqa.methods.selection import draw_partners
 
 

@@ -11,6 +11,7 @@ from reelcache.features.captions import STAGE as CAPTIONS
 from reelcache.features.common.errors import MediaError, UsageError, some, unknown
 from reelcache.features.common.progress import notify
 from reelcache.features.common.rows import Absent, Failure, Row
+from reelcache.features.common.user_code import trusted_files
 from reelcache.features.corrections import check_rows
 from reelcache.features.datasets import task_of
 from reelcache.features.datasets.boxes import fit_boxes, parse_box
@@ -20,10 +21,9 @@ from reelcache.features.store.commits import changed_settings
 from reelcache.pipelines.extraction.plan import recorded_revisions, stage_records
 from reelcache.pipelines.pages import write_answer
 from reelcache.pipelines.pages.rendering import page_path
+from reelcache.train.inference import predict
 from reelcache.train.loop.machine import find_device
-from reelcache.train.registry import trusted_files
 from reelcache.train.runs.folder import Run
-from reelcache.train.runs.inference import predict
 
 
 def ask(

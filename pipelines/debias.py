@@ -14,9 +14,9 @@ from reelcache.features.datasets import read_questions, task_of
 from reelcache.features.datasets.splitting import SPLIT_NAMES, links
 from reelcache.features.tasks.predictions import read_scores
 from reelcache.train.data.splits import by_split, describe_slice, labelled, slice_off
-from reelcache.train.pacs import analysis, effects, tasks
+from reelcache.train.pacs import effects, tasks
 from reelcache.train.pacs.settings import EffectSettings, QuestionSet
-from reelcache.train.runs.scored import Scored, candidate_count
+from reelcache.train.scored import Scored, candidate_count
 
 Files: TypeAlias = str | Path | Sequence[str | Path]
 Scores: TypeAlias = Mapping[str, list[float]]
@@ -68,8 +68,8 @@ def debias(
         "task": task,
         "split": split,
         **reported.summary(),
-        **(analysis.material_figures(reported, data) if task == "material" else {}),
-        **analysis.effect_figures(reported, tau, "audiovisual"),
+        **(effects.material_figures(reported, data) if task == "material" else {}),
+        **effects.effect_figures(reported, tau, "audiovisual"),
         "d": d.tolist(),
         "settings": parsed.model_dump(),
         "selected_on": selected_on,
@@ -78,7 +78,7 @@ def debias(
     }
     if out is not None:
         training = every_row.get("train", [])
-        figures = analysis.analyse_effects(reported, factual(fit), tau, training, data)
+        figures = effects.analyse_effects(reported, factual(fit), tau, training, data)
         with new_folder(Path(out)) as folder:
             for name, rows in splits.items():
                 effects.with_tau(factual(rows), tau).write_predictions(folder, name)

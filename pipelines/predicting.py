@@ -27,10 +27,10 @@ from reelcache.features.tables.table import read_table
 from reelcache.pipelines.asking import rebuild_stages, run_warnings
 from reelcache.pipelines.cluster.local import local_devices
 from reelcache.pipelines.extraction.command import extract_source
-from reelcache.train.interface import Model
+from reelcache.train.inference import input_plan, load_run, score_stored
+from reelcache.train.model import Model
 from reelcache.train.runs.folder import Run
-from reelcache.train.runs.inference import load_run, reading_of, score_stored
-from reelcache.train.runs.scored import BEST_KEPT, MOST_KEPT, Scored
+from reelcache.train.scored import BEST_KEPT, MOST_KEPT, Scored
 
 
 def predict(
@@ -77,7 +77,7 @@ def predict(
                 if not isinstance(row, Failure):
                     writer.add(stage, id, row)
 
-    data, read = Store.open(store).dataset(name), reading_of(opened, model)
+    data, read = Store.open(store).dataset(name), input_plan(opened, model)
     whole, gaps = read.gaps(questions, read.scoring, data)
     scored = score_stored(opened, model, network, whole, data, device) if whole else None
     rows = _rows(scored) if scored else []

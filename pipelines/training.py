@@ -15,8 +15,8 @@ from reelcache.features.datasets.splitting import SPLIT_NAMES
 from reelcache.features.store import Store
 from reelcache.features.tasks.metrics import bootstrap_interval
 from reelcache.pipelines.extraction.hashing import check_pictures
+from reelcache.train.results import verdict
 from reelcache.train.runs.folder import RECORD, Run, RunRecord, run_folders, seed_folder
-from reelcache.train.runs.results import verdict
 from reelcache.train.settings import MACHINE_SETTINGS, ScoringSettings
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ def evaluate(
     data = runs[0].open_dataset(store)
     split = split and SPLIT_NAMES.get(split.lower(), split)
 
-    from reelcache.train.runs.inference import evaluate_run
+    from reelcache.train.inference import evaluate_run
 
     cautions = check_pictures(data, [*runs[0].stages, *runs[0].record.upstream], refuse=False)
     results = []

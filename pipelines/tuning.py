@@ -45,8 +45,8 @@ def tune_text(
             f"Tuning on {split} is not standard: no score on {split} is valid with this encoder."
         )
 
+    from reelcache.train.leakage import seen_digests
     from reelcache.train.lm.tuning import RECORDED, TextTuning
-    from reelcache.train.runs.leakage import seen_digests
 
     tuner = TextTuning(str(model), annotations.kind, training, settings or {})
     record = {

@@ -18,8 +18,8 @@ import reelcache
 from reelcache.features.common.hashing import canonical_json, digest_bytes
 from reelcache.features.common.rows import Absent, Failure
 from reelcache.features.store import DatasetWriter, Store
+from reelcache.train.inference import predict
 from reelcache.train.runs.folder import Run
-from reelcache.train.runs.inference import predict
 from tests.conftest import ROOT
 from tests.features.stores import files_of, fill, served
 

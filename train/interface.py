@@ -1,7 +1,4 @@
-"""What a family of models gives the training loop.
-
-A `Model` holds the settings, says which stored arrays it reads and builds a `Network`. The loop
-does the rest: splits, batches, the optimiser, checkpoints and scoring.
+"""What a network is given, and what it gives the training loop.
 
 Axes: B questions, K candidates, L the padded length of a ragged input, N all rows of a split.
 """
@@ -11,13 +8,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor, nn
 
-from reelcache.features.annotations import Annotations, Kind, Per, Question
+from reelcache.features.annotations import Per, Question
 from reelcache.features.common.rows import Array, Row
 from reelcache.features.store import StageRecord
-from reelcache.train.runs.scored import Scored
-from reelcache.train.settings import TrainSettings
+from reelcache.train.scored import Scored
 
 # One tensor for each `Input`, floats as float32 and integers as int64. Its leading axes are
 #
@@ -95,73 +92,52 @@ class Network(nn.Module, ABC):
         return {}
 
 
-class Model(ABC):
-    """A backbone, alone or behind a method, with its settings."""
+class Standardise(nn.Module):
+    """Concatenates the named inputs, each centred and of unit variance as a whole in training.
 
-    settings: TrainSettings
-    classes: Sequence[str] = ()  # set by the loop, where the task has them
-
-    @abstractmethod
-    def inputs(self, stages: Stages) -> Mapping[str, Input]:
-        """What a batch holds, by name. The loop reports stages that `stages` lacks.
-
-        A finished run passes only the stages that were named here, and must get the same answer.
-        """
-
-    @abstractmethod
-    def build(self, shapes: Shapes, stages: Stages) -> Network:
-        """A freshly initialised network on the CPU; `shapes` has one entry an input."""
-
-    def questions(self, annotations: Annotations) -> list[Question]:
-        """The rows of the task, of all splits."""
-        return list(annotations.questions.values())
-
-    def pose(self, question: Question) -> Question:
-        """A user's new question in the form of those rows."""
-        return question
-
-    def sampling_weights(self, questions: Sequence[Question], data: Annotations) -> Array | None:
-        """How often to draw each training row. None draws each once an epoch."""
-        return None
-
-    def batch_lengths(self, questions: Sequence[Question]) -> Array | None:
-        """A length for each training row, if batches should hold like lengths."""
-        return None
-
-    def derived_settings(self, training: Sequence[Question], stages: Stages) -> dict[str, Any]:
-        """Defaults that follow the data, for a new run. They must not change `inputs`."""
-        return {}
-
-    def warnings(self, stages: Stages) -> list[str]:
-        """What every result must say, such as that a stand-in was used."""
-        return []
-
-    def summarise(self, network: Network, scored: Scored, data: Annotations) -> dict[str, Any]:
-        """Figures to report beside a split's accuracy."""
-        return {}
-
-    def analyse(
-        self,
-        network: Network,
-        report: Scored,
-        select: Scored | None,
-        training: Sequence[Question],
-        data: Annotations,
-    ) -> dict[str, Any]:
-        """JSON for the run's report. The questions whose ids are under "cases" get explained."""
-        return {}
-
-
-@dataclass(frozen=True)
-class Family:
-    """The models of one task. MODEL is `[method+]backbone[+backbone]`.
-
-    A backbone is one of `backbones` or, written `file.py:Class`, a subclass of `backbone_type`.
-    `create(method, backbones, values, kind)` parses the user's `values` into settings.
+    Encoders differ a hundredfold in scale. Unlike batch norm this is right from the first step,
+    and leaves a nearly constant feature small.
     """
 
-    methods: tuple[str, ...]
-    backbones: Mapping[str, type[Any]]
-    backbone_type: type[Any]
-    create: Callable[[str | None, Sequence[type[Any]], Mapping[str, Any], Kind], Model]
-    probe: Callable[[Mapping[str, Any], Kind], Model] | None = None  # if not the usual one
+    scale_D: Tensor
+    shift_D: Tensor
+    _sums_2D: Tensor  # of the values and of their squares
+
+    def __init__(self, names: Sequence[str], shapes: Shapes) -> None:
+        super().__init__()
+        self.names, self._widths = names, [shapes[name][-1] for name in names]
+        self.width = sum(self._widths)
+        self.register_buffer("scale_D", torch.ones(self.width))
+        self.register_buffer("shift_D", torch.zeros(self.width))
+        self._count = 0
+        self.register_buffer("_sums_2D", torch.zeros(2, self.width).double(), persistent=False)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return torch.addcmul(self.shift_D, self._joined(batch), self.scale_D)
+
+    def observe(self, batch: Batch) -> None:
+        values = self._joined(batch)
+        if (lengths := batch.get(f"{self.names[0]}.lengths")) is not None:
+            values = values[~padding_mask(values, lengths)]
+        values_ND = values.flatten(0, -2).double()
+        self._count += len(values_ND)
+        self._sums_2D += torch.stack([values_ND.sum(0), values_ND.square().sum(0)])
+
+    def settle(self) -> None:
+        """Take the statistics of all that was observed."""
+        mean_D, squares_D = self._sums_2D / max(1, self._count)
+        variance_D = squares_D - mean_D.square()
+        whole_D = torch.cat(
+            [part.mean().expand_as(part) for part in variance_D.split(self._widths)]
+        )
+        self.scale_D.copy_(torch.where(whole_D > 1e-10, whole_D.rsqrt(), 1))
+        self.shift_D.copy_(-mean_D * self.scale_D)
+
+    def _joined(self, batch: Batch) -> Tensor:
+        parts = [batch[name] for name in self.names]
+        return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+
+
+def padding_mask(tokens: Tensor, lengths: Tensor) -> Tensor:
+    """True for padding. `tokens` is (..., L, D) and `lengths` is (...)."""
+    return torch.arange(tokens.shape[-2], device=tokens.device) >= lengths[..., None]

@@ -3,21 +3,19 @@
 import importlib
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from reelcache.features.annotations import Kind
-from reelcache.features.common.digests import cache_folder
 from reelcache.features.common.documents import read_bytes
 from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.hashing import digest_bytes
-from reelcache.features.common.user_code import run_file
+from reelcache.features.common.user_code import run_file, trust
 from reelcache.features.datasets import dataset_kind, task_of
 from reelcache.features.tasks import TASKS
 from reelcache.features.tasks.interface import Task
-from reelcache.train.interface import Family, Model
+from reelcache.train.model import Family, Model
 from reelcache.train.probe.model import PROBE, Probe
 from reelcache.train.runs.folder import RunRecord
 
@@ -73,31 +71,6 @@ def with_files_in(folder: Path, name: str) -> str:
     return "+".join(str(folder / user_path(p)) if ".py:" in p else p for p in parts)
 
 
-def code_digest(file: Path) -> str:
-    return digest_bytes(read_bytes(file))
-
-
-def trusted_files(code: Sequence[tuple[str, str]], named: Sequence[str | Path]) -> list[Path]:
-    """The files to run for a run that was trained with `code`, given as paths and digests.
-
-    A run may come from anyone. So only bytes that this user names now, or has run before, are run.
-    """
-    offered = {code_digest(Path(file)): Path(file) for file in named}
-    files = []
-    for path, digest in code:
-        file = Path(path)
-        if digest in offered:
-            files.append(offered[digest])
-        elif _trust_mark(digest).exists() and file.is_file() and code_digest(file) == digest:
-            files.append(file)
-        else:
-            raise UsageError(
-                f"This run was trained with the code in {path}, and a run never starts code by "
-                "itself. If you trust that file, name an unchanged copy of it with --code FILE."
-            )
-    return files
-
-
 def _family(task: Task) -> Family:
     family: Family = importlib.import_module(_FAMILIES[task.videos]).FAMILY
     return family
@@ -120,20 +93,13 @@ def _no_such_model(name: str, task: Task) -> UsageError:
     return UsageError(f"{hint} Your own backbone is written FILE.py:CLASS.")
 
 
-def _trust_mark(digest: str) -> Path:
-    return cache_folder() / "trusted-code" / digest
-
-
 def _load_class(file: Path, class_name: str, family: Family) -> type[Any]:
     source = read_bytes(file)
     try:
         module = run_file(file.absolute(), source)
     except Exception as error:
         raise UsageError(f"{file} failed to load: {type(error).__name__}: {error}") from error
-    with suppress(OSError):  # without the mark, `evaluate` asks for --code
-        mark = _trust_mark(digest_bytes(source))
-        mark.parent.mkdir(parents=True, exist_ok=True)
-        mark.touch()
+    trust(digest_bytes(source))
     base = family.backbone_type
     classes = {
         name: value

@@ -21,9 +21,9 @@ from reelcache.features.common.settings import parse_assignments
 from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
 from reelcache.pipelines.training import train_model
 from reelcache.train.data.batches import Batches
+from reelcache.train.inference import input_plan, load_run
 from reelcache.train.loop.fitting import score
 from reelcache.train.runs.folder import Run
-from reelcache.train.runs.inference import load_run, reading_of
 
 _LM = {"epochs": 1, "holdout": 0, "blend": False, "precision": "bfloat16"}
 _OPEN = _LM | {"batch_size": 64}
@@ -51,7 +51,7 @@ def with_other_videos(run: Run) -> Mapping[str, int]:
     videos = sorted({question.media for question in questions})
     other = dict(zip(videos, videos[1:] + videos[:1], strict=True))
     model, network = load_run(run)
-    read, cpu = reading_of(run, model), torch.device("cpu")
+    read, cpu = input_plan(run, model), torch.device("cpu")
     swapped = sorted((q._replace(media=other[q.media]) for q in questions), key=_length)
     data, shapes, classes = run.open_dataset(), run.record.shapes, run.record.classes
     batches = Batches(swapped, read.scoring, data, read.index, cpu, shapes, classes=classes)

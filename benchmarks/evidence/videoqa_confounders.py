@@ -25,10 +25,9 @@ from reelcache.features.common.settings import parse_assignments
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.training import train_model
 from reelcache.train.data.batches import Batches
+from reelcache.train.inference import input_plan, load_run
 from reelcache.train.runs.folder import Run
-from reelcache.train.runs.inference import load_run, reading_of
-from reelcache.train.videoqa.methods.mcr import MCR
-from reelcache.train.videoqa.methods.mcr_visual import objects_of
+from reelcache.train.videoqa.methods.mcr import MCR, objects_of
 
 THINGS = ["cup", "ball", "chair", "kite"]
 COLOURS = ["red", "green", "blue", "white"]
@@ -150,7 +149,7 @@ def indicator_figures(run: Run) -> dict[str, float]:
     model, network = load_run(run)
     if not isinstance(network, MCR) or network.visual is None:
         return {}
-    data, read = run.open_dataset(), reading_of(run, model)
+    data, read = run.open_dataset(), input_plan(run, model)
     questions = data.annotations.split("test")
     rows = Batches(questions, read.inputs, data, read.index, torch.device("cpu"))
     [batch] = rows.in_order(len(questions))

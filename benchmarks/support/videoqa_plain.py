@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from reelcache.train.interface import Batch
+from reelcache.train.videoqa.answerer import dependency_links
 from reelcache.train.videoqa.backbones.hga import signed_root
-from reelcache.train.videoqa.words import dependency_links
 
 
 class Text(NamedTuple):

@@ -12,8 +12,7 @@ from reelcache.features.datasets.files import RATE_FILE, frame_files, is_picture
 from reelcache.features.datasets.files import names as folder_names
 from reelcache.features.datasets.splitting import SPLIT_NAMES
 from reelcache.features.tables.files import TABLE_SUFFIXES
-from reelcache.features.tasks.classification import Classification
-from reelcache.features.tasks.features_only import FeaturesOnly
+from reelcache.features.tasks.builtin import Classification, FeaturesOnly
 
 
 def read_folder(root: Path, remarks: Sequence[str] = ()) -> Source:

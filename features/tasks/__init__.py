@@ -2,12 +2,14 @@
 
 from reelcache.features.common.errors import UsageError
 from reelcache.features.tables.table import Table
-from reelcache.features.tasks.choices import Choices
-from reelcache.features.tasks.classification import Classification
-from reelcache.features.tasks.features_only import FeaturesOnly
+from reelcache.features.tasks.builtin import (
+    Choices,
+    Classification,
+    FeaturesOnly,
+    OpenAnswer,
+    Pairs,
+)
 from reelcache.features.tasks.interface import Task
-from reelcache.features.tasks.open_answer import OpenAnswer
-from reelcache.features.tasks.pairs import Pairs
 
 TASKS: dict[str, Task] = {
     task.name: task for task in (Pairs(), Choices(), OpenAnswer(), Classification(), FeaturesOnly())

@@ -15,7 +15,7 @@ from reelcache.pipelines.pages.charts import line_chart
 from reelcache.pipelines.pages.rendering import page_path, well_formed, write_page
 from reelcache.pipelines.pages.stills import VideoFolder, stored_rows
 from reelcache.train.runs.folder import Epoch, Run
-from reelcache.train.runs.scored import Scored, paired_gain
+from reelcache.train.scored import Scored, paired_gain
 
 _MISTAKES, _SUCCESSES = 6, 4
 _MOST_CLASSES = 30

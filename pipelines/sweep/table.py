@@ -9,9 +9,9 @@ from reelcache.features.common.documents import write_csv
 from reelcache.features.common.errors import UsageError, unknown
 from reelcache.pipelines.sweep.file import Sweep, Trial
 from reelcache.pipelines.training import combine_runs, mean_and_deviation
+from reelcache.train.results import RIVALS, verdict
 from reelcache.train.runs.folder import Run
-from reelcache.train.runs.results import RIVALS, verdict
-from reelcache.train.runs.scored import paired_gain
+from reelcache.train.scored import paired_gain
 
 _MARKDOWN_SIGNS = re.compile(r"[\\`*_\[\]<>|&~$]")
 _CSV_COLUMNS = (

@@ -21,8 +21,8 @@ from reelcache.pipelines.extraction.command import extract_features
 from reelcache.pipelines.pages import dataset_page, report, show, write_answer
 from reelcache.pipelines.pages.charts import line_chart, spectrogram
 from reelcache.pipelines.training import train_model
+from reelcache.train.inference import predict
 from reelcache.train.runs.folder import Run
-from reelcache.train.runs.inference import predict
 from tests.extract.videos import H264, ffmpeg
 from tests.pipelines.toy import write_recipe
 from tests.train import pairs

@@ -12,9 +12,9 @@ from reelcache.features.common.errors import Error, UsageError
 from reelcache.features.common.hashing import digest_json
 from reelcache.features.store import Dataset, Store
 from reelcache.train.experiment import Experiment
+from reelcache.train.leakage import seen_digests
 from reelcache.train.pacs.networks import Alone
 from reelcache.train.runs.folder import Run
-from reelcache.train.runs.leakage import seen_digests
 from tests.conftest import ROOT
 from tests.train import labels, pairs
 

@@ -14,8 +14,8 @@ from reelcache.features.common.rows import Absent
 from reelcache.features.tasks.metrics import score_predictions
 from reelcache.features.tasks.predictions import read_predictions
 from reelcache.pipelines.training import evaluate, train_model
+from reelcache.train.inference import predict
 from reelcache.train.runs.folder import Run
-from reelcache.train.runs.inference import predict
 from tests.train.pairs import (
     QUICK,
     in_process,

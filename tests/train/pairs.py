@@ -15,7 +15,7 @@ from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.cli.commands import app
 from reelcache.pipelines.training import train_model
 from reelcache.train.data.batches import Batches
-from reelcache.train.data.reading import Reading
+from reelcache.train.data.plan import InputPlan
 from reelcache.train.registry import create_model
 from reelcache.train.runs.folder import Run
 
@@ -87,7 +87,7 @@ def built(store, name, values, as_batches=False):
     """A fresh network, nine of its questions, and a function that makes a batch of any."""
     data = Store.open(store).dataset("pairs")
     model = create_model(name, {"width": 16, **values}, "pacs")
-    read = Reading.of(model, data)
+    read = InputPlan.of(model, data)
     questions = model.questions(data.annotations)[:9]
 
     def batches(rows):

@@ -7,7 +7,7 @@ from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Absent
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.train.data.batches import Batches
-from reelcache.train.data.reading import resampled
+from reelcache.train.data.plan import resampled
 from reelcache.train.interface import Input
 from reelcache.train.loop import machine
 

@@ -9,12 +9,12 @@ import torch
 import reelcache
 from reelcache.features.annotations import Question
 from reelcache.pipelines.cli.training import print_result
+from reelcache.train.inference import load_run, predict
 from reelcache.train.pacs import effects
 from reelcache.train.probe.blend import Blend
 from reelcache.train.registry import create_model
 from reelcache.train.runs.folder import Run
-from reelcache.train.runs.inference import load_run, predict
-from reelcache.train.runs.scored import Scored, joined
+from reelcache.train.scored import Scored, joined
 from reelcache.train.videoqa.answerer import Answerer
 from tests.train import choices, pairs
 from tests.train.labels import labelled_clips, showing, train, write_labelled

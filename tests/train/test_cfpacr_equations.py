@@ -6,7 +6,7 @@ import torch
 
 from reelcache.features.annotations import Question
 from reelcache.train.pacs import effects
-from reelcache.train.runs.scored import Scored
+from reelcache.train.scored import Scored
 
 LN2, LN3, LN9 = log(2), log(3), log(9)
 

@@ -13,12 +13,12 @@ from reelcache.features.common.rows import Absent
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.training import evaluate, train_model
 from reelcache.train.data.batches import Batches
+from reelcache.train.inference import predict
 from reelcache.train.lm.inputs import tokens_for
 from reelcache.train.lm.pretrained import LanguageSettings
 from reelcache.train.lm.reader import SHARING
 from reelcache.train.registry import create_model
 from reelcache.train.runs.folder import Run
-from reelcache.train.runs.inference import predict
 from tests.train import pairs
 from tests.train.choices import COLOURS, choice_annotations, media_rows, write_choices
 from tests.train.text_models import VOCABULARY, write_text_model
@@ -83,7 +83,7 @@ def test_a_shared_context_is_read_at_the_model_s_own_positions(tmp_path, kind):
 
 
 @pytest.mark.parametrize("share", [True, False])
-def test_a_candidate_apart_is_the_model_s_own_reading_of_it(bert, share):
+def test_a_candidate_apart_is_the_model_s_own_input_plan_it(bert, share):
     model = create_model("lm", {"lm": bert, "evidence": "none", "share_context": share}, "choices")
     [batch] = Batches(QUESTIONS, model.inputs({}), {}, {}, torch.device("cpu")).in_order(2)
     reader = model.build({}, {}).backbone.reader.eval()

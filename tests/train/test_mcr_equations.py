@@ -13,14 +13,15 @@ from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError
 from reelcache.train.videoqa.backbone import Backbone, Encoding, Words
 from reelcache.train.videoqa.methods.igv import IGV
-from reelcache.train.videoqa.methods.mcr import MCR
-from reelcache.train.videoqa.methods.mcr_textual import (
+from reelcache.train.videoqa.methods.mcr import (
+    MCR,
     Insertion,
     describe_keywords,
+    describe_objects,
     insert,
+    objects_of,
     plan_insertion,
 )
-from reelcache.train.videoqa.methods.mcr_visual import describe_objects, objects_of
 from reelcache.train.videoqa.methods.selection import Selection, draw_partners, select
 from reelcache.train.videoqa.settings import VideoQASettings
 from tests.train.choices import TINY, tiny_network

@@ -8,10 +8,10 @@ from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.datasets import read_questions
 from reelcache.train.data.splits import make_splits
-from reelcache.train.pacs import analysis, tasks
+from reelcache.train.interface import Standardise
+from reelcache.train.pacs import effects, tasks
 from reelcache.train.pacs.effects import with_tau
-from reelcache.train.pacs.scorers import Standardise
-from reelcache.train.runs.scored import Scored
+from reelcache.train.scored import Scored
 from reelcache.train.settings import TrainSettings
 from tests.train.pairs import built, pair_annotations, text_row, train, write_pairs
 
@@ -179,7 +179,7 @@ def test_gains_are_grouped_by_material_pair():
         "counterfactual": np.where(misled, -4 * right, np.where(overdone, 4 * right, 0)),
     }
     report = with_tau(Scored("pacs", rows, outputs), 1)
-    found = analysis.analyse_effects(report, None, 1, data.split("train"), data)
+    found = effects.analyse_effects(report, None, 1, data.split("train"), data)
     [gain], [loss] = found["material_pairs"]["gains"], found["material_pairs"]["losses"]
     assert gain == {
         "materials": ["glass", "metal"],
@@ -206,7 +206,7 @@ def test_macro_and_any_material_accuracy():
     ]
     rows = [Question(id, "val", "", (id, id), tasks.MATERIALS, answer) for id, answer, _ in cases]
     scored = Scored("pacs", rows, {"scores": np.eye(18)[[guess for *_, guess in cases]]})
-    figures = analysis.material_figures(scored, data)
+    figures = effects.material_figures(scored, data)
     assert figures == {"macro_accuracy": 66.67, "any_material_accuracy": 75}
 
 
@@ -232,7 +232,7 @@ def test_rebalancing_and_support_on_pacs(pacs):
     for power, effective_size in ((0.5, 7065), (1, 2239)):
         weights = tasks.rebalancing_weights(rows, pacs, power)
         assert round(weights.sum() ** 2 / (weights**2).sum()) == effective_size
-    support = analysis.training_pair_counts(rows, pacs)
+    support = effects.training_pair_counts(rows, pacs)
     assert (support["foam", "wood"], support["ceramic", "foam"]) == (21, 5)  # the paper's Fig. 5
     val = [row for row in tasks.task_questions(pacs, "qa") if row.split == "val"]
     assert len({tasks.material_pair(row, pacs) for row in val}) == 77

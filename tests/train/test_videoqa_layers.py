@@ -10,6 +10,7 @@ from torch import tensor
 from torch.testing import assert_close
 
 from reelcache.features.annotations import Text
+from reelcache.train.videoqa.answerer import WordEmbedding, dependency_links, question_alone
 from reelcache.train.videoqa.backbone import Words
 from reelcache.train.videoqa.backbones.hcrn import RelationUnit
 from reelcache.train.videoqa.backbones.hga import signed_root
@@ -17,7 +18,6 @@ from reelcache.train.videoqa.inputs import heads_of_tokens, tags_of_tokens
 from reelcache.train.videoqa.layers.basic import MaskedBatchNorm
 from reelcache.train.videoqa.losses import cross_entropy, distance_from_neutral, divergence, hinges
 from reelcache.train.videoqa.settings import VideoQASettings
-from reelcache.train.videoqa.words import WordEmbedding, dependency_links, question_alone
 from tests.train.choices import tag_names
 
 VALID = tensor([[True, True, True, False]])

@@ -5,7 +5,7 @@ import pytest
 
 from reelcache.features.common.errors import UsageError
 from reelcache.pipelines.training import evaluate
-from reelcache.train.data import reading
+from reelcache.train.data import plan
 from reelcache.train.runs.folder import Run
 from tests.train.choices import QUICK
 from tests.train.labels import labelled_clips, showing, train, write_labelled
@@ -71,7 +71,7 @@ def test_rows_may_follow_the_video_s_length(bert, tmp_path, monkeypatch, model):
     def timed(*shape):
         return lambda question: showing(question, (1 + int(question.id[1:]) % 9, *shape))
 
-    monkeypatch.setattr(reading, "follows_the_video", lambda record: True)
+    monkeypatch.setattr(plan, "follows_the_video", lambda record: True)
     store = write_labelled(tmp_path / "s", stages={"appearance": timed(1, 8), "motion": timed(6)})
     result = train(store, tmp_path / "run", model, clips=3, **settings_for(model, bert))
     assert result["accuracy"] >= 90

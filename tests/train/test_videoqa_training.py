@@ -14,9 +14,9 @@ from reelcache.features.common.errors import Error, UsageError
 from reelcache.pipelines.extraction.command import extract_features
 from reelcache.pipelines.sweep.file import read_sweep
 from reelcache.pipelines.training import evaluate
+from reelcache.train.inference import load_run, predict
 from reelcache.train.registry import create_model
 from reelcache.train.runs.folder import Run
-from reelcache.train.runs.inference import load_run, predict
 from reelcache.train.videoqa.methods import selection
 from reelcache.train.videoqa.methods.mcr import MCR
 from tests.train.choices import (

@@ -14,11 +14,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from reelcache.features.annotations import Text
 from reelcache.features.common.errors import UsageError
-from reelcache.train.interface import Batch, Shapes
+from reelcache.train.interface import Batch, Shapes, Standardise
 from reelcache.train.lm import pretrained
 from reelcache.train.lm.inputs import tokens_for
 from reelcache.train.lm.pretrained import LanguageSettings
-from reelcache.train.pacs.scorers import Standardise
 from reelcache.train.videoqa.backbone import Words
 from reelcache.train.videoqa.layers.basic import in_float32, normalise
 

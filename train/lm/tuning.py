@@ -13,7 +13,7 @@ from reelcache.features.weights.transformers_files import TUNING_FILE, load_comp
 from reelcache.train.data.batches import Batches
 from reelcache.train.interface import Network
 from reelcache.train.lm import pretrained
-from reelcache.train.lm.backbone import LM, LMSettings
+from reelcache.train.lm.models import LM, LMSettings
 from reelcache.train.loop.fitting import fit, score
 from reelcache.train.loop.machine import feature_budget, find_device, on_device
 from reelcache.train.videoqa.models import VideoQA

@@ -19,7 +19,7 @@ from reelcache.train.loop.schedule import epoch_batches, learning_rate, rate_sha
 from reelcache.train.loop.steps import Stepper
 from reelcache.train.runs import checkpoints
 from reelcache.train.runs.folder import Epoch, Run, best_epoch, weights_file
-from reelcache.train.runs.scored import Scored
+from reelcache.train.scored import Scored
 from reelcache.train.settings import TrainSettings
 
 _STEPS_BETWEEN_CHECKS = 200  # looking at the loss waits for the device

@@ -15,14 +15,12 @@ from torch import Tensor, nn
 
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
-from reelcache.train.interface import Batch, Input, Shapes
+from reelcache.train.interface import Batch, Input, Shapes, Standardise, padding_mask
 from reelcache.train.pacs.scorers import (
     Scorer,
     Setup,
-    Standardise,
     first_present,
     object_vector,
-    padding_mask,
     question_vector,
 )
 

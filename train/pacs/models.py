@@ -7,10 +7,11 @@ from reelcache.features.annotations import Annotations, Kind, Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
 from reelcache.features.datasets import dataset_kind
-from reelcache.train.interface import Family, Input, Model, Network, Shapes, Stages
-from reelcache.train.lm.scorer import PairLM
+from reelcache.train.interface import Input, Network, Shapes, Stages
+from reelcache.train.lm.models import PairLM
 from reelcache.train.loop.schedule import sized_schedule
-from reelcache.train.pacs import analysis, tasks
+from reelcache.train.model import Family, Model
+from reelcache.train.pacs import effects, tasks
 from reelcache.train.pacs.backbones import AudioClip, Clip, LateFusion, TokenTransformer
 from reelcache.train.pacs.networks import Alone, Branch, Cfpacr, CfpacrApart, OnBranches
 from reelcache.train.pacs.scorers import Scorer, Setup
@@ -18,7 +19,7 @@ from reelcache.train.pacs.settings import CfpacrSettings, PacsSettings, TaskSett
 from reelcache.train.probe.blend import Blend, blend_inputs, probe_part
 from reelcache.train.probe.model import Probe, ProbeSettings
 from reelcache.train.probe.network import ProbeNetwork
-from reelcache.train.runs.scored import Scored
+from reelcache.train.scored import Scored
 
 _OF_THE_PAPER = {"fusion", "alpha", "beta", "gamma"}  # naming one asks for the paper's form
 
@@ -44,10 +45,10 @@ class _OnPairs(Model):
         return question
 
     def summarise(self, network: Network, scored: Scored, data: Annotations) -> dict[str, Any]:
-        figures = analysis.material_figures(scored, data) if self._classes else {}
+        figures = effects.material_figures(scored, data) if self._classes else {}
         if isinstance(network, Cfpacr) and scored.is_labelled:
             backbone = "factual" if isinstance(network, CfpacrApart) else None
-            figures |= analysis.effect_figures(scored, network.chosen_tau, backbone)
+            figures |= effects.effect_figures(scored, network.chosen_tau, backbone)
         blend = network.blend if isinstance(network, OnBranches) else None
         return figures | (blend.figures(scored) if blend else {})
 
@@ -130,7 +131,7 @@ class PacsModel(_OnPairs):
         if not isinstance(network, Cfpacr):
             return {}
         select = None if network.blend else select  # its probe was fitted to those rows too
-        return analysis.analyse_effects(report, select, network.chosen_tau, training, data)
+        return effects.analyse_effects(report, select, network.chosen_tau, training, data)
 
     def _setups(self, stages: Stages) -> list[tuple[type[Scorer], Setup]]:
         setups = []

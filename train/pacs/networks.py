@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError
-from reelcache.train.interface import Batch, Network, Rows
+from reelcache.train.interface import Batch, Network, Rows, Standardise
 from reelcache.train.pacs import effects
-from reelcache.train.pacs.scorers import Scorer, Standardise
+from reelcache.train.pacs.scorers import Scorer
 from reelcache.train.pacs.settings import CfpacrSettings
 from reelcache.train.probe.blend import Blend
-from reelcache.train.runs.scored import Scored
+from reelcache.train.scored import Scored
 
 
 class Branch(nn.Module):

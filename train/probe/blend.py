@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from reelcache.features.annotations import Kind
 from reelcache.features.common.rows import Array
-from reelcache.train.data.columns import stage_of
+from reelcache.train.data.batches import stage_of
 from reelcache.train.interface import Batch, Input, Shapes, Stages
 from reelcache.train.probe.model import Probe
 from reelcache.train.probe.network import TEXT
-from reelcache.train.runs.scored import Scored
+from reelcache.train.scored import Scored
 
 PARTS = ("alone", "probe")  # the outputs that are added
 PREFIX = "probe:"  # of the probe's inputs, among a model's

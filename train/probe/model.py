@@ -9,8 +9,9 @@ from reelcache.features.annotations import Kind
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
 from reelcache.features.datasets import task_of
-from reelcache.train.data.columns import mean_vector
-from reelcache.train.interface import Input, Model, Shapes, Stages
+from reelcache.train.data.batches import mean_vector
+from reelcache.train.interface import Input, Shapes, Stages
+from reelcache.train.model import Model
 from reelcache.train.probe.network import TEXT, ProbeNetwork
 from reelcache.train.settings import TrainSettings, Words
 

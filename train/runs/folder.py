@@ -18,7 +18,7 @@ from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.progress import notify
 from reelcache.features.store import Dataset, StageRecord, Store
 from reelcache.features.store.storage import LocalStorage
-from reelcache.train.runs.scored import Scored
+from reelcache.train.scored import Scored
 
 FORMAT = 2
 RECORD = "run.json"

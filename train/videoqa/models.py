@@ -8,10 +8,11 @@ from reelcache.features.annotations import Annotations, Kind, Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
 from reelcache.features.datasets import task_of
-from reelcache.train.interface import Family, Input, Model, Network, Shapes, Stages
-from reelcache.train.lm.backbone import LM
+from reelcache.train.interface import Input, Network, Shapes, Stages
+from reelcache.train.lm.models import LM
+from reelcache.train.model import Family, Model
 from reelcache.train.probe.blend import PARTS, Blend, blend_inputs, probe_part
-from reelcache.train.runs.scored import Scored
+from reelcache.train.scored import Scored
 from reelcache.train.videoqa.answerer import Answerer
 from reelcache.train.videoqa.backbone import Backbone, RawTextBackbone
 from reelcache.train.videoqa.backbones.b2a import B2A

@@ -13,13 +13,13 @@ from reelcache.features.datasets import dataset_kind
 from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
 from reelcache.train.data.splits import Links, labelled
 from reelcache.train.runs.folder import Run, best_epoch
-from reelcache.train.runs.scored import Scored
+from reelcache.train.scored import Scored
 
 RIVALS = {"chance": "chance", "majority": "the majority answer", "probe": "the probe"}
 
 
 @dataclass(frozen=True)
-class Judge:
+class Evaluator:
     """`training` are all the questions that the run learned from or chose its epoch on."""
 
     run: Run

@@ -11,17 +11,18 @@ from reelcache.features.common.progress import notify
 from reelcache.features.corrections import check_rows
 from reelcache.features.store import Dataset
 from reelcache.train.data.batches import Batches
-from reelcache.train.data.reading import Reading
+from reelcache.train.data.plan import InputPlan
 from reelcache.train.data.splits import Links, by_split, links_in
-from reelcache.train.interface import Model, Network
+from reelcache.train.interface import Network
+from reelcache.train.leakage import tuned_stage
 from reelcache.train.loop.fitting import score
 from reelcache.train.loop.machine import feature_budget, is_out_of_memory
+from reelcache.train.model import Model
 from reelcache.train.probe.model import PROBE, Probe
 from reelcache.train.probe.network import ProbeNetwork
 from reelcache.train.registry import create_model
 from reelcache.train.runs.checkpoints import save_epoch
 from reelcache.train.runs.folder import Epoch, Run
-from reelcache.train.runs.leakage import tuned_stage
 
 _CPU = torch.device("cpu")
 _latest: dict[str, dict[str, int]] = {}  # so that the seeds and rows of a sweep share one fit
@@ -57,7 +58,7 @@ def probe_predictions(
     probe = create_model(PROBE, model.settings.model_dump(include=known), kind)
     assert isinstance(probe, Probe)
     try:
-        reading = Reading.of(probe, data)
+        reading = InputPlan.of(probe, data)
         check_rows(data.name, data.stages, reading.stages)
         inputs = {
             name: spec

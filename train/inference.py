@@ -9,24 +9,25 @@ import torch
 from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.rows import Absent, Failure, Row
+from reelcache.features.common.user_code import trusted_files
 from reelcache.features.corrections import check_rows
 from reelcache.features.datasets import task_of
 from reelcache.features.gaps import describe_gaps, ids_read
 from reelcache.features.store import Dataset
-from reelcache.train.data.batches import Batches
-from reelcache.train.data.columns import GivenArray, stage_of
-from reelcache.train.data.reading import Reading, dropped_warning, gaps_error
+from reelcache.train import leakage
+from reelcache.train.data.batches import Batches, Features, GivenArray, stage_of
+from reelcache.train.data.plan import InputPlan, dropped_warning, gaps_error
 from reelcache.train.data.splits import by_split, check_roles, labelled, links_in
-from reelcache.train.interface import Batch, Model, Network
+from reelcache.train.evaluation import probe_predictions
+from reelcache.train.interface import Batch, Network
 from reelcache.train.loop.fitting import score
 from reelcache.train.loop.machine import find_device, on_device
-from reelcache.train.probe.fitting import probe_predictions
-from reelcache.train.registry import restore_model, trusted_files
-from reelcache.train.runs import leakage
+from reelcache.train.model import Model
+from reelcache.train.registry import restore_model
+from reelcache.train.results import Evaluator
 from reelcache.train.runs.checkpoints import load_best
 from reelcache.train.runs.folder import Run
-from reelcache.train.runs.results import Judge
-from reelcache.train.runs.scored import Scored
+from reelcache.train.scored import Scored
 
 GivenRows = Mapping[str, Mapping[str, Row | Absent | Failure]]  # stage, then media or text id
 
@@ -37,7 +38,7 @@ def predict(
     """Scores for `choices`, which are the question's own, its two videos, or the task's classes."""
     model, network = load_run(run, code)
     question = model.pose(question)
-    batch, present = _single_batch(run, network, reading_of(run, model), question, rows)
+    batch, present = _single_batch(run, network, input_plan(run, model), question, rows)
     with torch.no_grad():
         scores_K = network.outputs(batch)["scores"][0]
         explanation = network.explain(batch, question, present)
@@ -60,7 +61,7 @@ def evaluate_run(
 ) -> dict[str, Any]:
     """Score the best checkpoint anew. With `out`, write its predictions there."""
     model, network = load_run(run, code)
-    settings, annotations, read = model.settings, data.annotations, reading_of(run, model)
+    settings, annotations, read = model.settings, data.annotations, input_plan(run, model)
     rows = task_of(run.kind).numbered(model.questions(annotations), model.classes)
     split, questions = split or check_roles(rows, settings), by_split(rows)
     if split not in questions:
@@ -100,7 +101,7 @@ def evaluate_run(
     probe = run.probe_predictions
     if split != settings.train_split and not probe:
         probe = probe_predictions(model, data, trained, labelled(complete))
-    judge = Judge(run, trained, links_in(data), probe)
+    judge = Evaluator(run, trained, links_in(data), probe)
     figures = judge.figures(scored) | model.summarise(network, scored, annotations)
     return judge.result(split, figures, dropped, warnings)
 
@@ -110,10 +111,10 @@ def score_stored(
     model: Model,
     network: Network,
     questions: Sequence[Question],
-    data: Dataset,
+    data: Features,
     device: str,
 ) -> Scored:
-    read, found = reading_of(run, model), find_device(device)
+    read, found = input_plan(run, model), find_device(device)
     with on_device(found):
         shapes, classes = run.record.shapes, run.record.classes
         batches = Batches(questions, read.scoring, data, read.index, found, shapes, classes)
@@ -125,7 +126,7 @@ def load_run(run: Run, code: Sequence[str | Path] | None = None) -> tuple[Model,
     """The run's model, and its network at the best epoch, on the CPU and ready to score."""
     files = trusted_files(run.record.code, code or ())
     model = restore_model(run.record, files)
-    network = model.build(run.record.shapes, reading_of(run, model).shown)
+    network = model.build(run.record.shapes, input_plan(run, model).shown)
     load_best(run, network)
     return model, network.eval()
 
@@ -133,7 +134,7 @@ def load_run(run: Run, code: Sequence[str | Path] | None = None) -> tuple[Model,
 def explain_stored(
     run: Run,
     network: Network,
-    read: Reading,
+    read: InputPlan,
     questions: Sequence[Question],
     data: Dataset,
 ) -> dict[str, Any]:
@@ -153,12 +154,12 @@ def explain_stored(
     return explanations
 
 
-def reading_of(run: Run, model: Model) -> Reading:
-    return Reading(model, run.stages, run.record.arrays)
+def input_plan(run: Run, model: Model) -> InputPlan:
+    return InputPlan(model, run.stages, run.record.arrays)
 
 
 def _single_batch(
-    run: Run, network: Network, read: Reading, question: Question, rows: GivenRows
+    run: Run, network: Network, read: InputPlan, question: Question, rows: GivenRows
 ) -> tuple[Batch, dict[str, dict[str, Row]]]:
     """The question's batch, with those training inputs that are given, and the rows that exist."""
     features = {

@@ -12,13 +12,14 @@ from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.rows import Array
 from reelcache.features.gaps import Gaps, describe_gaps, find_gaps, ids_read
 from reelcache.features.store import Dataset, StageRecord
-from reelcache.train.data.columns import Features, stage_of
-from reelcache.train.interface import Input, Model, Stages
+from reelcache.train.data.batches import Features, stage_of
+from reelcache.train.interface import Input, Stages
+from reelcache.train.model import Model
 
 _CLIPS = 16  # of a row that follows the video's length, unless a setting or another stage says
 
 
-class Reading:
+class InputPlan:
     """A model sees each stage under its role's name. All that is here has the stored names."""
 
     def __init__(self, model: Model, stages: Stages, arrays: Sequence[str]) -> None:
@@ -34,7 +35,7 @@ class Reading:
         self.shown = self.by_role(self.index)  # the model's `stages`
 
     @classmethod
-    def of(cls, model: Model, data: Dataset) -> "Reading":
+    def of(cls, model: Model, data: Dataset) -> "InputPlan":
         for role, stage in model.settings.roles.items():
             if stage not in data.stages:
                 raise unknown(
