@@ -12,6 +12,9 @@ from reelcache.features.weights.library import CHECKPOINT, Library, Weights
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
+# Models and quantisations that fetch CUDA kernels from the hub, whatever `use_kernels` says.
+_NEED_HUB_KERNELS = {"mra", "rwkv", "yoso", "eetq", "fbgemm_fp8", "fp8", "mxfp4", "mxfp8", "nvfp4"}
+
 
 def load_companion(auto_class: Any, weights: Weights, **options: Any) -> Any:
     """A model's config, tokenizer or processor."""
@@ -28,7 +31,15 @@ def load_model(weights: Weights, mapping: Any = None, precision: str = "float32"
 
     mapping = transformers.MODEL_MAPPING if mapping is None else mapping
     config = load_companion(transformers.AutoConfig, weights)
-    config._attn_implementation = None  # the file could name a kernel to fetch and run
+    # The file could name kernels to fetch and run.
+    config._attn_implementation = config._experts_implementation = None
+    quantisation = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    for kind in _NEED_HUB_KERNELS & {config.model_type, quantisation}:
+        if torch.cuda.is_available():
+            raise UsageError(
+                f"{kind} models download code and run it where there is a GPU. Choose another "
+                "model, or hide the GPUs with CUDA_VISIBLE_DEVICES=''."
+            )
     if type(config) not in mapping:
         raise UsageError(f"a {config.model_type} model cannot serve this stage.")
     classes = mapping[type(config)]
@@ -43,6 +54,7 @@ def load_model(weights: Weights, mapping: Any = None, precision: str = "float32"
             state_dict=read_tensors(checkpoint) if checkpoint else None,
             dtype=getattr(torch, precision),
             local_files_only=True,
+            use_kernels=False,  # or `eval()` on a GPU would fetch code from the hub, and run it
             ignore_mismatched_sizes=True,  # to be refused below, by name
             output_loading_info=True,
         )
@@ -61,6 +73,13 @@ def load_model(weights: Weights, mapping: Any = None, precision: str = "float32"
         checkpoint or weights.folder, missing=missing - poolers, misshapen=misshapen, extra=extra
     )
     return model
+
+
+def avoid_cudnn_attention() -> None:
+    """For this process. torch prefers it on Hopper, where it plans anew for each length of text."""
+    import torch
+
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def _without_numbers(key: str) -> str:
@@ -108,6 +127,7 @@ def load_text_model(weights: Weights) -> tuple[Any, Any, int]:
     """The part of a model that encodes tokens, its tokenizer, and the most tokens that it takes."""
     from transformers import AutoTokenizer
 
+    avoid_cudnn_attention()
     model, tokenizer = load_model(weights), load_companion(AutoTokenizer, weights)
     model = model.get_encoder() if model.config.is_encoder_decoder else model
     model = getattr(model, "text_model", model)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from reelcache.features.common.processor import has_bfloat16_units
 from reelcache.train.videoqa.backbone import Encoding, Words
 from reelcache.train.videoqa.layers.basic import in_float32
-from reelcache.train.videoqa.layers.padding import Packing, cuts
+from reelcache.train.videoqa.layers.padding import Packing
 
 Cell: TypeAlias = Literal["gru", "lstm"]
 
@@ -29,7 +30,8 @@ class Recurrent(nn.Module):
     def packed(self, rows_RD: Tensor, steps: list[int]) -> Tensor:
         """The states of rows that are laid out as by `Packing`, so many at each step."""
         # On a GPU, autocast would take cuDNN to float16, whose gradients need a loss scale.
-        with nullcontext() if cuts(rows_RD) else in_float32(rows_RD):
+        # oneDNN's LSTM refuses bfloat16 on a CPU that lacks the units.
+        with nullcontext() if rows_RD.is_cpu and has_bfloat16_units() else in_float32(rows_RD):
             if steps[-1] < steps[0]:
                 states = self.rnn(PackedSequence(rows_RD.float(), torch.tensor(steps)))[0].data
             else:
