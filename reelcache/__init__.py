@@ -1,4 +1,4 @@
-"""Extract video features once into a zarr store, then train MCR and CF-PACR on them.
+"""Extract video features once into a zarr store, then search them and train on them.
 
     data = reelcache.open("store").dataset("nextqa")
     data["appearance"]["6037747123"]
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from reelcache.pipelines.training import train_model as train_model
     from reelcache.pipelines.tuning import tune_text as tune_text
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use, so that reading a store does not pay for torch.
 _MODULES = {

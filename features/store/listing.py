@@ -1,16 +1,21 @@
 """`ls`: what a store holds."""
 
 import json
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from reelcache.features.common.errors import Error
+from reelcache.features.common.hashing import canonical_json
 from reelcache.features.store.dataset import Dataset
 from reelcache.features.store.history import History
 from reelcache.features.store.layout import FORMAT, METADATA, stage_folder
-from reelcache.features.store.parts import finished_parts, read_part
+from reelcache.features.store.parts import Part, finished_parts, read_part
 from reelcache.features.store.records import QUESTIONS
+from reelcache.features.store.storage import map_reads
 from reelcache.features.store.store import Store
 
 
@@ -64,11 +69,11 @@ def _count_items(data: Dataset, stage: str) -> int:
 def _fingerprint(
     store: Store, stage: str, fingerprint: str, datasets: dict[str, Any]
 ) -> dict[str, Any]:
-    """Shapes and provenance are one part's, since reading every manifest would be slow."""
     folder = stage_folder(stage, fingerprint)
     parts = finished_parts(store.storage, folder)
-    readable = filter(None, (read_part(store.storage, name) for name in parts))
-    sample = next((part for part in readable if part.keys), None)
+    read = map_reads(store.storage, partial(read_part, store.storage), list(parts))
+    filled = [part for part in read if part and part.keys]
+    provenances = _provenances(filled)
     identity = None
     with suppress(FileNotFoundError, ValueError, TypeError, KeyError):  # `verify` reports it
         identity = json.loads(store.storage.read(f"{folder}/{METADATA}"))["attributes"]
@@ -77,7 +82,7 @@ def _fingerprint(
             "dtype": layout.dtype,
             "shape": [None if layout.offsets else layout.shape[1], *layout.inner_shape],
         }
-        for name, layout in (sample.arrays if sample else {}).items()
+        for name, layout in (filled[0].arrays if filled else {}).items()
     }
     users = {
         name
@@ -92,6 +97,17 @@ def _fingerprint(
         "bytes": sum(size for sizes in parts.values() for size in sizes.values()),
         "arrays": arrays,
         "identity": identity,
-        "provenance": sample.provenance if sample else {},
+        "provenance": provenances[0]["provenance"] if provenances else {},
+        "provenances": provenances,
         "datasets": sorted(users),
     }
+
+
+def _provenances(parts: Iterable[Part]) -> list[dict[str, Any]]:
+    """Each way in which rows were made, with its latest time. That of the most rows is first."""
+    rows, latest = Counter[bytes](), {}
+    for part in sorted(parts, key=lambda part: str(part.provenance.get("written"))):
+        way = canonical_json(part.provenance | {"written": None})
+        rows[way] += len(part.keys)
+        latest[way] = part.provenance
+    return [{"rows": count, "provenance": latest[way]} for way, count in rows.most_common()]

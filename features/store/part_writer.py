@@ -1,13 +1,16 @@
 """Checks a stage's rows and gathers them into parts."""
 
-import time
+import threading
+import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from reelcache import __version__
 from reelcache.features.common.errors import Error
 from reelcache.features.common.rows import Absent, Row, is_finite
 from reelcache.features.store.layout import is_name
@@ -43,39 +46,51 @@ class PartWriter:
         self._rows: dict[str, Row] = {}
         self._absent: dict[str, str] = {}
         self._bytes = 0
-        self._started_at = 0.0
+        self._timer: threading.Timer | None = None
+        self._lock = threading.Lock()  # against the timer
         # Writing overlaps with the models, and Ctrl-C cannot land in the middle of it.
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     def add(self, key: str, result: Row | Absent) -> None:
-        if not (self._rows or self._absent):
-            self._started_at = time.monotonic()
-        if isinstance(result, Absent):
-            self._absent[key] = result.reason
-        else:
-            self._rows[key], size = self._checked_copy(result)
-            self._bytes += size
-        if (
-            self._bytes >= PART_BYTES
-            or len(self._rows) + len(self._absent) >= PART_ROWS
-            or time.monotonic() - self._started_at >= PART_SECONDS
-        ):
-            self._start_part()
+        with self._lock:
+            if isinstance(result, Absent):
+                self._absent[key] = result.reason
+            else:
+                self._rows[key], size = self._checked_copy(result)
+                self._bytes += size
+            if self._bytes >= PART_BYTES or len(self._rows) + len(self._absent) >= PART_ROWS:
+                self._start_part()
+            elif not self._timer:
+                self._timer = threading.Timer(PART_SECONDS, self._time_is_up, [weakref.ref(self)])
+                self._timer.daemon = True
+                self._timer.start()
 
     def flush(self) -> None:
-        self._start_part()
-        self._await_part()
+        with self._lock:
+            self._start_part()
+            self._await_part()
+
+    @staticmethod
+    def _time_is_up(reference: "weakref.ref[PartWriter]") -> None:
+        if writer := reference():  # one that was given up writes no more
+            with writer._lock, suppress(Exception):  # the next part, or `flush`, raises it again
+                writer._start_part()
 
     def _await_part(self) -> None:
         if self._writing:
             self._writing.result()
 
     def _start_part(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
         self._await_part()
         if self._rows or self._absent:
-            written = datetime.now(UTC).isoformat(timespec="seconds")
-            provenance = {**self._provenance(), "written": written}
+            provenance = self._provenance()
+            if "written" not in provenance:  # copied rows keep what their first part said
+                written = datetime.now(UTC).isoformat(timespec="seconds")
+                provenance = {**provenance, "reelcache": __version__, "written": written}
             self._writing = self._thread.submit(
                 write_part, self._storage, self._folder, self._rows, self._absent, provenance
             )

@@ -1,7 +1,10 @@
 """Every command, in the order of the help."""
 
+from typing import Annotated
+
 import typer
 
+from reelcache import __version__
 from reelcache.pipelines.cli import (
     browsing,
     exchange,
@@ -12,7 +15,7 @@ from reelcache.pipelines.cli import (
 )
 
 app = typer.Typer(
-    help="Extract video features once into a zarr store, then train MCR and CF-PACR on them.",
+    help="Extract video features once into a zarr store, then search them and train on them.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -20,3 +23,18 @@ app = typer.Typer(
 )
 for module in (extraction, training, predicting, browsing, exchange, stores):
     app.add_typer(module.app)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"reelcache {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass

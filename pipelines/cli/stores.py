@@ -62,13 +62,12 @@ def _print_stage(stage: str, entry: dict[str, Any], folder: dict[str, Any] | Non
     if entry["random_weights"]:
         facts.append("RANDOM WEIGHTS, for benchmarks only")
     say(f"  {stage}/{entry['fingerprint'][:_SHOWN_DIGITS]}: {', '.join(facts)}")
-    provenance = folder["provenance"] if folder else None
-    details = {
-        "settings": entry["settings"],
-        "tuned on": entry["tuned_on"],
-        "made with": provenance,
-    }
-    for label, values in details.items():
+    details = [("settings", entry["settings"]), ("tuned on", entry["tuned_on"])]
+    ways = folder["provenances"] if folder else []
+    for way in ways:
+        share = f"{way['rows']:,} rows " if len(ways) > 1 else ""
+        details.append((f"{share}made with", way["provenance"]))
+    for label, values in details:
         if values:
             say(f"    {label}: {_words(values)}")
 
@@ -108,7 +107,7 @@ def verify(
         elif result["damage"] or result["items"]:
             say("Run `extract` again: it computes just what is lost.")
         else:
-            say("The store is sound.")
+            say("The store is intact.")
     raise typer.Exit(0 if result["ok"] else 1)
 
 

@@ -2,6 +2,7 @@ import json
 import pickle
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -224,3 +225,18 @@ def test_reading_and_listing_never_import_torch(tmp_path):
         "assert not {'torch', 'zarr', 'dask'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+
+
+def test_a_finished_row_is_written_in_time_though_no_other_arrives(tmp_path, monkeypatch):
+    monkeypatch.setattr(part_writer, "PART_SECONDS", 0.05)
+    store = Store.create(tmp_path)
+    writer = store.part_writer("s", "f")
+    for key in "ab":
+        writer.add(key, {"features": np.ones(2)})
+        deadline = time.monotonic() + 30
+        while key not in store.rows("s", "f"):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+    assert {part.provenance["reelcache"] for part in store.rows("s", "f").parts} == {
+        reelcache.__version__
+    }

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from functools import partial
 
 import pytest
 
@@ -45,7 +46,7 @@ def test_ls_shows_stages_sizes_and_settings(source, cli):
 
 
 def test_verify_exits_with_one_on_damage_and_two_without_a_store(source, cli, tmp_path):
-    assert "sound" in cli("verify", source).stdout
+    assert "intact" in cli("verify", source).stdout
     flip_bit(part_folders(source, "audio")[0] / "features" / "c.0.0.0", 0)
     assert "lost: audio of a in dataset clips" in cli("verify", source, status=1).stdout
     assert "no store" in cli("verify", tmp_path / "nothing", status=2).stderr
@@ -186,3 +187,17 @@ def test_gc_keeps_a_fingerprint_that_a_dataset_uses(source):
     assert len(stored_keys(source)) == 1
     assert served(source, "ab", stage="audio") == set("ab")
     assert reelcache.verify(source)["ok"]
+
+
+def test_ls_shows_each_way_in_which_a_stages_rows_were_made(source, cli):
+    store = Store.open(source)
+    fingerprint = store.dataset("clips").stages["audio"].fingerprint
+    for ids, size in (("x", 3), ("yz", 5), ("w", 5)):
+        writer = store.part_writer("audio", fingerprint, partial(dict, batch_size=size))
+        for id in ids:
+            writer.add(id, true_row(id))
+        writer.flush()
+    shown = cli("ls", source).stdout
+    assert "1 rows made with: batch_size=3" in shown and "3 rows made with: batch_size=5" in shown
+    assert f"reelcache={reelcache.__version__}" in shown
+    assert cli("--version").stdout == f"reelcache {reelcache.__version__}\n"
