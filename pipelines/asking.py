@@ -2,23 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from reelcache.extract.engine.pipeline import Engine
-from reelcache.extract.stages import Job, MediaItem, Stage, resolve_stages
-from reelcache.features.annotations import Box, Media, MediaFiles, Question
-from reelcache.features.captions import STAGE as CAPTIONS
-from reelcache.features.common.errors import MediaError, UsageError, some, unknown
+from reelcache.features.annotations import Annotations, Box, Media, MediaFiles, Question, Source
+from reelcache.features.common.errors import MediaError, UsageError
 from reelcache.features.common.progress import notify
-from reelcache.features.common.rows import Absent, Failure, Row
-from reelcache.features.common.user_code import trusted_files
-from reelcache.features.corrections import check_rows
+from reelcache.features.common.rows import Absent, Row
 from reelcache.features.datasets import task_of
 from reelcache.features.datasets.boxes import fit_boxes, parse_box
 from reelcache.features.datasets.files import frame_files
-from reelcache.features.store import StageRecord
-from reelcache.features.store.commits import changed_settings
-from reelcache.pipelines.extraction.plan import recorded_revisions, stage_records
+from reelcache.features.store import Store
+from reelcache.pipelines.new_items import Extraction, run_warnings
 from reelcache.pipelines.pages import write_answer
 from reelcache.pipelines.pages.rendering import page_path
 from reelcache.train.inference import predict
@@ -41,7 +36,7 @@ def ask(
 ) -> dict[str, Any]:
     """Answer with a trained run. `out` is an HTML page that shows how.
 
-    `settings` may name the `device`, and where `lm` or an extractor's weights lie if they moved.
+    `settings` are those of `predict`.
     """
     settings = dict(settings or {})
     opened = Run.open(run).with_text_model(settings.pop("lm", None))
@@ -54,21 +49,19 @@ def ask(
         "question", "", question.strip(), tuple(videos), tuple(map(str.strip, choices))
     )
     _check(opened, asked, videos, box2)
-    items = _media_items(videos, [box, box2])
-    names = opened.stages if page else opened.scoring_stages
-    device = str(find_device(settings.pop("device", "auto")))
-    rows = _extract(rebuild_stages(opened, list(names), settings, code), items, asked, device)
+    media = _boxed(videos, [box, box2])
+    files = {id: MediaFiles(path) for id, path in videos.items()}
+    found = Source(Annotations(opened.kind, media, {asked.id: asked}), files, Path())
+    names = list(opened.stages if page else opened.scoring_stages)
+    settings["device"] = str(find_device(settings.get("device", "auto")))  # one is enough
+    rows = _rows(Extraction.of_run(opened, names, settings, code), found)
     prediction = predict(opened, asked, rows, code)
     if page:
-        boxes = {item.id: item.box for item in items}
+        boxes = {id: item.box for id, item in media.items()}
         write_answer(page, opened, asked, prediction, videos, rows, boxes)
     best = max(range(len(prediction["scores"])), key=prediction["scores"].__getitem__)
     answer = prediction["choices"][best]
     return {"answer": answer, "prediction": best, **prediction, "warnings": run_warnings(opened)}
-
-
-def run_warnings(run: Run) -> list[str]:
-    return list(run.result["warnings"]) if run.is_finished else ["The run is unfinished."]
 
 
 def _check(run: Run, asked: Question, videos: Mapping[str, Path], box2: object) -> None:
@@ -99,7 +92,7 @@ def _check(run: Run, asked: Question, videos: Mapping[str, Path], box2: object) 
         raise UsageError("Give the question with --question.")
 
 
-def _media_items(videos: Mapping[str, Path], boxes: Sequence[str | Box | None]) -> list[MediaItem]:
+def _boxed(videos: Mapping[str, Path], boxes: Sequence[str | Box | None]) -> dict[str, Media]:
     media = {}
     for id, given in zip(videos, boxes, strict=False):
         written = given if isinstance(given, str) else ",".join(map(str, given or ()))
@@ -113,70 +106,15 @@ def _media_items(videos: Mapping[str, Path], boxes: Sequence[str | Box | None]) 
     fitted, notes = fit_boxes(media)
     for note in notes:
         notify(note)
-    return [MediaItem(id, MediaFiles(path), {}, fitted[id].box) for id, path in videos.items()]
+    return fitted
 
 
-def rebuild_stages(
-    run: Run, names: Sequence[str], settings: Mapping[str, Any], code: Sequence[str | Path]
-) -> dict[str, Stage]:
-    """The stages that made the run's features. Equal fingerprints prove that they are the same."""
-    known = run.stages | run.record.upstream
-    check_rows(run.dataset, known, names)
-    records: dict[str, StageRecord] = {}
-    pending = list(names)
-    while pending:
-        name = pending.pop()
-        if name not in known or not known[name].recipe:
-            raise UsageError(
-                f"The run's {name} features were imported, so they cannot be computed for a new "
-                "video. "
-                + (
-                    "`reelcache predict --captions FILE` takes a table of them."
-                    if name == CAPTIONS
-                    else "Train on a dataset made by `reelcache extract`."
-                )
-            )
-        records[name] = known[name]
-        pending += known[name].inputs.keys() - records.keys()
-    specs = {name: _trusted_spec(record, code) for name, record in records.items()}
-    for assignment, value in settings.items():
-        stage, _, key = assignment.rpartition(".")
-        if stage not in known:
-            raise unknown("stage", stage, known)
-        if stage in specs:
-            specs[stage][key] = str(value)
-    own_files = [spec["extractor"] for spec in specs.values() if ":" in spec["extractor"]]
-    stages = resolve_stages(specs, recorded_revisions(records.values()), own_code=bool(own_files))
-    for name, record in stage_records(stages).items():
-        if record.fingerprint != records[name].fingerprint:
-            raise UsageError(
-                f"{name} here is not the one that the run was trained on: "
-                f"{some(changed_settings(records[name], record), 3)}. Name the original weights "
-                f"with --set {name}.weights=PATH."
-            )
-    return stages
-
-
-def _trusted_spec(record: StageRecord, code: Sequence[str | Path]) -> dict[str, Any]:
-    """A run may come from anyone, so an extractor of its own runs only from a file in `code`."""
-    file, is_own, name = str(record.recipe.get("extractor")).rpartition(":")
-    if is_own:
-        [trusted] = trusted_files([(file, str(record.identity.get("source")))], code)
-        name = f"{trusted}:{name}"
-    return {**record.recipe, "extractor": name}
-
-
-def _extract(
-    stages: Mapping[str, Stage], items: Sequence[MediaItem], asked: Question, device: str
-) -> dict[str, dict[str, Row | Absent | Failure]]:
-    jobs = []
-    for per, group in (("media", items), ("text", asked.texts)):
-        if wanted := frozenset(name for name, stage in stages.items() if stage.per == per):
-            jobs += [Job(item, wanted) for item in group]
-    rows: dict[str, dict[str, Row | Absent | Failure]] = {name: {} for name in stages}
-    with Engine(stages, device, decoders=len(items)) as engine:
-        for item, stage, result in engine.run(jobs):
-            if isinstance(result, Failure):
-                raise MediaError(f"Cannot compute {stage} of {item.id}: {result.reason}")
-            rows[stage][item.id] = result
+def _rows(extraction: Extraction, found: Source) -> dict[str, dict[str, Row | Absent]]:
+    """By stage and id. Nothing is kept on disk."""
+    rows = {}
+    with TemporaryDirectory() as folder:
+        for stage, extracted in extraction.run(found, Store.create(folder)).items():
+            for id, reason in extracted.failures.items():
+                raise MediaError(f"Cannot compute {stage} of {id}: {reason}")
+            rows[stage] = {id: extracted.rows.read(key) for id, key in extracted.keys.items()}
     return rows

@@ -1,7 +1,10 @@
 """`predict`: a run applied to a folder or a table of new items."""
 
+import csv
 import json
+import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,24 +16,29 @@ from reelcache.features.annotations import Annotations, Question
 from reelcache.features.captions import STAGE as CAPTIONS
 from reelcache.features.common.digests import cache_folder
 from reelcache.features.common.documents import write_csv
-from reelcache.features.common.errors import UsageError, some
-from reelcache.features.common.folders import user_path
-from reelcache.features.common.hashing import digest_json
+from reelcache.features.common.errors import StoreError, UsageError, some
+from reelcache.features.common.folders import replacing, user_path
 from reelcache.features.common.progress import notify
-from reelcache.features.common.rows import Failure
+from reelcache.features.common.rows import Absent, Failure, Row
 from reelcache.features.datasets import read_source, task_of
 from reelcache.features.exchange.captions import read as read_captions
-from reelcache.features.exchange.incoming import Incoming
-from reelcache.features.gaps import ids_read
-from reelcache.features.store import DatasetWriter, Store
+from reelcache.features.gaps import Gaps, ids_read
+from reelcache.features.store import Feature, Store
+from reelcache.features.store.layout import DamageError
+from reelcache.features.store.verification import repair_parts
 from reelcache.features.tables.table import read_table
-from reelcache.pipelines.asking import rebuild_stages, run_warnings
-from reelcache.pipelines.cluster.local import local_devices
-from reelcache.pipelines.extraction.command import extract_source
+from reelcache.pipelines.extraction.rows import Extracted
+from reelcache.pipelines.new_items import Extraction, run_warnings
+from reelcache.train.data.batches import GivenArray, Stored
 from reelcache.train.inference import input_plan, load_run, score_stored
 from reelcache.train.model import Model
 from reelcache.train.runs.folder import Run
 from reelcache.train.scored import BEST_KEPT, MOST_KEPT, Scored
+
+# What every row of a prediction file has, and what some have. Tables spread the lists over p_*.
+_COLUMNS = ("id", "video", "video2", "question", "prediction", "probability")
+_OPTIONAL = {"video2", "question"}
+_LISTS = ("choices", "probabilities")
 
 
 def predict(
@@ -48,41 +56,45 @@ def predict(
 ) -> dict[str, Any]:
     """Answer for each item of `source`, and write that to `out`, a .csv, .json or .jsonl file.
 
-    Features are kept in `store`, by default one in the cache folder. An item that fails is
-    returned under "failures", and does not stop the others. A run that was trained on imported
-    captions takes the new items' from the table `captions`.
+    Rows are cached in `store`, by default one in the cache folder. An item that fails is returned
+    under "failures", and does not stop the others. A run that was trained on imported captions
+    takes the new items' from the table `captions`. `settings` may give `batch_size`, `precision`
+    and `device`, and where `lm` or an extractor's weights lie if they have moved.
     """
     settings = dict(settings or {})
     opened = Run.open(run).with_text_model(settings.pop("lm", None))
     file = _checked(user_path(out)) if out else None
-    device = settings.pop("device", None) or local_devices(gpus)[0]
     found = read_source(source, videos, None, columns, needs_answers=False)
     model, network = load_run(opened, code)
     questions = _questions(opened, model, found.annotations, source)
     captioned = _captions(opened, captions, columns, found.annotations)
     computed = [name for name in opened.scoring_stages if not (captioned and name == CAPTIONS)]
-    stages = rebuild_stages(opened, computed, settings, code)
-
-    store = store or cache_folder() / "predictions"
-    origin = [str(user_path(source).resolve()), [stage.fingerprint for stage in stages.values()]]
-    name = f"predicted-{digest_json(origin)[:12]}"
+    extraction = Extraction.of_run(opened, computed, settings, code, gpus)
     annotations = Annotations(opened.kind, found.annotations.media, {q.id: q for q in questions})
-    asked = replace(found, annotations=annotations)
-    extracted = extract_source(asked, stages, store, name, source=source, replace=True, gpus=gpus)
-    if captioned:
-        plan = captioned.stages[CAPTIONS]
-        with DatasetWriter(Store.open(store), name, annotations, replace=True) as writer:
-            writer.add_stage(CAPTIONS, plan.identity, plan.per, {"imported": True})
-            for stage, id, row in captioned.arrivals:
-                if not isinstance(row, Failure):
-                    writer.add(stage, id, row)
+    cache, read = Store.create(store) if store else _own_cache(), input_plan(opened, model)
 
-    data, read = Store.open(store).dataset(name), input_plan(opened, model)
-    whole, gaps = read.gaps(questions, read.scoring, data)
-    scored = score_stored(opened, model, network, whole, data, device) if whole else None
+    def answer(extracted: Mapping[str, Extracted]) -> tuple[Scored | None, Gaps]:
+        data = {name: _feature(name, extracted, captioned) for name in read.index}
+        whole, gaps = read.gaps(questions, read.scoring, data)
+        if not whole:
+            return None, gaps
+        return score_stored(opened, model, network, whole, data, extraction.device), gaps
+
+    asked = replace(found, annotations=annotations)
+    extracted = extraction.run(asked, cache)
+    try:
+        scored, gaps = answer(extracted)
+    except DamageError:
+        notify(f"Some rows in {cache.location} are damaged, and are computed again.")
+        for stage in extracted.values():
+            repair_parts(cache, stage.rows.parts, set(stage.keys.values()))
+        extracted = extraction.run(asked, cache)
+        scored, gaps = answer(extracted)
+
     rows = _rows(scored) if scored else []
     if file and scored:
-        _write(file, rows, scored)
+        with replacing(_checked(file)) as scratch:  # again, since extraction may have taken hours
+            _write(scratch, file.suffix.lower(), rows, scored)
     failures = {
         question.id: f"{id} has no {stage}: {reasons[id]}"
         for stage, reasons in gaps.items()
@@ -90,17 +102,47 @@ def predict(
         for id in ids_read(question, read.stages[stage].per)
         if id in reasons
     }
+    counts = {name: _counts(stage) for name, stage in extracted.items()}
     partial = [
-        f"{counts['absent']:,} items have no {stage}, and are judged without it."
-        for stage, counts in extracted["stages"].items()
-        if counts["absent"] and stage in read.stages and stage not in gaps
+        f"{count['absent']:,} items have no {stage}, and are judged without it."
+        for stage, count in counts.items()
+        if count["absent"] and stage in read.stages and stage not in gaps
     ]
     return {
         "predictions": rows,
         "out": str(file) if file and scored else None,
-        "stages": extracted["stages"],
+        "stages": counts,
         "failures": [{"id": id, "reason": reason} for id, reason in failures.items()],
         "warnings": run_warnings(opened) + partial,
+    }
+
+
+def _own_cache() -> Store:
+    """It holds nothing that cannot be computed again, so one that does not open is begun anew."""
+    folder = cache_folder() / "predictions"
+    with suppress(StoreError, UsageError):
+        return Store.create(folder)
+    shutil.rmtree(folder, ignore_errors=True)
+    return Store.create(folder)
+
+
+def _feature(
+    name: str, extracted: Mapping[str, Extracted], captions: Mapping[str, Row | Absent | Failure]
+) -> Stored:
+    stage, _, array = name.partition(".")
+    if stage not in extracted:
+        return GivenArray(captions if stage == CAPTIONS else {}, array)
+    rows, keys, failures, _ = extracted[stage]
+    return Feature(stage, array or (rows.schema[0][0] if rows.schema else ""), rows, keys, failures)
+
+
+def _counts(stage: Extracted) -> dict[str, int]:
+    absent = sum(key not in stage.rows.numbers for key in stage.keys.values())
+    return {
+        "computed": stage.computed,
+        "cached": len(stage.keys) - absent - stage.computed,
+        "absent": absent,
+        "failed": len(stage.failures),
     }
 
 
@@ -111,17 +153,31 @@ def _checked(out: Path) -> Path:
     out = out.parent.resolve() / out.name if ".." in out.parts else out  # new/.. is not there yet
     if out.is_dir():
         raise UsageError(f"--out {out} is a folder. Give a file.")
-    if out.exists() and out.stat().st_size:
-        with out.open("rb") as file:
-            start = file.read(2**16)
-        if not (b"prediction" in start and b"probability" in start):
-            raise UsageError(f"{out} exists and holds no predictions. Give another --out.")
+    if out.exists() and out.stat().st_size and not _is_prediction_file(out):
+        raise UsageError(f"{out} exists, and is not as `predict` writes it. Give another --out.")
     return out
+
+
+def _is_prediction_file(path: Path) -> bool:
+    """Not so one with a further column, which may be someone's corrections."""
+    needed, suffix = set(_COLUMNS) - _OPTIONAL, path.suffix.lower()
+    with (
+        suppress(ValueError, AttributeError, TypeError, RecursionError, csv.Error),
+        path.open(encoding="utf-8-sig", newline="") as file,
+    ):
+        if suffix == ".csv":
+            lines = csv.reader(file)
+            header = next(lines, [])
+            names = {name for name in header if not name.startswith("p_")}
+            return names - _OPTIONAL == needed and all(len(line) <= len(header) for line in lines)
+        rows = json.load(file) if suffix == ".json" else list(map(json.loads, file))
+        return bool(rows) and all(row.keys() - _OPTIONAL == {*needed, *_LISTS} for row in rows)
+    return False
 
 
 def _captions(
     run: Run, table: str | Path | None, columns: Mapping[str, str] | None, found: Annotations
-) -> Incoming | None:
+) -> dict[str, Row | Absent | Failure]:
     is_needed = CAPTIONS in run.scoring_stages and not run.stages[CAPTIONS].recipe
     if is_needed != bool(table):
         raise UsageError(
@@ -130,11 +186,11 @@ def _captions(
             else "This run reads no imported captions, so --captions has no use."
         )
     if not table:
-        return None
+        return {}
     incoming = read_captions([read_table(user_path(table), columns)], found)
     if lacking := found.media.keys() - set(incoming.stages[CAPTIONS].ids):
         notify(f"{table} has no captions for {len(lacking):,} items: {some(sorted(lacking), 3)}.")
-    return incoming
+    return {id: row for _, id, row in incoming.arrivals}
 
 
 def _questions(run: Run, model: Model, found: Annotations, source: object) -> list[Question]:
@@ -182,19 +238,13 @@ def _rows(scored: Scored) -> list[dict[str, Any]]:
     return rows
 
 
-def _write(out: Path, rows: Sequence[Mapping[str, Any]], scored: Scored) -> None:
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.unlink(missing_ok=True)
-    if out.suffix.lower() != ".csv":
+def _write(out: Path, suffix: str, rows: Sequence[Mapping[str, Any]], scored: Scored) -> None:
+    if suffix != ".csv":
         lines = [json.dumps(row) for row in rows]
-        text = (
-            "\n".join(lines)
-            if out.suffix.lower() == ".jsonl"
-            else "[\n" + ",\n".join(lines) + "\n]"
-        )
+        text = "\n".join(lines) if suffix == ".jsonl" else "[\n" + ",\n".join(lines) + "\n]"
         out.write_text(text + "\n", encoding="utf-8")
         return
-    first = [key for key in rows[0] if key not in ("choices", "probabilities")]
+    first = [name for name in _COLUMNS if any(name in row for row in rows)]
     width = scored.scores.shape[1] if len(scored.classes) <= MOST_KEPT else 0
     header = [*first, *(f"p_{name}" for name in (scored.classes or range(width))[:width])]
     cells = (

@@ -1,6 +1,7 @@
-"""Paths as users type them, and output folders that are whole or not there."""
+"""Paths as users type them, and output files and folders that are whole or not there."""
 
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from reelcache.features.common.errors import UsageError
+from reelcache.features.common.errors import StoreError, UsageError
 
 # Inside the output folder, which may be a mounted volume that nothing can be renamed onto.
 _SCRATCH = ".unfinished"
@@ -27,6 +28,23 @@ def user_path(written: str | Path) -> Path:
         raise UsageError(
             f"{written} starts with the home folder of an unknown user. For your own, write ~/."
         ) from None
+
+
+@contextmanager
+def replacing(out: Path) -> Iterator[Path]:
+    """A scratch file that takes the place of `out` on success, so that `out` is never half one."""
+    scratch = out.with_name(f"{_SCRATCH}-{secrets.token_hex(8)}")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        yield scratch
+        with scratch.open("rb") as file:
+            os.fsync(file.fileno())
+        scratch.replace(out)
+    except OSError as error:
+        raise StoreError(f"Cannot write {out}: {error.strerror}. It is as it was.") from None
+    finally:
+        with suppress(OSError):
+            scratch.unlink()
 
 
 @contextmanager

@@ -183,14 +183,14 @@ class ShardReader:
                 piece[:] = self._kept[1][skip : skip + count]
             filled += count
 
-    def is_sound(self, chunk: int, out: Array) -> bool:
+    def is_intact(self, chunk: int, out: Array) -> bool:
         """Read a chunk into `out`, and say whether it came whole and matches its checksum."""
         stride = len(out) + CRC_BYTES
         complete = self._read_at((out, self._crc), chunk * stride) == stride
         return complete and crc32c(out.data) == int.from_bytes(self._crc.data, "little")
 
     def _read_chunk(self, chunk: int, out: Array) -> Array:
-        if not self.is_sound(chunk, out):
+        if not self.is_intact(chunk, out):
             raise damaged(f"chunk {chunk} of {self._path} fails its checksum")
         return out
 

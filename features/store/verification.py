@@ -1,6 +1,7 @@
 """Reading a whole store to find what is damaged or missing, and marking it for recomputation."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,14 @@ def verify(store: str | Path, *, repair: bool = False) -> dict[str, Any]:
     }
 
 
+def repair_parts(store: Store, parts: Iterable[Part], keys: set[str]) -> None:
+    """As `verify` with `repair`, for just those of the parts that have one of the keys."""
+    check = _Check(store, repair=True)
+    for part in parts:
+        if not keys.isdisjoint(part.keys):
+            check.part(part.folder, store.storage.sizes(part.folder))
+
+
 def lost_keys(storage: Storage, part: Part, path: str) -> set[str]:
     """The keys that are lost with a damaged file: those in bad chunks, or else all of them."""
     layout = part.arrays[path.partition("/")[0]]
@@ -60,7 +69,7 @@ def lost_keys(storage: Storage, part: Part, path: str) -> set[str]:
     if path == layout.shard_path:
         chunk = np.empty(layout.chunk_bytes, np.uint8)
         with part.open(storage, layout.name) as shard:
-            bad_chunks = {i for i in range(layout.chunk_count) if not shard.is_sound(i, chunk)}
+            bad_chunks = {i for i in range(layout.chunk_count) if not shard.is_intact(i, chunk)}
     if not bad_chunks:  # metadata or the shard's index, without which zarr reads no row
         return set(part.keys)
     return {
@@ -75,7 +84,7 @@ class _Check:
     damage: list[dict[str, str]] = field(default_factory=list)
     items: list[dict[str, str]] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
-    _sound: dict[str, set[str]] = field(default_factory=dict)  # stage folder -> keys
+    _intact: dict[str, set[str]] = field(default_factory=dict)  # stage folder -> keys
 
     @property
     def storage(self) -> Storage:
@@ -96,11 +105,11 @@ class _Check:
                 served: set[str] = set()
                 lost: set[str] = set()
                 for name, sizes in parts.items():
-                    good, bad = self._part(name, sizes)
+                    good, bad = self.part(name, sizes)
                     lost |= bad - served  # readers take the lowest name, damaged or not
                     served |= good
                     advance()
-                self._sound[folder] = served if self.repair else served - lost
+                self._intact[folder] = served if self.repair else served - lost
 
     def dataset(self, history: History) -> None:
         if not history and not any(file.endswith(".damaged") for file in history.sizes):
@@ -125,8 +134,8 @@ class _Check:
             if self.repair:
                 self.store.add_stage(stage, record)
             folders = stage_folders(self.storage, stage, record.fingerprint, bool(record.recipe))
-            sound = set().union(*(self._sound.get(folder, ()) for folder in folders))
-            lacking = [id for id, key in catalog.keys(stage).items() if key not in sound]
+            intact = set().union(*(self._intact.get(folder, ()) for folder in folders))
+            lacking = [id for id, key in catalog.keys(stage).items() if key not in intact]
             for id in catalog.expected(stage, lacking) if lacking else ():
                 self.items.append({"dataset": history.name, "stage": stage, "id": id})
 
@@ -136,13 +145,13 @@ class _Check:
             metadata = self.storage.read(path)
             identity = json.loads(metadata)["attributes"] if fingerprint else {}
             is_named_rightly = fingerprint in (None, digest_json(identity))
-            sound = is_named_rightly and metadata == group_metadata(identity)
+            intact = is_named_rightly and metadata == group_metadata(identity)
         except (FileNotFoundError, ValueError, TypeError, KeyError):
-            sound = False
-        if not sound:
+            intact = False
+        if not intact:
             self._found(path, "the stage's description is damaged or missing")
 
-    def _part(self, folder: str, sizes: dict[str, int]) -> tuple[set[str], set[str]]:
+    def part(self, folder: str, sizes: dict[str, int]) -> tuple[set[str], set[str]]:
         """The keys that the part serves rightly, and those that it would offer but has lost."""
         if METADATA not in sizes:
             self.unfinished.append(folder)
@@ -161,8 +170,8 @@ class _Check:
         marked, lost = marked_keys(self.storage, folder, sizes), set[str]()
         for path, expected in part.files.items():
             try:
-                sound = digest_blocks(self.storage.blocks(f"{folder}/{path}")) == expected.digest
-                keys = set() if sound else lost_keys(self.storage, part, path)
+                intact = digest_blocks(self.storage.blocks(f"{folder}/{path}")) == expected.digest
+                keys = set() if intact else lost_keys(self.storage, part, path)
             except (OSError, DamageError):
                 keys = set(part.keys)
             if keys - marked:

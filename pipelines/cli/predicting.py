@@ -30,7 +30,7 @@ Code = Annotated[
 @app.command()
 def ask(
     run: RunArgument,
-    video: Path,
+    video: Annotated[Path, typer.Argument(help="A video, a sound, or a folder of frames.")],
     video2: Annotated[Path | None, typer.Argument(help="The second object of a pair.")] = None,
     question: Annotated[str, typer.Option(help="What to ask.")] = "",
     choice: Annotated[Names, typer.Option(help="A candidate answer. Give two or more.")] = None,
@@ -81,7 +81,7 @@ def predict(
     source: Annotated[Path, typer.Argument(help="A folder of videos, or a table of new items.")],
     out: Annotated[Path, typer.Option(help="The file to write: .csv, .json or .jsonl.")],
     store: Annotated[
-        str | None, typer.Option(help="Keeps the features. By default, one in the cache folder.")
+        str | None, typer.Option(help="Caches the rows. By default, one in the cache folder.")
     ] = None,
     videos: Annotated[Path | None, typer.Option(help="Where a table's videos lie.")] = None,
     column: Columns = None,

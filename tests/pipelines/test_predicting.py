@@ -1,5 +1,6 @@
 import csv
 import json
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import reelcache
 from reelcache.features.common.errors import UsageError
 from reelcache.pipelines.predicting import predict
 from reelcache.train.runs.folder import Run
+from tests.features.stores import files_of, flip_bit
 from tests.train.pairs import in_process
 from tests.train.text_models import write_text_model
 
@@ -230,3 +232,68 @@ def test_a_run_of_lm_answers_alike_after_its_text_model_has_moved(trained):
         with pytest.raises(UsageError, match="not those that this run was trained on"):
             in_process(*command, "--set", "lm=other")
         assert json.loads(in_process(*command, "--set", "lm=moved"))[key] == old[key]
+
+
+def test_a_missing_file_fails_though_an_earlier_call_had_one_of_its_name(trained):
+    trained("classification")
+    Path("list.csv").write_text("video\na.mp4\n=b.mp4\n")
+    predict("run", "list.csv", videos="new", store="kept", code=["own.py"])
+    Path("new/a.mp4").unlink()
+    result = predict("run", "list.csv", videos="new", store="kept", code=["own.py"])
+    assert [row["id"] for row in result["predictions"]] == ["=b.mp4"]
+    assert "no file a.mp4" in result["failures"][0]["reason"]
+    assert reelcache.open("kept").datasets == []
+
+
+def test_a_file_that_only_resembles_predictions_is_never_replaced(trained):
+    trained("classification")
+    for suffix in ("csv", "json", "jsonl"):
+        for _ in range(2):
+            [row, _] = predict("run", "new", f"p.{suffix}", code=["own.py"])["predictions"]
+    others = {
+        "a.csv": "video,label,note\na.mp4,cat,the prediction had a low probability\n",
+        "b.csv": Path("p.csv").read_text().replace("p_dog", "p_dog,label"),
+        "c.csv": Path("p.csv").read_text().rstrip() + ",checked\n",
+        "d.json": json.dumps({"prediction": 1, "probability": 1}),
+        "e.jsonl": json.dumps(row) + "\n" + json.dumps(row | {"label": "cat"}),
+    }
+    for name, text in others.items():
+        Path(name).write_text(text)
+        with pytest.raises(UsageError, match="--out"):
+            predict("run", "new", name, code=["own.py"])
+        assert Path(name).read_text() == text
+
+
+def test_predictions_that_cannot_be_written_leave_the_earlier_ones(trained):
+    trained("classification")
+    predict("run", "table.csv", "p.jsonl", code=["own.py"])
+    before, limits = files_of("."), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    try:
+        with pytest.raises(reelcache.Error, match=r"p\.jsonl"):
+            predict("run", "table.csv", "p.jsonl", code=["own.py"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert files_of(".") == before
+
+
+def test_damage_anywhere_in_the_cache_changes_no_prediction(trained, monkeypatch):
+    trained("classification")
+    monkeypatch.setenv("REELCACHE_CACHE", "cache")
+    right = predict("run", "new", code=["own.py"])["predictions"]
+    for pattern in ("*/*/*/*/c.*", "*/*/*/zarr.json", "*/*/zarr.json", "zarr.json"):
+        files = list(Path("cache/predictions").glob(pattern))
+        assert files
+        for file in files:
+            flip_bit(file, 3)
+        assert predict("run", "new", code=["own.py"])["predictions"] == right
+
+
+def test_the_engines_settings_are_taken_and_checked(trained):
+    trained("classification")
+    settings = {"batch_size": 1, "motion.precision": "float32"}
+    assert predict("run", "new", store="kept", settings=settings, code=["own.py"])["predictions"]
+    assert reelcache.ask("run", "new/a.mp4", settings=settings, code=["own.py"])["answer"] == "cat"
+    for wrong in ("batch_size", "precision", "clips"):
+        with pytest.raises(UsageError, match=wrong):
+            predict("run", "new", store="kept", settings={wrong: "0"}, code=["own.py"])
