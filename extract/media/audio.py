@@ -1,5 +1,6 @@
 """Reads a file's sound as mono windows on the picture's clock."""
 
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -23,7 +24,7 @@ from reelcache.extract.media.container import (
     naming,
     strict_decoder,
 )
-from reelcache.extract.media.packets import WRAP, NoStreamError, Survey
+from reelcache.extract.media.packets import WRAP, NoStreamError, PacketIndex
 from reelcache.extract.media.readers.opening import may_have_sound
 from reelcache.extract.media.requests import Sound, SoundRequest, Span
 from reelcache.extract.media.spans import bounds, check_inside, describe
@@ -35,11 +36,12 @@ _GAP = 0.1  # seconds: a longer pause in the timestamps is silence; a shorter on
 _AMR_SILENCE = 6  # bytes: phones send such packets between words, and FFmpeg cannot decode them
 _RAGGED_END = 2  # packets at either end that may be partial, or tags
 _RAGGED_START = 32  # packets: in a recording's first bytes, much looks like a frame's start
+_ID3_TAGS = re.compile(rb"(TAG.{125})?(?:ID3...(?P<size>....))?", re.DOTALL)  # versions 1 and 2
 
 
 class MonoStream:
-    def __init__(self, survey: Survey, packets: Iterable["av.Packet[Any]"]) -> None:
-        self._container, self._stream, self._packets = survey.container, survey.stream, packets
+    def __init__(self, index: PacketIndex, packets: Iterable["av.Packet[Any]"]) -> None:
+        self._container, self._stream, self._packets = index.container, index.stream, packets
         self._decoder = strict_decoder(self._stream)
         self.start = 0.0  # of the first sample, in seconds
         self._reached: float | None = None  # the end of the latest
@@ -63,10 +65,14 @@ class MonoStream:
         """Each frame, after the number of silent samples that its timestamp calls for."""
         origin, tick = clock_origin(self._container), float(self._stream.time_base)
         gapless = format_name(self._container) == "flac"  # its timestamps count samples
+        stamp = 0.0
         for frame in self._decoded():
+            before = stamp
             stamp = (self._reached or 0) if frame.pts is None else frame.pts * tick - origin
             if self._reached is None:
                 self._reached = self.start = max(stamp, 0)
+            elif stamp < _GAP < before - stamp:  # a joined recording, whose clock starts again
+                origin, stamp = origin + stamp - self._reached, self._reached
             gap = stamp - self._reached
             if gapless and gap > 1e-3:
                 raise damaged(self._reached, "has lost data")
@@ -79,7 +85,8 @@ class MonoStream:
         """Bad packets are dropped at either end of the stream, and are damage in between."""
         broadcast = format_name(self._container) in BROADCAST_FORMATS
         bad_packets = 0
-        for packet in chain(self._packets, [None]):
+        tagged = format_name(self._container) == "mp3"
+        for packet in chain(_without_tags(self._packets) if tagged else self._packets, [None]):
             if packet and packet.size <= _AMR_SILENCE and self._decoder.name.startswith("amr"):
                 continue
             try:
@@ -95,6 +102,18 @@ class MonoStream:
             if frames and not bad:
                 bad_packets = 0
                 yield from frames
+
+
+def _without_tags(packets: Iterable["av.Packet[Any]"]) -> Iterator["av.Packet[Any]"]:
+    """Where MP3 files are joined, FFmpeg hands on their tags and cover pictures as sound."""
+    tag_bytes = 0
+    for packet in packets:
+        if tag_bytes <= 0 and (tags := _ID3_TAGS.match(bytes(packet))):
+            digits = enumerate(reversed(tags["size"] or b""))
+            tag_bytes = tags.end() + sum(digit << 7 * place for place, digit in digits)
+        if tag_bytes <= 0:
+            yield packet
+        tag_bytes -= packet.size
 
 
 class _Mixer:
@@ -191,14 +210,14 @@ class Soundtrack:
     def _read(self, path: Path, until: float) -> None:
         if not may_have_sound(path):
             raise NoStreamError("has no audio stream")
-        survey = Survey(path, "audio")
-        with survey.container, closing(survey.read()) as packets:
+        index = PacketIndex(path, "audio")
+        with index.container, closing(index.read()) as packets:
             try:
-                self._decode(MonoStream(survey, packets), until)
+                self._decode(MonoStream(index, packets), until)
             except MediaError as error:
                 self._error = error
             deque(packets, maxlen=0)
-        self._file_end = survey.file_end
+        self._file_end = index.file_end
 
     def _decode(self, stream: MonoStream, until: float) -> None:
         for native, blocks in groupby(stream.blocks(), key=lambda block: block[0]):

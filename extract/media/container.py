@@ -141,7 +141,7 @@ def cropping(stream: Any) -> tuple[int, ...]:
 
 @contextmanager
 def logged(level: int) -> Iterator[list[tuple[int, str, str]]]:
-    """What FFmpeg logs in this thread, as (level, source, message)."""
+    """What FFmpeg logs in this thread, as (level, component, message)."""
     with _LOG_LOCK, av.logging.Capture() as messages:
         before, skip_repeated = av.logging.get_level(), av.logging.get_skip_repeated()
         av.logging.set_level(level)

@@ -25,7 +25,7 @@ _OPEN_BYTES = 2**28  # of the overlapping spans that are filled at once
 
 
 @dataclass
-class Share:
+class RequestFrames:
     """One request's C clips of F frames in one piece."""
 
     request: FrameRequest
@@ -41,15 +41,15 @@ class Share:
 @dataclass
 class SpanPlan:
     span: Span | None
-    pieces: deque[list[Share]] = field(default_factory=deque)  # not yet handed over
+    pieces: deque[list[RequestFrames]] = field(default_factory=deque)  # not yet handed over
     failures: Decoded = field(default_factory=dict)
 
-    def shares(self) -> list[Share]:
-        return [share for piece in self.pieces for share in piece]
+    def parts(self) -> list[RequestFrames]:
+        return [part for piece in self.pieces for part in piece]
 
     def extent(self) -> tuple[int, int]:
         """Its first and last frame."""
-        ends = [int(index) for share in self.shares() for index in share.distinct_U[[0, -1]]]
+        ends = [int(index) for part in self.parts() for index in part.distinct_U[[0, -1]]]
         return min(ends), max(ends)
 
 
@@ -68,7 +68,7 @@ def check_request(reader: Reader, request: FrameRequest) -> None:
 
 def plan_pieces(
     reader: Reader, span: Span | None, resizers: Mapping[FrameRequest, Resizer]
-) -> deque[list[Share]]:
+) -> deque[list[RequestFrames]]:
     """Fixed rates are cut at common times. Every other request is in the last piece."""
     rates = {r: r.sampling for r in resizers if isinstance(r.sampling, Rate)}
     within = frames_within(span, reader.times, reader.end)
@@ -83,13 +83,13 @@ def plan_pieces(
         numbers, firsts = np.unique(numbers_C, return_index=True)
         cut = zip(np.split(indices_CF, firsts[1:]), np.split(moments_C, firsts[1:]), strict=True)
         for number, entries in zip(numbers.tolist(), cut, strict=True):
-            pieces[number].append(Share(request, resizers[request], *entries))
+            pieces[number].append(RequestFrames(request, resizers[request], *entries))
     last = pieces[max(pieces, default=0)]
     for request, resizer in resizers.items():
         if not isinstance(request.sampling, Rate):
             indices_CF = (request.sampling(len(within)) + within.start).astype("i4")
             middles_C = indices_CF[:, indices_CF.shape[1] // 2]
-            last.append(Share(request, resizer, indices_CF, reader.times[middles_C]))
+            last.append(RequestFrames(request, resizer, indices_CF, reader.times[middles_C]))
     return deque(pieces[number] for number in sorted(pieces))
 
 
@@ -118,7 +118,7 @@ def passes(plans: Iterable[SpanPlan]) -> list[list[SpanPlan]]:
 def _room(plan: SpanPlan) -> int:
     if len(plan.pieces) > 1:
         return _OPEN_BYTES
-    return sum(len(share.distinct_U) * share.resizer.frame_bytes for share in plan.shares())
+    return sum(len(part.distinct_U) * part.resizer.frame_bytes for part in plan.parts())
 
 
 def failure(error: MediaError) -> Failure:
@@ -143,13 +143,13 @@ class Gatherer:
             except MediaError as error:
                 unfinished = [plan for plan in together if plan.pieces]
                 for plan in unfinished:
-                    for share in plan.shares():
-                        share.pixels = None
+                    for part in plan.parts():
+                        part.pixels = None
                 if len(together) > 1:
                     waiting.extendleft(reversed(self._set_apart(unfinished)))
                 else:
                     (plan,) = together
-                    lost: Decoded = {share.request: failure(error) for share in plan.shares()}
+                    lost: Decoded = {part.request: failure(error) for part in plan.parts()}
                     yield Piece(plan.span, {**lost, **plan.failures}, True)
 
     def _set_apart(self, plans: list[SpanPlan]) -> list[list[SpanPlan]]:
@@ -180,50 +180,55 @@ class Gatherer:
 
     def _pass(self, plans: list[SpanPlan]) -> Iterator[Piece]:
         """Each frame is decoded once, and resized once for all who want that size."""
-        shares = [(plan, share) for plan in plans for share in plan.shares()]
-        counts = [len(share.distinct_U) for _, share in shares]
-        indices_N = np.concatenate([share.distinct_U for _, share in shares])
+        parts = [(plan, part) for plan in plans for part in plan.parts()]
+        counts = [len(part.distinct_U) for _, part in parts]
+        indices_N = np.concatenate([part.distinct_U for _, part in parts])
         order_N = np.argsort(indices_N, kind="stable")
-        owners_N = np.repeat(np.arange(len(shares)), counts)[order_N]
+        owners_N = np.repeat(np.arange(len(parts)), counts)[order_N]
         wanted_U, uses_U = np.unique(indices_N, return_counts=True)
-        owners, painted, due = iter(owners_N), [0] * len(shares), _by_last_frame(plans)
+        owners, filled, due = iter(owners_N), [0] * len(parts), _by_last_frame(plans)
         frames = self._reader.read(wanted_U)
         for self._awaited, uses in zip(wanted_U, uses_U, strict=True):
             index, stored_HWC = next(frames)
             resized: dict[Resizer, Array] = {}
             for _ in range(uses):
                 owner = next(owners)
-                plan, share = shares[owner]
-                self._paint(plan, share, painted[owner], stored_HWC, resized)
-                painted[owner] += 1
+                plan, part = parts[owner]
+                self._resize_into(plan, part, filled[owner], stored_HWC, resized)
+                filled[owner] += 1
             while due and due[0][0] == index:
                 yield self._hand_over(due.popleft()[1])
 
-    def _paint(
-        self, plan: SpanPlan, share: Share, at: int, stored_HWC: Array, done: dict[Resizer, Array]
+    def _resize_into(
+        self,
+        plan: SpanPlan,
+        part: RequestFrames,
+        at: int,
+        stored_HWC: Array,
+        done: dict[Resizer, Array],
     ) -> None:
-        if share.request in plan.failures:
+        if part.request in plan.failures:
             return
         try:
-            if share.pixels is None:
-                share.pixels = share.resizer.room_for(len(share.distinct_U))
-            if share.resizer not in done:
-                if share.request.decoder == "decord":
-                    stored_HWC = self._decord.frame(int(share.distinct_U[at]), stored_HWC)
-                done[share.resizer] = share.resizer(stored_HWC)
-            share.pixels[at] = done[share.resizer]
+            if part.pixels is None:
+                part.pixels = part.resizer.room_for(len(part.distinct_U))
+            if part.resizer not in done:
+                if part.request.decoder == "decord":
+                    stored_HWC = self._decord.frame(int(part.distinct_U[at]), stored_HWC)
+                done[part.resizer] = part.resizer(stored_HWC)
+            part.pixels[at] = done[part.resizer]
         except MediaError as error:
-            plan.failures[share.request] = failure(error)
+            plan.failures[part.request] = failure(error)
 
     def _hand_over(self, plan: SpanPlan) -> Piece:
         results: Decoded = {}
-        for share in plan.pieces.popleft():
-            pixels, share.pixels, indices_CF = share.pixels, None, share.indices_CF
-            if pixels is not None and share.request not in plan.failures:
-                positions_CF = np.searchsorted(share.distinct_U, indices_CF)
+        for part in plan.pieces.popleft():
+            pixels, part.pixels, indices_CF = part.pixels, None, part.indices_CF
+            if pixels is not None and part.request not in plan.failures:
+                positions_CF = np.searchsorted(part.distinct_U, indices_CF)
                 times_CF, size = self._reader.times[indices_CF], self._reader.geometry.size
-                results[share.request] = Frames(
-                    pixels, positions_CF, indices_CF, times_CF, size, share.moments_C
+                results[part.request] = Frames(
+                    pixels, positions_CF, indices_CF, times_CF, size, part.moments_C
                 )
         return Piece(plan.span, results | ({} if plan.pieces else plan.failures), not plan.pieces)
 
@@ -232,6 +237,6 @@ def _by_last_frame(plans: list[SpanPlan]) -> deque[tuple[int, SpanPlan]]:
     """For each piece, the frame after which it is handed over. A span's pieces keep their order."""
     due = []
     for plan in plans:
-        lasts = [max(share.distinct_U[-1] for share in piece) for piece in plan.pieces]
+        lasts = [max(part.distinct_U[-1] for part in piece) for piece in plan.pieces]
         due += [(last, plan) for last in np.maximum.accumulate(lasts).tolist()]
     return deque(sorted(due, key=lambda pair: pair[0]))

@@ -6,6 +6,7 @@ pictures no other refers to.
 
 import math
 import os
+import re
 import struct
 from array import array
 from collections.abc import Generator, Iterator
@@ -143,6 +144,12 @@ class Packets:
         return np.asarray((steps < 0) | (steps > WRAP))
 
     @cached_property
+    def recordings(self) -> Array:
+        """(P,) which recording each packet is of, counting from 0 in a file of joined ones."""
+        steps = np.diff(self.pts) * self.tick
+        return np.append(0, self.key[1:] & ((steps < 0) | (steps > WRAP))).cumsum()
+
+    @cached_property
     def _by_pts(self) -> tuple[Array, Array]:
         order_P = np.argsort(self.pts).astype(np.int32)
         return order_P, self.pts[order_P]
@@ -154,6 +161,19 @@ _LOST_START = (0.25, 30)  # seconds: a clock that starts later than this was sim
 _SEAM = 0.25  # seconds between parts of one recording, as sound pads each
 _NEW_RECORDING = 10  # seconds; a shorter gap between joined parts is a missing part
 _TS_PACKET = 188  # bytes
+_NEXT_SEGMENT = "ID 0x18538067"  # FFmpeg complains of a joined Matroska file, and reads on
+
+# How a file begins, in the formats whose readers stop at the end of the first of joined files.
+_HEADERS = {
+    "mov": rb"\0\0\0[\x10-\x40]ftyp(?!hei|avi|mif)",  # those are cover pictures
+    "wav": rb"RIFF....WAVE",
+    "w64": rb"riff\x2e\x91\xcf\x11",
+    "aiff": rb"FORM....AIF[FC]",
+    "caf": rb"caff\0\x01\0\0",
+    "flv": rb"FLV\x01[\x01\x04\x05]\0\0\0\x09",
+    "asf": rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11",
+}
+_TRAILER = 2**26  # bytes after a file's last packet, for its index and its other streams
 
 
 def check_complete(
@@ -198,14 +218,28 @@ def check_complete(
 
 def check_no_hole(packets: Packets) -> None:
     """For a file whose reader passed over data: was any of it this stream's?"""
-    if len(packets) > 2:
-        starts_P = np.concatenate([[0], np.sort(packets.pts)])
+    for pts_P in np.split(packets.pts, np.flatnonzero(np.diff(packets.recordings)) + 1):
+        if len(pts_P) <= 2:
+            continue
+        starts_P = np.concatenate([[0], np.sort(pts_P)])
         steps_P = np.diff(starts_P)
         holes = np.flatnonzero(steps_P > 1.5 * np.median(steps_P))
         lost_start = _LOST_START[0] < steps_P[0] * packets.tick < _LOST_START[1]
         holes = holes[(holes > 0) | lost_start]
         if len(holes):
             raise damaged(starts_P[holes[0]] * packets.tick - packets.origin, "has lost data")
+
+
+def check_no_second_file(path: Path, container: InputContainer, packets: Packets) -> None:
+    """Otherwise files that were joined with `cat` would pass for the first of them."""
+    if header := _HEADERS.get(format_name(container)):
+        with open_file(path) as file:
+            file.seek(packets.offsets[~packets.hidden].max(initial=1))
+            if re.search(header, file.read(_TRAILER), re.DOTALL):
+                raise MediaError(
+                    "is several files joined end to end, and in this format only the first could "
+                    "be read; keep them apart, or join them with ffmpeg's concat"
+                )
 
 
 def check_flagged(path: Path, container: InputContainer, stream: Any, packets: Packets) -> None:
@@ -260,7 +294,7 @@ class NoStreamError(MediaError):
     """The file has no stream of the kind that was asked for."""
 
 
-class Survey:
+class PacketIndex:
     """An open file and its main stream of one kind. `packets` is known once `read` has ended."""
 
     packets: Packets
@@ -291,7 +325,12 @@ class Survey:
             errors = stack.enter_context(logged(av.logging.ERROR)) if skips else []
             yield from self._scan()
         errors = self._errors + errors if skips else []
-        complaints = [message for _, source, message in errors if source == container.format.name]
+        complaints = [
+            message
+            for _, component, message in errors
+            if component == container.format.name and _NEXT_SEGMENT not in message
+        ]
+        check_no_second_file(self._path, container, self.packets)
         check_complete(self._path, container, stream, self.packets, indexed, bool(complaints))
         # A recording that merely stops short may have holes of its own, from a variable rate.
         if any("ended prematurely" not in text for text in complaints):

@@ -66,13 +66,13 @@ class Video:
             resizer = Resizer(readers[0].geometry, _checked(size), filter)
             pixels = resizer.room_for(len(wanted_N))
 
-            def paint(index: int, stored_HWC: Array) -> None:
+            def resize_into(index: int, stored_HWC: Array) -> None:
                 pixels[positions[index]] = resizer(stored_HWC)
 
             runs = readers[0].independent_runs(distinct_U) if self._threads > 1 else [distinct_U]
             threads = min(self._threads, len(runs))
             readers += [readers[0].twin() for _ in range(threads - len(readers))]
-            _read(paint, runs, readers[:threads])
+            _read(resize_into, runs, readers[:threads])
         return pixels
 
     def close(self) -> None:
@@ -98,7 +98,9 @@ class Video:
             raise UsageError(f"A frame index is a whole number, not {index!r}.") from None
 
 
-def _read(paint: Callable[[int, Array], None], runs: list[Array], readers: list[Reader]) -> None:
+def _read(
+    resize_into: Callable[[int, Array], None], runs: list[Array], readers: list[Reader]
+) -> None:
     """Each reader takes runs of frames, on a thread of its own, until none is left."""
     pending = iter(runs)
 
@@ -106,7 +108,7 @@ def _read(paint: Callable[[int, Array], None], runs: list[Array], readers: list[
         try:
             for run in pending:
                 for index, stored_HWC in reader.read(run):
-                    paint(index, stored_HWC)
+                    resize_into(index, stored_HWC)
         finally:
             runs.clear()  # after an error or an interrupt, the others stop too
 

@@ -61,6 +61,63 @@ def test_recordings_joined_whatever_their_clocks(awkward, tmp_path, clocks, leng
     assert seconds_of_sound(tmp_path / "a.ts") == pytest.approx(length, abs=0.15)
 
 
+def cat(tmp_path, name, *recordings):
+    """The files that ffmpeg writes from each recording's arguments, as `cat` joins them."""
+    parts = []
+    for arguments in recordings:
+        ffmpeg(*arguments, tmp_path / name)
+        parts.append((tmp_path / name).read_bytes())
+    (tmp_path / name).write_bytes(b"".join(parts))
+    return tmp_path / name
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.webm", "-c:v libvpx -b:v 1M -deadline realtime"), ("a.mkv", H264)]
+)
+def test_a_browsers_joined_recordings_keep_their_own_pace(awkward, tmp_path, name, codec):
+    uneven = "-vf select='lt(n,10)+between(n,30,39)' -fps_mode vfr -live 1"
+    path = cat(tmp_path, name, *[("-i", awkward("plain.mp4"), "-an", codec, uneven)] * 2)
+    shown = np.r_[0:10, 30:40]
+    assert_reads(path, [*shown] * 2)
+    with Video(path) as video:
+        assert video.times == pytest.approx(np.r_[shown, shown + 40] / 25, abs=0.002)
+
+
+def test_a_pause_in_the_second_of_joined_recordings_stays_silence(tmp_path):
+    tone = "-f lavfi -i sine=d=3 -live 1"
+    path = cat(tmp_path, "a.webm", [tone], [tone, "-af aselect='not(between(t,1,2))'"])
+    (samples,) = read_sound(path, 8000).windows
+    loud = np.abs(np.resize(samples, (6, 8000))[:, 2000:6000])  # the middle of each second
+    assert len(samples) / 8000 == pytest.approx(6, abs=0.1)
+    assert (loud.max(1) > 0.05).tolist() == [True, True, True, True, False, True]
+
+
+@pytest.mark.parametrize("name", ["a.mp3", "a.ogg", "a.opus", "a.flac", "a.aac", "a.webm"])
+def test_joined_sounds_are_read_whole(tmp_path, name):
+    path = cat(tmp_path, name, ["-f lavfi -i sine=d=2"], ["-f lavfi -i sine=880:d=3"])
+    assert seconds_of_sound(path) == pytest.approx(5, abs=0.1)
+
+
+def test_the_tags_between_joined_mp3_files_are_no_sound(tmp_path):
+    ffmpeg("-f lavfi -i testsrc2=s=640x480,noise=alls=90 -frames:v 1 -q:v 1", tmp_path / "a.jpg")
+    tags = "-map 0 -map 1 -c:v copy -write_id3v1 1 -metadata title=tone"
+    path = cat(tmp_path, "a.mp3", *[("-f lavfi -i sine=d=2 -i", tmp_path / "a.jpg", tags)] * 2)
+    (samples,) = read_sound(path, 8000).windows
+    assert len(samples) / 8000 == pytest.approx(4, abs=0.1)
+    assert np.abs(samples).max() < 0.15  # the tone's height is an eighth
+
+
+@pytest.mark.parametrize("kind", ["mp4", "flv", "wmv", "m4a", "wav", "w64", "aiff", "caf"])
+def test_joined_files_never_pass_for_the_first(tmp_path, kind):
+    filmed = kind in ("mp4", "flv", "wmv")
+    recording = ["-f lavfi -i testsrc2=s=64x64:d=1" * filmed, "-f lavfi -i sine=d=1"]
+    assert seconds_of_sound(cat(tmp_path, f"a.{kind}", recording)) == pytest.approx(1, abs=0.1)
+    path = cat(tmp_path, f"a.{kind}", recording, recording)
+    for read in [seconds_of_sound, Video][: 1 + filmed]:
+        with pytest.raises(MediaError, match="joined"):
+            read(path)
+
+
 @pytest.mark.parametrize(
     ("name", "codec", "unit"),
     [("a.ts", "ac3", 188), ("a.ts", "aac", 188), ("a.ts", "mp2", 188), ("a.mpg", "mp2", 2048)],

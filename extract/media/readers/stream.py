@@ -28,7 +28,7 @@ from reelcache.extract.media.container import (
     strict_decoder,
 )
 from reelcache.extract.media.geometry import Geometry
-from reelcache.extract.media.packets import Survey
+from reelcache.extract.media.packets import PacketIndex
 from reelcache.extract.media.readers.interface import Reader
 from reelcache.features.common.errors import MediaError
 from reelcache.features.common.rows import Array
@@ -39,18 +39,18 @@ _READ_THROUGH = 64  # packets: a shorter way is read, not sought
 
 
 class Cursor:
-    """Packets are known from the survey, so a seek that lands elsewhere is noticed."""
+    """Packets are known from the index, so a seek that lands elsewhere is noticed."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        survey = Survey(path, "video")
-        self.container = survey.container
+        index = PacketIndex(path, "video")
+        self.container = index.container
         try:
-            deque(survey.read(), maxlen=0)
+            deque(index.read(), maxlen=0)
         except BaseException:
             self.close()
             raise
-        self.packets, self.file_end = survey.packets, survey.file_end or 0
+        self.packets, self.file_end = index.packets, index.file_end or 0
         self._attach()
         self.position = len(self.packets)
 
@@ -58,7 +58,7 @@ class Cursor:
         self.container.close()
 
     def twin(self) -> Self:
-        """Another cursor on the file, with a decoder of its own, that needs no new survey."""
+        """Another cursor on the file, with a decoder of its own, that needs no new index."""
         twin = copy(self)
         twin.container = open_media(self._path)
         twin._attach()
@@ -260,11 +260,16 @@ def _times(cursor: Cursor, packets_T: Array) -> Array:
     packets = cursor.packets
     # AVI stores no times of showing. FFmpeg's guesses at them are late where frames are reordered.
     ticks_P = packets.dts if format_name(cursor.container) == "avi" else packets.pts
-    times_T: Array = np.sort(ticks_P[packets_T]) * packets.tick - packets.origin
-    if np.isnan(times_T).any() or packets.restarts.any():
-        rate = float(cursor.stream.guessed_rate or 25)
-        return np.arange(len(packets_T)) / rate
-    return times_T
+    ticks_T, recordings_T = ticks_P[packets_T], packets.recordings[packets_T]
+    if not np.isnan(ticks_T).any() and not packets.restarts.any():
+        return np.asarray(np.sort(ticks_T) * packets.tick - packets.origin)
+    # Joined recordings follow each other, each at its own pace, which a browser's varies.
+    times_T = ticks_T[np.lexsort([ticks_T, recordings_T])] * packets.tick - packets.origin
+    steps, at_join = np.diff(times_T), np.diff(recordings_T) > 0
+    if at_join.any() and not at_join.all() and (steps[~at_join] > 0).all():
+        steps[at_join] = np.median(steps[~at_join])
+        return np.append(times_T[0], steps).cumsum()
+    return np.arange(len(packets_T)) / float(cursor.stream.guessed_rate or 25)
 
 
 class StreamReader(Reader):
