@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic_core import to_jsonable_python
 
@@ -16,8 +16,8 @@ from reelcache.features.common.digests import remembered_digest
 from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.hashing import digest_json
-from reelcache.features.keys import media_key, text_keys
-from reelcache.features.weights.faults import fault
+from reelcache.features.keys import StageInfo, media_key, text_keys
+from reelcache.features.store.legacy.models import marked
 from reelcache.features.weights.library import RANDOM, DownloadNeeded, Library, Weights
 
 __all__ = ["Job", "MediaItem", "Outcome", "Stage", "resolve_stages", "stages_without_weights"]
@@ -26,24 +26,24 @@ __all__ = ["Job", "MediaItem", "Outcome", "Stage", "resolve_stages", "stages_wit
 @dataclass(frozen=True)
 class Stage:
     name: str
-    sources: tuple[Reads, ...]  # what it reads of an item, itself or through its inputs
+    modalities: tuple[Reads, ...]  # what it reads of an item, itself or through its inputs
     inputs: tuple[str, ...]
     stored_inputs: tuple[str, ...]  # those whose cached row is all that it needs of them
     identity: dict[str, Any]
     fingerprint: str
     recipe: dict[str, Any]
-    info: dict[str, Any]
+    info: StageInfo
     weights: Weights = field(repr=False)
 
     @property
     def per(self) -> Per:
-        return "text" if "text" in self.sources else "media"
+        return "text" if "text" in self.modalities else "media"
 
     def item_key(self, item: MediaItem | Text) -> str:
         """The hash of exactly what it reads of the item."""
         if isinstance(item, Text):
             return text_keys(item.question, [item.candidate])[0]
-        key = media_key(self.sources, item.digests, item.box, *(item.span or ()))
+        key = media_key(self.modalities, item.digests, item.box, *(item.span or ()))
         # An item without the file fails, and must not share that fate through a common key.
         return key or digest_json(["no file", item.id])
 
@@ -69,19 +69,17 @@ def resolve_stages(
     stages: dict[str, Stage] = {}
     for name in order:
         entry, extractor = parsed[name]
-        inputs = [stages[source] for source in extractor.inputs]
-        first = _first_identity(entry, extractor, weights[name], inputs)
-        identity = _corrected(first, entry, extractor, weights[name], inputs)
-        corrects = {} if identity == first else {"corrects": digest_json(first)}
+        inputs = [stages[input_stage] for input_stage in extractor.inputs]
+        identity = _identity(entry, extractor, weights[name], inputs)
         stages[name] = Stage(
             name=name,
-            sources=tuple(sorted({extractor.reads}.union(*(stage.sources for stage in inputs)))),
+            modalities=tuple(sorted({extractor.reads}.union(*(s.modalities for s in inputs)))),
             inputs=extractor.inputs,
             stored_inputs=tuple(n for n in extractor.inputs if not extractors[n].unstored),
             identity=identity,
             fingerprint=digest_json(identity),
             recipe={"extractor": entry.reference, **_portable_settings(extractor, weights[name])},
-            info=_info(extractor, weights[name], inputs) | corrects,
+            info=_info(extractor, weights[name], inputs),
             weights=weights[name],
         )
     return stages
@@ -100,19 +98,19 @@ def stages_without_weights(specs: Mapping[str, Mapping[str, Any]]) -> list[str]:
 
 def _dependency_order(extractors: Mapping[str, Extractor]) -> list[str]:
     for name, extractor in extractors.items():
-        for source in extractor.inputs:
-            if source not in extractors:
-                raise UsageError(f"{name}.inputs: {unknown('stage', source, extractors)}")
-            if (extractors[source].reads == "text") != (extractor.reads == "text"):
-                raise UsageError(f"{name} cannot read {source}: one reads text, the other media.")
-        extractor.check_inputs([extractors[source] for source in extractor.inputs])
+        for each in extractor.inputs:
+            if each not in extractors:
+                raise UsageError(f"{name}.inputs: {unknown('stage', each, extractors)}")
+            if (extractors[each].reads == "text") != (extractor.reads == "text"):
+                raise UsageError(f"{name} cannot read {each}: one reads text, the other media.")
+        extractor.check_inputs([extractors[each] for each in extractor.inputs])
     try:
         list(TopologicalSorter({n: e.inputs for n, e in extractors.items()}).static_order())
     except CycleError as error:
         raise UsageError(f"Stages read each other: {' -> '.join(error.args[1])}.") from None
 
     def with_inputs(name: str) -> list[str]:
-        return [*(n for source in extractors[name].inputs for n in with_inputs(source)), name]
+        return [*(n for each in extractors[name].inputs for n in with_inputs(each)), name]
 
     # The recipe's own order, wherever the dependencies allow it.
     return list(dict.fromkeys(n for name in extractors for n in with_inputs(name)))
@@ -140,45 +138,29 @@ def _locate_all(
     return weights
 
 
-def _first_identity(
+def _identity(
     entry: Entry, extractor: Extractor, weights: Weights, inputs: list[Stage]
 ) -> dict[str, Any]:
-    """As version 0.1 had it, whether or not its rows were right."""
+    """What the fingerprint hashes. Its keys and their meaning must never change."""
     pretrained = isinstance(extractor, Pretrained)
     left_out = {"inputs", *(Pretrained.model_fields if pretrained else ())}
     left_out |= {
         key for key, old in extractor.added_later.items() if getattr(extractor, key) == old
     }
     settings = extractor.model_dump(mode="json", exclude=left_out)
-    settings |= {
-        key: remembered_digest(user_path(value))
-        for key, value in extractor
-        if key in settings and isinstance(value, Path) and not user_path(value).is_dir()
-    }
+    for key, value in extractor:  # a file that is a setting by itself must be there
+        if key in settings and isinstance(value, Path) and not user_path(value).is_dir():
+            remembered_digest(user_path(value))
+    files = _changed_paths(extractor, _contents)
     identity = {
         "extractor": entry.name,
         "version": extractor.version,
-        "settings": settings,
+        "settings": {key: files.get(key, value) for key, value in settings.items()},
         "weights": weights.identity(getattr(extractor, "seed", 0)),
-        "inputs": [stage.info.get("corrects", stage.fingerprint) for stage in inputs],
-    }
-    return identity | ({"source": entry.source_digest} if entry.source_digest else {})
-
-
-def _corrected(
-    first: dict[str, Any], entry: Entry, extractor: Extractor, weights: Weights, inputs: list[Stage]
-) -> dict[str, Any]:
-    """The identity. It is the first one wherever that covered everything, and gave right rows."""
-    files = _changed_paths(extractor, _contents)
-    identity = first | {
-        "settings": {key: files.get(key, value) for key, value in first["settings"].items()},
         "inputs": [stage.fingerprint for stage in inputs],
     }
-    if entry.imports:
-        identity["imports"] = dict(entry.imports)
-    if not entry.source_digest and fault(entry.name, weights.json):
-        identity["corrected"] = True
-    return identity
+    code = {"source": entry.source_digest, "imports": dict(entry.imports)}
+    return marked(identity | {key: value for key, value in code.items() if value}, weights)
 
 
 def _changed_paths(extractor: Extractor, change: Callable[[Path], Any]) -> dict[str, Any]:
@@ -220,16 +202,17 @@ def _portable_settings(extractor: Extractor, weights: Weights) -> dict[str, Any]
     return extractor.model_dump(mode="json") | absolute
 
 
-def _info(extractor: Extractor, weights: Weights, inputs: list[Stage]) -> dict[str, Any]:
-    info: dict[str, Any] = {}
+def _info(extractor: Extractor, weights: Weights, inputs: list[Stage]) -> StageInfo:
+    info = StageInfo()
     for stage in inputs:  # class names and random weights carry over to what is made from them
-        info |= {key: stage.info[key] for key in ("labels", "random_weights") if key in stage.info}
-    if weights.random:
+        if "labels" in stage.info:
+            info["labels"] = stage.info["labels"]
+    if weights.random or any(stage.info.get("random_weights") for stage in inputs):
         info["random_weights"] = True
     if "config.json" in weights.files:
-        info["checked"] = True  # see `features.corrections`
+        info["checked"] = True
     if extractor.reads != "text" and "text_config" in weights.json("config.json"):
         info["text_tower"] = True
     if weights.revisions:
         info["revisions"] = dict(weights.revisions)
-    return info | extractor.describe(weights)
+    return info | cast(StageInfo, extractor.describe(weights))

@@ -12,7 +12,6 @@ from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.progress import notify
 from reelcache.features.common.rows import Array
-from reelcache.features.corrections import check_rows
 from reelcache.features.datasets import task_of
 from reelcache.features.gaps import describe_gaps, find_gaps, ids_read
 from reelcache.features.store import Dataset, Feature
@@ -111,8 +110,8 @@ def torch_dataset(
     elif not (task.has_text and items):
         items += annotations.unlisted()
     needs = {data[name].stage: False for name in names}
-    for caution in check_rows(data.name, data.stages, needs):
-        notify(caution)
+    for warning in data.check_rows(needs):
+        notify(warning)
     whole, gaps = find_gaps(items, needs, data, data.stages)
     if gaps and not skip_missing:
         raise UsageError(

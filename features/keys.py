@@ -1,11 +1,33 @@
-"""Item keys: the hash of exactly what a stage reads of an item."""
+"""Item keys, which hash exactly what a stage reads of an item, and the facts about a stage."""
 
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from json.encoder import encode_basestring_ascii as quoted
+from typing import Any, TypeAlias, TypedDict
 
 from reelcache.features.annotations import Box
 from reelcache.features.common.hashing import DIGEST_LENGTH, digest_json
+
+ROLES = ("video", "image", "audio")  # of an item's files
+Digests: TypeAlias = Mapping[str, Mapping[str, str]]  # of the items' files, by id and role
+
+
+class StageInfo(TypedDict, total=False):
+    """What the readers of a stage's rows need to know. One's own extractor may add to it."""
+
+    labels: list[str]  # the names of a detector's classes
+    pooling: str  # which of a text's vectors stands for it
+    fps: float  # of imported rows at a fixed rate
+    random_weights: bool
+    checked: bool
+    text_tower: bool  # the model also puts texts into the space of these rows
+    tuned_on: dict[str, Any]  # the questions whose answers the encoder has seen
+    revisions: dict[str, str]  # hub repository -> commit
+
+
+def content_digest(files: Mapping[str, str]) -> str:
+    """That of an item's main file. Empty if none of its files was ever found."""
+    return next((files[role] for role in ROLES if role in files), "")
 
 
 def text_keys(question: str, candidates: Sequence[str | None]) -> list[str]:
@@ -16,22 +38,22 @@ def text_keys(question: str, candidates: Sequence[str | None]) -> list[str]:
 
 
 def media_key(
-    sources: Sequence[str],
+    modalities: Sequence[str],
     digests: Mapping[str, str],
     box: Box | None = None,
     start: float | None = None,
     end: float | None = None,
 ) -> str | None:
-    """None if the item lacks a file that a stage with these `sources` reads."""
-    read = [_digest_read(source, digests) for source in sources]
+    """None if the item lacks a file that a stage with these `modalities` reads."""
+    read = [_digest_read(modality, digests) for modality in modalities]
     if None in read:
         return None
     segment = [] if start is None and end is None else [float(start or 0), end and float(end)]
-    return digest_json([read, box if "image" in sources else None, *segment])
+    return digest_json([read, box if "image" in modalities else None, *segment])
 
 
-def _digest_read(source: str, digests: Mapping[str, str]) -> str | None:
+def _digest_read(modality: str, digests: Mapping[str, str]) -> str | None:
     """A picture or sound that was published apart is preferred to the video's own."""
-    role = source if source in digests else "video"
+    role = modality if modality in digests else "video"
     # A file that an earlier release decoded wrongly has a second digest, for its pictures.
-    return (source != "audio" and digests.get(f"{role}.picture")) or digests.get(role)
+    return (modality != "audio" and digests.get(f"{role}.picture")) or digests.get(role)

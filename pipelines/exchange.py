@@ -12,7 +12,6 @@ from reelcache.features.common.errors import Error, UsageError, some
 from reelcache.features.common.folders import new_folder, user_path
 from reelcache.features.common.progress import notify, progress
 from reelcache.features.common.rows import Absent, Failure
-from reelcache.features.corrections import check_rows
 from reelcache.features.datasets import dataset_kind, read_annotations
 from reelcache.features.exchange import captions
 from reelcache.features.exchange.incoming import Incoming, StagePlan
@@ -142,7 +141,7 @@ def _write(
     for stage, plan in plans.items():
         # Features from random weights or a tuned encoder must not pass for others of their shape.
         identity = plan.identity | ({"info": dict(plan.info)} if plan.info else {})
-        writer.add_stage(stage, identity, plan.per, {**plan.info, "imported": True})
+        writer.add_stage(stage, identity, plan.per, plan.info)
     outcomes: dict[str, dict[str, str]] = {stage: {} for stage in plans}
     failures = []
     for file in incoming:
@@ -180,7 +179,7 @@ def export_features(
     """Write a dataset in a published layout. An item without a row is left out, not zeroed."""
     data = Store.open(store).dataset(dataset)
     out = user_path(out)
-    cautions = check_rows(data.name, data.stages, data.stages) + check_pictures(data, data.stages)
+    cautions = data.check_rows(data.stages) + check_pictures(data, data.stages)
     with new_folder(out) as folder:
         export = Export(data, folder)
         write_layout(layout, export)

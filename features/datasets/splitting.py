@@ -6,17 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
 
 from reelcache.features.annotations import Annotations, Media, Question
 from reelcache.features.common.documents import loose, whole_number
 from reelcache.features.common.errors import some
 from reelcache.features.common.hashing import DIGEST_LENGTH, digest_bytes
 from reelcache.features.datasets.files import names, without_extension
+from reelcache.features.keys import Digests
 from reelcache.features.tables.files import TABLE_SUFFIXES
 from reelcache.features.tables.table import Table
-
-Digests: TypeAlias = Mapping[str, Mapping[str, str]]  # of an item's files, by its id and their role
 
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -78,23 +76,31 @@ def given_splits(table: Table, file_split: str | None) -> list[str]:
     return [SPLIT_NAMES[record.cells["split"].lower()] for record in table.records]
 
 
-def links(question: Question, media: Mapping[str, Media], digests: Digests) -> tuple[str, ...]:
-    """Questions belong together if they have one of these in common: a file's bytes, or a group.
+def video_identity(item: Media, files: Mapping[str, str]) -> str:
+    """What is equal for the same video: for copies of a file, and for its boxes and segments.
 
-    So do copies under two names, and the boxes and segments of one file.
+    `files` are its digests by role. Without any, its name tells: `clip` may well be `Clip.mp4`.
     """
-    found = []
-    if question.group:  # `Ann` is `ann`, and 12.0 is 12. The space sorts it first, so it is drawn
-        number = whole_number(question.group)
-        found.append(f" group {loose(question.group) if number is None else number}")
-    for id in question.media:
-        files = digests.get(id) or {}
-        found.append(
-            files.get("video")
-            or min(files.values(), default="")
-            or loose(without_extension(media[id].path or id))  # `clip` may well be `Clip.mp4`
-        )
-    return tuple(found)
+    return (
+        files.get("video")
+        or min(files.values(), default="")
+        or loose(without_extension(item.path or item.id))
+    )
+
+
+def split_groups(
+    question: Question, media: Mapping[str, Media], digests: Digests
+) -> tuple[str, ...]:
+    """Questions belong on one side of a split if they share one of these: a group, or a video."""
+    videos = tuple(video_identity(media[id], digests.get(id) or {}) for id in question.media)
+    if not question.group:
+        return videos
+    number = whole_number(question.group)  # `Ann` is `ann`, and 12.0 is 12
+    # The space sorts it first, so that it is the one which `hold_out` draws.
+    return f" group {loose(question.group) if number is None else number}", *videos
+
+
+links = split_groups
 
 
 def with_splits(annotations: Annotations, digests: Digests) -> Annotations:
@@ -102,12 +108,12 @@ def with_splits(annotations: Annotations, digests: Digests) -> Annotations:
     questions = list(annotations.questions.values())
     if all(question.split for question in questions):
         return annotations
-    rows = [links(question, annotations.media, digests) for question in questions]
+    rows = [split_groups(question, annotations.media, digests) for question in questions]
     splits = [question.split for question in questions]
     # What belongs with questions that have a split follows them.
     rows_of = _rows_of(rows)
     for group in _linked_groups(rows, rows_of) if any(splits) else ():
-        members = {index for link in group for index in rows_of[link]}
+        members = {index for video in group for index in rows_of[video]}
         given = {splits[index] for index in members} - {""}
         for index in members:
             splits[index] = splits[index] or min(given & {"train"} or given, default="")
@@ -135,10 +141,11 @@ def split_notes(annotations: Annotations, digests: Digests) -> list[str]:
     splits_of, shown = defaultdict(set), {}
     for question in {(q.media, q.group, q.split): q for q in placed.values()}.values():
         named = [f"group {question.group}"] * bool(question.group) + list(question.media)
-        for link, name in zip(links(question, annotations.media, digests), named, strict=True):
-            splits_of[link].add(question.split)
-            shown[link] = name
-    if shared := [shown[link] for link, splits in splits_of.items() if len(splits) > 1]:
+        groups = split_groups(question, annotations.media, digests)
+        for group, name in zip(groups, named, strict=True):
+            splits_of[group].add(question.split)
+            shown[group] = name
+    if shared := [shown[group] for group, splits in splits_of.items() if len(splits) > 1]:
         notes.append(
             f"Videos or groups in two splits, which flatters scores ({len(shared):,}): "
             f"{some(shared)}."
@@ -147,10 +154,10 @@ def split_notes(annotations: Annotations, digests: Digests) -> list[str]:
 
 
 def hold_out(rows: Sequence[tuple[str, ...]], share: float, seed: int = 0) -> list[bool | None]:
-    """For each row's `links`, here called videos: True if held out, False if kept, None if both.
+    """For each row's `split_groups`: True if held out, False if kept, None if both.
 
-    A video's own hash decides its side, so it stays there when rows are added or reordered. That
-    yields only where the held share would stray by over half, which small datasets risk.
+    A video's or group's own hash decides its side, so it stays there when rows are added or
+    reordered. That yields only where the held share would stray by over half, as in small datasets.
     """
     rows_of = _rows_of(rows)
     draws = {video: _draw(video, seed) for video in rows_of}
@@ -218,7 +225,7 @@ def _cut(
     untouched = {index for video in group for index in rows_of[video]}
     held: set[str] = set()
     held_rows = 0
-    links: dict[str, int] = defaultdict(int)
+    ties: dict[str, int] = defaultdict(int)
     start = min(group, key=draws.__getitem__)
     frontier = [(0.0, draws[start], start)]
     while frontier and held_rows < share * (held_rows + len(untouched)):
@@ -231,7 +238,7 @@ def _cut(
             partners = set(rows[index]) - held
             held_rows += not partners
             for partner in partners:
-                links[partner] += 1
-                tightness = links[partner] / len(rows_of[partner])
+                ties[partner] += 1
+                tightness = ties[partner] / len(rows_of[partner])
                 heapq.heappush(frontier, (-tightness, draws[partner], partner))
     return held if untouched else set()

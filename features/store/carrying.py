@@ -66,7 +66,7 @@ def carry_outcomes(
             source.tables[name] = {}
             for _, table in tables:
                 source.tables[name] |= table
-        if not record.sources:  # an imported row's key can change, as a file's digest can
+        if record.lists_keys:  # an imported row's key can change, as a file's digest can
             keys, rivals = source.table(stored), tables[len(yielding) :]
             changed = {id for _, table in rivals for id in table if table[id] != keys[id]}
             changed.update(*(old.table(past_table(stored)).keys() & t for old, t in rivals))

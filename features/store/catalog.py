@@ -79,15 +79,16 @@ class Catalog:
     def keys(self, stage: str) -> dict[str, str]:
         """Where each item's row is, if the store has it. Unknown for a file that was never seen."""
         record = self.version.stages[stage]
-        if not record.sources:
+        if record.lists_keys:
             return self.table(record.tables(stage).stored, record.per)
-        sources = tuple(record.sources)
-        if sources not in self._keys:
-            if record.per == "text":
-                self._keys[sources] = keys_of_texts(self.annotations.questions.values())
-            else:
-                self._keys[sources] = keys_of_media(sources, self.media.values(), self.digests)
-        return self._keys[sources]
+        modalities = tuple(record.modalities)
+        if modalities not in self._keys:
+            self._keys[modalities] = (
+                keys_of_texts(self.annotations.questions.values())
+                if record.per == "text"
+                else keys_of_media(modalities, self.media.values(), self.digests)
+            )
+        return self._keys[modalities]
 
     def failures(self, stage: str) -> Entries:
         record = self.version.stages[stage]
@@ -97,12 +98,12 @@ class Catalog:
         """Those of the ids that once had their row, so that the lack of it is damage."""
         record, failed = self.version.stages[stage], self.failures(stage)
         stored = self.table(record.tables(stage).stored, record.per)
-        by_question = record.per == "text" and record.sources
+        by_question = record.per == "text" and record.modalities
         return [
             id
             for id in ids
             if (id in stored or (by_question and id.rpartition("/")[0] in stored))
-            and not (record.sources and id in failed)
+            and not (record.modalities and id in failed)
         ]
 
     @cached_property
@@ -121,7 +122,7 @@ class Catalog:
         self, one: SourceRecord, first: Media, other: SourceRecord, second: Media
     ) -> bool:
         """Only bytes show that: those of the files, or else those of the imported rows."""
-        names = [r.tables(n).stored for n, r in self.version.stages.items() if not r.sources]
+        names = [r.tables(n).stored for n, r in self.version.stages.items() if r.lists_keys]
         pairs: list[tuple[Any, Any]] = [
             (one.table(name).get(first.id), other.table(name).get(first.id))
             for name in (DIGESTS, *names)
@@ -141,9 +142,11 @@ def keys_of_texts(questions: Iterable[Question]) -> dict[str, str]:
 
 
 def keys_of_media(
-    sources: Sequence[str], media: Iterable[Media], digests: Entries
+    modalities: Sequence[str], media: Iterable[Media], digests: Entries
 ) -> dict[str, str]:
-    keys = ((m.id, media_key(sources, digests.get(m.id, {}), m.box, m.start, m.end)) for m in media)
+    keys = (
+        (m.id, media_key(modalities, digests.get(m.id, {}), m.box, m.start, m.end)) for m in media
+    )
     return {id: key for id, key in keys if key}
 
 

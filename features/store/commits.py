@@ -7,6 +7,7 @@ from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.hashing import canonical_json
 from reelcache.features.common.progress import notify
 from reelcache.features.store.history import History
+from reelcache.features.store.legacy.models import is_correction
 from reelcache.features.store.merging import merge
 from reelcache.features.store.records import SourceRecord, StageRecord, Version
 from reelcache.features.store.storage import Storage
@@ -44,7 +45,7 @@ class Draft:
         """Refuses to change what a stage's name means, unless told to or its rows were wrong."""
         old = self.before.stages.get(stage, record)
         has_rows = any(source.table(old.tables(stage).stored) for source in self.before.sources)
-        if old.fingerprint == record.info.get("corrects"):
+        if is_correction(old, record):
             self.is_replacement = True
             self._notes.append(f"An earlier release computed {stage} otherwise: it is replaced.")
         elif old.fingerprint != record.fingerprint and has_rows and not self._may_change:
@@ -107,7 +108,7 @@ class Draft:
 
 def changed_settings(old: StageRecord, new: StageRecord) -> list[str]:
     """Why two stages have different fingerprints, in the words of the user's settings."""
-    if bool(old.recipe) != bool(new.recipe):
+    if old.origin != new.origin:
         return ["one is imported and the other extracted"]
     before, after = old.recipe or old.identity, new.recipe or new.identity
     changes = [

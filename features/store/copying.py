@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from reelcache.features.store.layout import (
     ensure_file,
     stage_folder,
 )
+from reelcache.features.store.legacy.models import doubt
 from reelcache.features.store.merging import merge
 from reelcache.features.store.parts import Part, marker_files
 from reelcache.features.store.records import Version
@@ -143,7 +145,9 @@ class _Copy:
         by_folder: dict[tuple[str, str], set[str]] = {}
         for stage, record, keys in wanted:
             for name, fingerprint in stored:
-                if fingerprint == record.fingerprint and (name == stage or record.recipe):
+                if fingerprint == record.fingerprint and (
+                    name == stage or record.origin == "extracted"
+                ):
                     self.target.add_stage(name, record)
                     by_folder.setdefault((name, fingerprint), set()).update(keys)
         for (stage, fingerprint), keys in sorted(by_folder.items()):
@@ -155,13 +159,15 @@ class _Copy:
             if wanted is None and METADATA in self.source.storage.children(group):
                 ensure_file(self.target.storage, path, self.source.storage.read(path))
         folders, ends = [stage_folder(stage, fingerprint)], (self.source, self.target)
-        pairs = [[StageRows(end.storage, folders) for end in ends]]
-        if any(part.is_suspect for rows in pairs[0] for part in rows.parts):
-            # Apart, or a wrong row could be copied in place of the right one.
-            kinds = (lambda part: part.is_suspect, lambda part: not part.is_suspect)
-            pairs = [[StageRows(end.storage, folders, (), kind) for end in ends] for kind in kinds]
-        for rows, present in pairs:
-            self._parts(stage, fingerprint, rows, present, wanted)
+        rows, present = (StageRows(end.storage, folders) for end in ends)
+        erased = set(present.absent)
+        if len(ranks := {doubt(part) for part in (*rows.parts, *present.parts)}) < 2:
+            self._parts(stage, fingerprint, rows, present, wanted, erased)
+            return
+        for rank in ranks:  # apart, or a wrong row could be kept in place of the right one
+            is_other = partial(lambda rank, part: doubt(part) != rank, rank)
+            rows, present = (StageRows(end.storage, folders, (), is_other) for end in ends)
+            self._parts(stage, fingerprint, rows, present, wanted, erased)
 
     def _parts(
         self,
@@ -170,15 +176,17 @@ class _Copy:
         rows: StageRows,
         present: StageRows,
         wanted: set[str] | None,
+        erased: set[str],
     ) -> None:
-        have = {*present.numbers, *present.absent}
+        have = {*present.numbers, *erased}
         with progress(stage, len(rows.parts), "parts", transient=True) as advance:
             for part in reversed(rows.parts):
                 keys = [*part.keys, *part.absent]
                 chosen = keys if wanted is None else filter(wanted.__contains__, keys)
                 usable = [key for key in chosen if rows.serves(part, key)]
                 needed = [key for key in usable if key not in have]
-                if needed and not (len(usable) == len(keys) and self._whole_part(part)):
+                is_whole = len(usable) == len(keys) and erased.isdisjoint(part.keys)
+                if needed and not (is_whole and self._whole_part(part)):
                     needed = self._repack(stage, fingerprint, rows, part, needed)
                 self.rows += len(needed)
                 advance()

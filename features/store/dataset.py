@@ -1,16 +1,19 @@
 """A dataset of a store, read-only."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from reelcache.features.annotations import Annotations
+from reelcache.features.annotations import Annotations, Question
 from reelcache.features.common.errors import unknown
+from reelcache.features.datasets.splitting import split_groups, video_identity, with_splits
+from reelcache.features.keys import Digests
 from reelcache.features.store.catalog import Catalog
 from reelcache.features.store.feature import Feature
 from reelcache.features.store.history import History
-from reelcache.features.store.records import ROLES, StageRecord
+from reelcache.features.store.legacy.models import check_models
+from reelcache.features.store.records import StageRecord
 from reelcache.features.store.run_references import add_hold
 from reelcache.features.store.stage_rows import StageRows
 
@@ -64,11 +67,8 @@ class Dataset:
     def annotations(self) -> Annotations:
         """Where a source names no splits, they are made here, from all the files' contents."""
         annotations = self.catalog.annotations
-        if all(question.split for question in annotations.questions.values()):
-            return annotations
-        from reelcache.features.datasets.splitting import with_splits
-
-        return with_splits(annotations, self.digests)
+        is_split = all(question.split for question in annotations.questions.values())
+        return annotations if is_split else with_splits(annotations, self.digests)
 
     @cached_property
     def ids(self) -> list[str]:
@@ -78,23 +78,34 @@ class Dataset:
         return [id for id in media if not stages or any(id in self.keys(s) for s in stages)]
 
     @cached_property
-    def digests(self) -> Mapping[str, Mapping[str, str]]:
+    def digests(self) -> Digests:
         """By media id and role ("video", "image", "audio"), the digests of the item's files.
 
         Where features were imported without the files, equal rows stand in for equal bytes.
         """
         digests = self.catalog.digests
         for stage in ("appearance", "motion"):  # not tags or captions, which videos may share
-            if stage in self.stages and self.stages[stage].info.get("imported"):
-                by_rows = {id: {"video": key} for id, key in self.catalog.keys(stage).items()}
-                digests = by_rows | digests
+            if stage in self.stages and self.stages[stage].origin == "imported":
+                keys = self.catalog.keys(stage)
+                if not self._pin or "splits" in self._pin:  # older runs split segments apart
+                    files = {id: item.path or id for id, item in self.catalog.media.items()}
+                    ids = sorted(keys.keys() & files, key=keys.__getitem__, reverse=True)
+                    lowest = {files[id]: keys[id] for id in ids}
+                    keys = {id: lowest[file] for id, file in files.items() if file in lowest}
+                digests = {id: {"video": key} for id, key in keys.items()} | digests
         return digests
 
     def content(self, id: str) -> str:
         """What is equal for copies of a file under any name, and for its boxes and segments."""
-        digests = self.digests.get(id, {})
-        found = [digests[role] for role in ROLES if role in digests]
-        return found[0] if found else self.catalog.annotations.media[id].path or id
+        return video_identity(self.catalog.annotations.media[id], self.digests.get(id, {}))
+
+    def split_groups(self, question: Question) -> tuple[str, ...]:
+        """Questions that share one of these, a video or a group, are not independent."""
+        return split_groups(question, self.catalog.annotations.media, self.digests)
+
+    def check_rows(self, stages: Iterable[str], refuse: bool = True) -> list[str]:
+        """Refuses rows that an earlier release computed wrongly. Returns warnings of the rest."""
+        return check_models(self.name, self.stages, stages, refuse)
 
     def folder_of(self, id: str) -> str:
         """What the item's `Media.path` was relative to, when it was extracted."""
@@ -134,7 +145,12 @@ class Dataset:
             return dict(self._pin)
         parts = {stage: sorted(p.name for p in self.rows(stage).parts) for stage in self.stages}
         waiting = {stage: ids for stage in self.stages if (ids := self._without_rows(stage))}
-        return {"snapshots": self.snapshots, "parts": parts, "waiting": waiting}
+        return {
+            "snapshots": self.snapshots,
+            "parts": parts,
+            "waiting": waiting,
+            "splits": "by file",
+        }
 
     def protect(self, run: Path) -> None:
         """Tell `gc` that the run in this folder needs the dataset and its rows."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from reelcache.features.common.errors import UsageError
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.hashing import digest_blocks, digest_json
 from reelcache.features.common.rows import Absent, Row
+from reelcache.features.keys import StageInfo
 from reelcache.features.store.commits import Draft
 from reelcache.features.store.part_writer import BadRowError, PartWriter
 from reelcache.features.store.records import SourceRecord, StageRecord
@@ -65,7 +66,9 @@ class DatasetWriter:
         info: Mapping[str, Any] | None = None,
     ) -> None:
         """`identity` says what kind of features these are; its digest is the fingerprint."""
-        record = StageRecord(digest_json(identity), dict(identity), per, info=dict(info or {}))
+        record = StageRecord(
+            digest_json(identity), dict(identity), per, info=cast(StageInfo, dict(info or {}))
+        )
         self._draft.set_stage(stage, record)
         self._store.add_stage(stage, record)
         rows = self._store.rows_of(stage, record)

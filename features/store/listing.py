@@ -59,7 +59,7 @@ def _stage(data: Dataset, stage: str) -> dict[str, Any]:
 def _count_items(data: Dataset, stage: str) -> int:
     """Texts are many, so where every question got its rows their keys are not worked out."""
     record = data.stages[stage]
-    if record.per == "text" and record.sources and not data.catalog.failures(stage):
+    if record.per == "text" and record.modalities and not data.catalog.failures(stage):
         questions = data.catalog.table(QUESTIONS, "text")
         if questions.keys() <= data.catalog.table(record.tables(stage).stored, "text").keys():
             return sum(len(entry.get("choices", ())) or 1 for entry in questions.values())

@@ -25,7 +25,7 @@ def merge(versions: Sequence[Version], first_wins: bool = False) -> tuple[Versio
         if not agreed:
             conflicts.append(f"the settings of stage {stage}")
         elif records := [record for record in records if record.fingerprint == history[-1]]:
-            merged.stages[stage] = max(records, key=lambda record: bool(record.sources))
+            merged.stages[stage] = max(records, key=lambda record: bool(record.modalities))
     merged.drop_orphaned_stages()
 
     for rivals, older in _lineages([s for version in versions for s in version.sources]):

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 from reelcache.features.annotations import Annotations, Kind, Media, Per, Question
 from reelcache.features.common.heap import collector_paused
+from reelcache.features.keys import StageInfo
 
 Entries: TypeAlias = dict[str, Any]  # by id. Shared between versions, so never changed in place
 Annotation = TypeVar("Annotation", Media, Question)
@@ -17,6 +18,7 @@ PATHS, ORIGINS = "paths", "origins"  # kept apart, since a move changes nothing 
 DIGESTS = "digests"  # of an item's files, by role
 UNOPENED = "unopened"  # the media whose files only reelcache 0.1 has seen, which misread some
 ROLES = ("video", "image", "audio")
+_STORED_AS = {"per": "reads", "modalities": "sources"}
 _APART = {Media: ("path", PATHS, MEDIA), Question: ("origin", ORIGINS, QUESTIONS)}
 
 
@@ -37,20 +39,33 @@ class StageRecord:
     per: Per
     inputs: dict[str, str] = field(default_factory=dict)  # stage -> fingerprint
     recipe: dict[str, Any] = field(default_factory=dict)  # how to build the stage again
-    info: dict[str, Any] = field(default_factory=dict)  # facts for readers, such as class names
-    # What its keys hash. Unknown for imported rows and in format 1, which list their keys.
-    sources: list[str] = field(default_factory=list)
+    info: StageInfo = field(default_factory=StageInfo)
+    modalities: list[str] = field(default_factory=list)  # what its keys hash, where that is known
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(**{"per" if key == "reads" else key: value for key, value in stored.items()})
+        names = {key: name for name, key in _STORED_AS.items()}
+        return cls(**{names.get(key, key): value for key, value in stored.items()})
 
     def to_json(self) -> dict[str, Any]:
-        fields = {"reads" if key == "per" else key: value for key, value in asdict(self).items()}
-        return {key: value for key, value in fields.items() if value or key != "sources"}
+        fields = asdict(self).items()
+        return {_STORED_AS.get(n, n): value for n, value in fields if value or n != "modalities"}
+
+    @property
+    def origin(self) -> Literal["extracted", "imported"]:
+        return "extracted" if self.recipe else "imported"
+
+    @property
+    def sources(self) -> list[str]:
+        return self.modalities
+
+    @property
+    def lists_keys(self) -> bool:
+        """Whether a table has its keys, since they do not follow from annotations and digests."""
+        return not self.modalities
 
     def tables(self, stage: str) -> StageTables:
-        kinds = ("stored" if self.sources else "keys", "failures")
+        kinds = ("keys" if self.lists_keys else "stored", "failures")
         return StageTables(*(f"{kind}/{stage}/{self.fingerprint}" for kind in kinds))
 
 
@@ -147,7 +162,7 @@ class Version:
         names = [MEDIA, PATHS, DIGESTS, past_table(DIGESTS), UNOPENED, QUESTIONS, ORIGINS]
         for stage, record in self.stages.items():
             tables = record.tables(stage)
-            names += tables if record.sources else [*tables, past_table(tables.stored)]
+            names += tables if record.modalities else [*tables, past_table(tables.stored)]
         return names
 
     def drop_orphaned_stages(self) -> list[str]:

@@ -86,7 +86,7 @@ def keys_of_every_version(history: History) -> Wanted:
     listed: dict[str, set[str]] = defaultdict(set)
     files: dict[str, set[str]] = defaultdict(set)
     for snapshot in history.snapshots.values():
-        records |= {(n, r.fingerprint, bool(r.sources)): r for n, r in snapshot.stages.items()}
+        records |= {(n, r.fingerprint, bool(r.modalities)): r for n, r in snapshot.stages.items()}
         if isinstance(snapshot, Snapshot):
             for table, file in snapshot.tables.items():
                 files[table].update(history.tables.chain(file))
@@ -109,10 +109,10 @@ def keys_of_every_version(history: History) -> Wanted:
     texts = {key for q in questions for key in text_keys(q["text"], q.get("choices") or [None])}
 
     def keys(stage: str, record: StageRecord) -> set[str]:
-        if not record.sources:
+        if record.lists_keys:
             table = record.tables(stage).stored
             return listed[table].union(*variants(table).values())
         is_text = record.per == "text"
-        return texts if is_text else set(keys_of_media(record.sources, media, known).values())
+        return texts if is_text else set(keys_of_media(record.modalities, media, known).values())
 
     return [(stage, record, keys(stage, record)) for (stage, *_), record in records.items()]

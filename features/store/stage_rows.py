@@ -15,6 +15,7 @@ import numpy as np
 from reelcache.features.common.errors import StoreError
 from reelcache.features.common.rows import Absent, Array, Row
 from reelcache.features.store.layout import DamageError, damaged, is_name, stage_folder
+from reelcache.features.store.legacy import models as legacy
 from reelcache.features.store.part_writer import Schema
 from reelcache.features.store.parts import Part, finished_parts, marked_keys, read_part
 from reelcache.features.store.records import StageRecord
@@ -50,9 +51,12 @@ class StageRows:
         self._lengths: dict[str, Array] = {}
         listed = ChainMap(*map_reads(storage, partial(finished_parts, storage), folders))
         parts = filter(None, map_reads(storage, partial(read_part, storage), list(listed)))
-        # Later entries overwrite earlier ones: the lowest name wins, and a pinned part before it.
         preferred = set(pinned)
-        for part in sorted(parts, key=lambda p: (p.name not in preferred, p.name), reverse=True):
+
+        def precedence(part: Part) -> tuple[bool, bool, str]:
+            return part.name not in preferred, legacy.doubt(part) > 0, part.name
+
+        for part in sorted(parts, key=precedence, reverse=True):  # later entries overwrite
             is_usable = part.name in preferred or not is_wrong(part)
             if is_usable and not part.incomplete_files(listed[part.folder]):
                 self._add(part, marked_keys(storage, part.folder, listed[part.folder]))
@@ -66,16 +70,8 @@ class StageRows:
         cls, storage: Storage, stage: str, record: StageRecord, pinned: Collection[str] = ()
     ) -> Self:
         """A stage's rows. Imported ones lie under its own name: their fingerprint says little."""
-        folders = stage_folders(storage, stage, record.fingerprint, bool(record.recipe))
-
-        def is_wrong(part: Part) -> bool:
-            if not part.is_suspect:
-                return False
-            from reelcache.features.corrections import lacks_special_tokens
-
-            return lacks_special_tokens(record)
-
-        return cls(storage, folders, pinned, is_wrong)
+        folders = stage_folders(storage, stage, record.fingerprint, record.origin == "extracted")
+        return cls(storage, folders, pinned, partial(legacy.is_wrong, record))
 
     def __contains__(self, key: object) -> bool:
         """Whether the key is cached, as a row or as absent."""

@@ -98,7 +98,7 @@ def check_pictures(data: Dataset, used: Iterable[str], refuse: bool = True) -> l
 
 def _reads_pictures(record: StageRecord) -> bool:
     """Format 1 did not record `sources`."""
-    is_sound = record.sources == ["audio"] or record.identity.get("extractor") in _OF_SOUND
+    is_sound = record.modalities == ["audio"] or record.identity.get("extractor") in _OF_SOUND
     return bool(record.recipe) and record.per == "media" and not is_sound
 
 

@@ -96,10 +96,10 @@ def stage_records(stages: Mapping[str, Stage]) -> dict[str, StageRecord]:
             stage.fingerprint,
             stage.identity,
             stage.per,
-            {source: stages[source].fingerprint for source in stage.inputs},
+            {input_stage: stages[input_stage].fingerprint for input_stage in stage.inputs},
             stage.recipe,
             stage.info,
-            list(stage.sources),
+            list(stage.modalities),
         )
         for name, stage in stages.items()
     }
@@ -128,8 +128,8 @@ def _plan_media(
             plan.unreadable[item.id] = reason
     known = [item for item in media if item.id not in hashed.unreadable]
     stages = {name: stage for name, stage in plan.stages.items() if stage.per == "media"}
-    keys = {s: keys_of_media(s, known, digests) for s in {st.sources for st in stages.values()}}
-    plan.keys |= {name: keys[stage.sources] for name, stage in stages.items()}
+    keys = {s: keys_of_media(s, known, digests) for s in {st.modalities for st in stages.values()}}
+    plan.keys |= {name: keys[stage.modalities] for name, stage in stages.items()}
     for id in {item.id for of_stage in keys.values() for item in media if item.id not in of_stage}:
         plan.unreadable.setdefault(id, "it has no video; --videos names their folder")
 

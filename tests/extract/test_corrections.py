@@ -11,9 +11,10 @@ import reelcache
 from reelcache.extract.stages import resolve_stages
 from reelcache.features.annotations import Annotations, Media
 from reelcache.features.common.errors import UsageError
-from reelcache.features.corrections import check_rows
+from reelcache.features.common.hashing import digest_json
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.features.store.copying import copy
+from reelcache.features.store.legacy.models import check_models, is_correction
 from reelcache.pipelines.extraction.plan import stage_records
 from reelcache.pipelines.recipes import load_recipe
 
@@ -97,11 +98,25 @@ def stages_of(recipe, folder, models=MODELS):
 
 
 def as_released(stages):
-    records = stage_records(stages)
-    return {
-        name: replace(record, info={k: v for k, v in record.info.items() if k != "checked"})
-        for name, record in records.items()
-    }
+    """The records as 0.1 wrote them: without the mark, and without their modalities."""
+    records = {}
+    for name, record in stage_records(stages).items():
+        inputs = {stage: records[stage].fingerprint for stage in record.inputs}
+        identity = {key: value for key, value in record.identity.items() if key != "corrected"}
+        identity["inputs"] = list(inputs.values())
+        records[name] = replace(
+            record,
+            fingerprint=digest_json(identity),
+            identity=identity,
+            inputs=inputs,
+            modalities=[],
+        )
+    return records
+
+
+def corrected(stages):
+    old, new = as_released(stages), stage_records(stages)
+    return {name for name in stages if is_correction(old[name], new[name])}
 
 
 def test_the_released_recipes_keep_their_fingerprints(tmp_path):
@@ -109,9 +124,8 @@ def test_the_released_recipes_keep_their_fingerprints(tmp_path):
     stages = {f"{r} {n}": s for r in recipes for n, s in stages_of(r, tmp_path).items()}
     found = {name: stage.fingerprint for name, stage in stages.items()}
     # ViT's processor resizes bilinearly.
-    assert (
-        found.pop("pacs image") != stages["pacs image"].info["corrects"] == RELEASED["pacs image"]
-    )
+    first = as_released({"image": stages["pacs image"]})["image"].fingerprint
+    assert found.pop("pacs image") != first == RELEASED["pacs image"]
     assert found == {name: old for name, old in RELEASED.items() if name != "pacs image"}
 
 
@@ -125,12 +139,12 @@ def test_lights_real_models_keep_their_fingerprints():
 def test_what_is_made_from_wrong_rows_is_corrected_and_refused_too(tmp_path):
     siglip2 = MODELS | {"timm/resnet101.tv_in1k": {"model_type": "siglip", "resample": 2}}
     stages = stages_of("mcr", tmp_path, siglip2)
-    assert {n for n, s in stages.items() if "corrects" in s.info} == {"appearance", "objects"}
-    assert stages["objects"].info["corrects"] == "1a0b6795b189fe9a4191a95d601553f3"
-    assert check_rows("d", stage_records(stages), stages) == []
-    assert check_rows("d", as_released(stages), ["motion", "text"]) == []
+    assert corrected(stages) == {"appearance", "objects"}
+    assert as_released(stages)["objects"].fingerprint == "1a0b6795b189fe9a4191a95d601553f3"
+    assert check_models("d", stage_records(stages), stages) == []
+    assert check_models("d", as_released(stages), ["motion", "text"]) == []
     with pytest.raises(UsageError, match=r"appearance of d .*another filter.*extract` again"):
-        check_rows("d", as_released(stages), ["objects"])
+        check_models("d", as_released(stages), ["objects"])
 
 
 @pytest.mark.parametrize(
@@ -158,22 +172,22 @@ def test_what_is_made_from_wrong_rows_is_corrected_and_refused_too(tmp_path):
 )
 def test_extract_and_train_agree_on_what_was_wrong(extractor, config, is_wrong, tmp_path):
     stages = resolve_stages({extractor: {"model": write_model(tmp_path, config)}})
-    assert ("corrects" in stages[extractor].info) == is_wrong
+    assert bool(corrected(stages)) == is_wrong
     if is_wrong:
         with pytest.raises(UsageError, match="mends this stage"):
-            check_rows("d", as_released(stages), stages)
+            check_models("d", as_released(stages), stages)
     else:
-        assert check_rows("d", as_released(stages), stages) == []
+        assert check_models("d", as_released(stages), stages) == []
 
 
 def test_right_rows_with_a_guessed_pooling_stay_cached_but_are_not_trained_on(tmp_path):
     stages = resolve_stages(
         {"text": {"model": write_model(tmp_path, {"model_type": "t5", **TEXT})}}
     )
-    assert "corrects" not in stages["text"].info
-    old = replace(stage_records(stages)["text"], info={"pooling": "first"})
+    assert not corrected(stages)
+    old = replace(as_released(stages)["text"], info={"pooling": "first"})
     with pytest.raises(UsageError, match="guessed how to pool"):
-        check_rows("d", {"text": old}, ["text"])
+        check_models("d", {"text": old}, ["text"])
 
 
 def test_wrong_rows_are_not_handed_to_other_trainers(tmp_path):
@@ -197,7 +211,7 @@ def test_without_the_models_files_its_name_decides_or_a_caution_is_given(tmp_pat
     shutil.rmtree(tmp_path / "m")
 
     def check(model):
-        return check_rows("d", {"text": replace(old, recipe={"model": model})}, ["text"])
+        return check_models("d", {"text": replace(old, recipe={"model": model})}, ["text"])
 
     assert check("google-bert/bert-base-uncased") == []
     assert "files are not here" in check("/home/gpt/my-model")[0]

@@ -119,8 +119,8 @@ def test_what_cannot_be_checked_is_in_the_result_and_the_report(desk, tmp_path, 
     away = (tmp_path / "a" / CLEAR).rename(tmp_path / CLEAR)
     computed(desk)
     # As for a model of an unknown name, whose files are not on this machine.
-    monkeypatch.setattr("reelcache.features.corrections._is_unchecked", lambda record: True)
-    monkeypatch.setattr("reelcache.features.corrections._model_files", lambda record: None)
+    monkeypatch.setattr("reelcache.features.store.legacy.models._may_be_wrong", lambda record: True)
+    monkeypatch.setattr("reelcache.features.store.legacy.models._model_files", lambda record: None)
     result, report = train("run"), (tmp_path / "run" / "report.html").read_text()
     for text in (result["warnings"], reelcache.evaluate(tmp_path / "run")["warnings"], report):
         assert "here to tell: clear.png" in str(text) and "s files are not here" in str(text)

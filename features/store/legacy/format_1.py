@@ -15,6 +15,7 @@ from reelcache.features.common.hashing import canonical_json, digest_bytes
 from reelcache.features.common.heap import collector_paused
 from reelcache.features.store.carrying import outdated_ids
 from reelcache.features.store.layout import check_plain, damaged, ensure_file
+from reelcache.features.store.legacy.models import upgraded
 from reelcache.features.store.records import (
     DIGESTS,
     MEDIA,
@@ -53,7 +54,9 @@ class OldSnapshot:
             self.depth, self.is_notice = len(self.parents), header["kind"] in _NOTICE_KINDS
             self._tables: dict[str, dict[str, Any]] = header["tables"]
             self._kind, self._videos = header["kind"], header["videos"]
-            self.stages = {s["name"]: StageRecord.from_json(s["record"]) for s in header["stages"]}
+            self.stages = {
+                s["name"]: upgraded(StageRecord.from_json(s["record"])) for s in header["stages"]
+            }
             check_plain(
                 self.stages, [*self.parents, *(r.fingerprint for r in self.stages.values())]
             )
