@@ -5,11 +5,18 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
 from functools import cache, lru_cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+import boto3
 import numpy as np
+from botocore import UNSIGNED
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+from obstore.auth.boto3 import Boto3CredentialProvider
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
@@ -19,7 +26,11 @@ from reelcache.features.common.rows import Array
 from reelcache.features.store.layout import DamageError, checked_blocks
 from reelcache.features.store.storage import Blocks, FileDigest, LocalStorage, ReadAt
 
+if TYPE_CHECKING:
+    from obstore.store import S3Config
+
 DEFAULT_CACHE_GB = 50
+_CREDENTIALS_TTL = timedelta(minutes=10)  # boto3 hands out none that expire sooner
 _RECOUNT_SHARE = 0.02  # of the limit; other processes fill the folder too
 
 
@@ -88,13 +99,13 @@ def _limit_bytes() -> int:
 
 
 class S3Storage:
-    """Credentials come from the environment alone, so no location ever holds one."""
+    """Credentials are found as the AWS tools find them, so no location ever holds one."""
 
     def __init__(self, location: str) -> None:
         url = urlsplit(location)
         if "@" in location or url.query or not url.netloc:
             raise UsageError(
-                "Write an S3 store as s3://bucket/prefix, and give credentials in "
+                "Write an S3 store as s3://bucket/prefix, and give credentials by AWS_PROFILE, or in "
                 "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             )
         self.location = location.rstrip("/")
@@ -104,7 +115,8 @@ class S3Storage:
         with self._bucket() as bucket:
             listing = bucket.list_with_delimiter(folder or None)
         paths = [*listing["common_prefixes"], *(entry["path"] for entry in listing["objects"])]
-        return sorted(path.rpartition("/")[2] for path in paths)
+        # A console makes a folder as an empty object, which is listed within that folder.
+        return sorted({path.rpartition("/")[2] for path in paths if path != folder})
 
     def sizes(self, folder: str) -> dict[str, int]:
         with self._bucket() as bucket:
@@ -171,6 +183,11 @@ class S3Storage:
         environment = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
         try:
             yield _connect(self.location, os.getpid(), environment)
+        except (BotoCoreError, ClientError) as error:
+            raise UsageError(
+                f"The AWS settings for {self.location} do not work ({type(error).__name__}). Check "
+                "AWS_PROFILE and that profile, or log in again."
+            ) from None
         except BaseError as error:
             # The server's own words can quote the access key, so they stay out of logs.
             raise StoreError(
@@ -183,11 +200,31 @@ class S3Storage:
 def _connect(location: str, process_id: int, environment: tuple[tuple[str, str], ...]) -> S3Store:
     """One client for each process, since connections do not survive a fork."""
     variables = dict(environment)
-    no_instance_role = variables.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
-    if no_instance_role and not {"AWS_ACCESS_KEY_ID", "AWS_ROLE_ARN"} & variables.keys():
-        raise UsageError(f"Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY to reach {location}.")
-    plain_http = variables.get("AWS_ENDPOINT_URL", "").startswith("http://")
-    return S3Store.from_url(location, client_options={"allow_http": plain_http, "timeout": "10m"})
+    session = boto3.Session(region_name=variables.get("AWS_REGION"))
+    config: S3Config = {"region": session.region_name or "us-east-1"}
+    provider = None
+    if variables.get("AWS_SKIP_SIGNATURE", "").lower() != "true":  # as for a public bucket
+        if not session.get_credentials():
+            raise UsageError(
+                f"There are no credentials for {location}. Set AWS_PROFILE, or AWS_ACCESS_KEY_ID "
+                "and AWS_SECRET_ACCESS_KEY."
+            )
+        provider = Boto3CredentialProvider(session, ttl=_CREDENTIALS_TTL)
+    endpoint, usual = (
+        session.client(
+            "s3", config=Config(signature_version=UNSIGNED, ignore_configured_endpoint_urls=ignore)
+        ).meta.endpoint_url
+        for ignore in (False, True)
+    )
+    if endpoint != usual:
+        config["endpoint"] = endpoint
+    plain_http = endpoint.startswith("http://")
+    return S3Store.from_url(
+        location,
+        config=config,
+        credential_provider=provider,
+        client_options={"allow_http": plain_http, "timeout": "10m"},
+    )
 
 
 @lru_cache(maxsize=16)

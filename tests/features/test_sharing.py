@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import shutil
 import stat
 import tempfile
@@ -40,6 +41,8 @@ def bucket(monkeypatch, tmp_path):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
     monkeypatch.setenv("AWS_REGION", "us-east-1")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "aws" / "config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "aws" / "credentials"))
     monkeypatch.setenv("REELCACHE_CACHE", str(tmp_path / "cache"))
     client = boto3.Session("dummy", SECRET).client("s3", "us-east-1", endpoint_url=endpoint)
     name = f"team-{server.get_host_and_port()[1]}"
@@ -92,6 +95,52 @@ def test_damage_on_s3_is_found_repaired_and_collected(bucket, monkeypatch):
     assert [entry["path"] for entry in reelcache.gc(bucket, yes=True)["entries"]] == [abandoned]
     assert not storage.sizes(abandoned)
     assert reelcache.verify(bucket)["ok"]
+
+
+@pytest.mark.parametrize("prefix", ["store", "team/store"])
+def test_folders_that_a_console_made_are_only_folders(bucket, prefix):
+    import boto3
+
+    client, store = boto3.Session().client("s3"), f"{bucket}/{prefix}"
+    for folder in ("", "datasets/", "datasets/clips/"):
+        client.put_object(Bucket=bucket.removeprefix("s3://"), Key=f"{prefix}/{folder}", Body=b"")
+    fill(store, "ab")
+    assert served(store, "ab") == set("ab")
+    assert reelcache.open(store).datasets == ["clips"]
+    assert reelcache.verify(store)["ok"]
+
+
+def test_a_profile_gives_the_credentials_the_region_and_the_server(bucket, tmp_path, monkeypatch):
+    endpoint, signatures = os.environ["AWS_ENDPOINT_URL"], set()
+    (tmp_path / "aws").mkdir()
+    (tmp_path / "aws" / "config").write_text(
+        f"[profile lab]\nregion = eu-west-3\nendpoint_url = {endpoint}\n"
+    )
+    (tmp_path / "aws" / "credentials").write_text(
+        f"[lab]\naws_access_key_id = of-the-lab\naws_secret_access_key = {SECRET}\n"
+    )
+    for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "REGION"):
+        monkeypatch.delenv(f"AWS_{name}")
+    with pytest.raises(UsageError, match="no credentials"):
+        fill(bucket, "a")
+    monkeypatch.setenv("AWS_PROFILE", "lob")
+    with pytest.raises(UsageError, match="ProfileNotFound"):
+        fill(bucket, "a")
+
+    from moto.moto_server.werkzeug_app import DomainDispatcherApplication as Server
+
+    def serve(self, request, respond, serve=Server.__call__):
+        signatures.add(re.search(r"=([\w-]+)/\d+/([\w-]+)", request["HTTP_AUTHORIZATION"]).groups())
+        return serve(self, request, respond)
+
+    monkeypatch.setattr(Server, "__call__", serve)
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    # Only obstore reads this name. Should the profile be ignored, requests still stay on loopback.
+    monkeypatch.setenv("AWS_ENDPOINT", f"{endpoint}/not-the-profiles")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    fill(bucket, "ab")
+    assert served(bucket, "ab") == set("ab")
+    assert signatures == {("of-the-lab", "eu-west-3")}
 
 
 def read_epochs(store, ids):
