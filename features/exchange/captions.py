@@ -17,9 +17,13 @@ from reelcache.features.tables.table import Table
 
 
 def read(tables: Sequence[Table], annotations: Annotations) -> Incoming:
-    """Together the tables are the whole stage: a video that they leave out has no captions."""
+    """Together the tables are the whole stage: a video that they leave out has no captions.
+
+    A caption for a file goes to the segments that it overlaps, and one for a segment's id to that.
+    """
     files = _Files(annotations)
     by_file: dict[str, list[Caption]] = defaultdict(list)
+    by_segment: dict[str, list[Caption]] = defaultdict(list)
     ignored: dict[str, None] = {}
     notes = []
     for table in tables:
@@ -31,15 +35,17 @@ def read(tables: Sequence[Table], annotations: Annotations) -> Incoming:
         for record in table.records:
             name, span = table.video(record), table.span(record)
             matches = files.named(name)
+            is_segment = name in annotations.media and annotations.media[name].start is not None
             if len(matches) > 1:
                 raise table.error(record, f"{name} could be any of {some(sorted(matches))}.")
             if not matches:
                 ignored[name] = None
             elif record.cells["caption"]:
-                by_file[min(matches)].append(Caption(record.cells["caption"], *span))
+                listed = by_segment[name] if is_segment else by_file[min(matches)]
+                listed.append(Caption(record.cells["caption"], *span))
         if unused := table.unused(*table.columns.keys() - {"video", "caption", "start", "end"}):
             notes.append(f"{table.path.name}: these columns are not used: {some(unused, 20)}.")
-    if not by_file:
+    if not (by_file or by_segment):
         raise UsageError(
             f"{tables[0].path} has no caption for any video of the source "
             f"({some(annotations.media, 3)}). It names {some(ignored, 3) or 'only empty ones'}."
@@ -51,11 +57,14 @@ def read(tables: Sequence[Table], annotations: Annotations) -> Incoming:
             (start, end), spans_K2 = _span(item), spans.get(_file(item), np.empty((0, 2)))
             overlapping = np.flatnonzero((spans_K2[:, 0] < end) & (spans_K2[:, 1] > start))
             captions = [by_file[_file(item)][index] for index in overlapping]
+            captions += by_segment.get(id, ())
             yield Arrival(
                 STAGE, id, captions_to_row(captions) if captions else Absent("it has none")
             )
 
-    ids = [id for id, item in annotations.media.items() if _file(item) in by_file]
+    ids = [
+        id for id, item in annotations.media.items() if _file(item) in by_file or id in by_segment
+    ]
     plan = StagePlan("media", {"imported": "captions"}, {}, ids)
     return Incoming(tables[0].path, {STAGE: plan}, arrivals(), list(ignored), notes)
 

@@ -278,6 +278,17 @@ def test_a_segment_takes_the_captions_that_overlap_it_and_no_other_folders(run, 
     }
 
 
+def test_a_caption_for_a_segments_id_goes_to_that_segment_alone(run, tmp_path):
+    segments = [["video", "start", "end"], ["1.mp4", 0, 5], ["1.mp4", 2, 9], ["1.mp4", "", ""]]
+    rows = [["video", "caption"], ["1.mp4#t=0,5", "first"], ["1.mp4#t=7,8", "of no segment"]]
+    source = write_rows(tmp_path / "segments.csv", segments)
+    result, data = run(write_rows(tmp_path / "c.csv", rows), source=source)
+    assert {id: [c.text for c in captions_of(data, id)] for id in data["captions"].ids} == {
+        "1.mp4#t=0,5": ["first"]
+    }
+    assert "1.mp4#t=7,8" in result["notes"][-1]
+
+
 def test_another_source_needs_add_or_replace(run, tmp_path):
     def month(name, **options):
         source = write_rows(tmp_path / name / "q.csv", [["video", "label"], [f"{name}.mp4", "x"]])
