@@ -105,8 +105,8 @@ class S3Storage:
         url = urlsplit(location)
         if "@" in location or url.query or not url.netloc:
             raise UsageError(
-                "Write an S3 store as s3://bucket/prefix, and give credentials by AWS_PROFILE, or in "
-                "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+                "Write an S3 store as s3://bucket/prefix, and give credentials by AWS_PROFILE, "
+                "or in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             )
         self.location = location.rstrip("/")
         self._opened_at = time.time()
