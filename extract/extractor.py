@@ -1,7 +1,8 @@
 """The interface of an extractor. Importing one never imports torch; `load` may."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
@@ -26,6 +27,7 @@ class Sample:
     decoded: Frames | Sound | None = None  # the answer to `Extractor.request`
     inputs: tuple[Row, ...] = ()  # the rows of the stages in `Extractor.inputs`
     is_piece: bool = False  # of an item that is read at a fixed rate
+    preparing: Future[Any] | None = None  # `Extractor.prepare`, if another thread has begun it
 
     @property
     def frames(self) -> Frames:
@@ -43,6 +45,19 @@ class Sample:
     def box(self) -> Box | None:
         """The annotated object. Only an extractor that reads "image" is recomputed if it moves."""
         return cast(MediaItem, self.item).box
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Results that the host works out from a device's outputs. `extract` may return this.
+
+    The engine then keeps the device busy with the next stage before it asks for them.
+    """
+
+    results: Callable[[], Iterable[Computed]]
+
+    def __iter__(self) -> Iterator[Computed]:
+        return iter(self.results())
 
 
 class Extractor(Settings):
@@ -79,6 +94,13 @@ class Extractor(Settings):
     def request(self, model: Any) -> Request | None:
         """The frames or sound to decode."""
         return None
+
+    def prepare(self, model: Any, sample: Sample) -> Any:
+        """The host's work on one sample. Beside a GPU, it runs ahead and on several threads."""
+
+    def prepared(self, model: Any, sample: Sample) -> Any:
+        """What `prepare` gives, for `extract` to call."""
+        return sample.preparing.result() if sample.preparing else self.prepare(model, sample)
 
     @abstractmethod
     def extract(self, model: Any, samples: Sequence[Sample]) -> Iterable[Computed]:

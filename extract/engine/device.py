@@ -1,56 +1,62 @@
 """A device: what suits it, and copies to and from it. One code path serves CPUs and GPUs."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from reelcache.features.common.errors import UsageError
 from reelcache.features.common.processor import has_bfloat16_units
 from reelcache.features.common.rows import Array
 
 Kernels: TypeAlias = Literal["cudnn", "onednn", "plain"]
 
+OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)
+DEVICE_ERRORS = (*OUT_OF_MEMORY, torch.AcceleratorError)  # never a model's or a speed-up's fault
+
 _SMALL_BYTES = 2**16  # joined on the host, since each copy to a GPU has a fixed cost
-_MOST_PINNED_BYTES = 2**26  # of one array; torch never gives pinned memory back
+_MAX_PINNED_BYTES = 2**26  # of one array; torch never gives pinned memory back
 
 
 @dataclass(frozen=True)
-class Habits:
-    """Everything that is done differently on a GPU. A CPU can take on a GPU's habits."""
+class DeviceProfile:
+    """Everything that is done differently on a GPU."""
 
-    # A wave goes through the stages together. It bounds memory, and what Ctrl-C loses.
-    wave_media: int
-    wave_bytes: int
-    wave_texts: int
+    # An item batch goes through the stages together. It bounds memory, and what Ctrl-C loses.
+    max_media: int
+    max_bytes: int
+    max_texts: int
     large_batches: bool
-    host_threads: int | None  # of torch, which otherwise take the decoders' cores
+    asynchronous: bool  # it computes by itself, so the host has time and cores for the next stage
     precision: Literal["float32", "float16", "bfloat16"]
     compile_after: float | None  # seconds
     kernels: Kernels
-    plain_grouped_3d: bool  # such networks run fastest in float32, with their channels first
+    plain_grouped_3d: bool  # such networks run fastest in TF32, with their channels first
 
 
-CPU_HABITS = Habits(
-    wave_media=4,
-    wave_bytes=16 * 2**20,
-    wave_texts=1024,
+CPU_PROFILE = DeviceProfile(
+    max_media=4,
+    max_bytes=16 * 2**20,
+    max_texts=1024,
     large_batches=False,
-    host_threads=None,
+    asynchronous=False,
     precision="bfloat16" if has_bfloat16_units() else "float32",
     compile_after=None,
     kernels="onednn" if torch.backends.mkldnn.is_available() else "plain",
     plain_grouped_3d=False,
 )
-GPU_HABITS = Habits(
-    wave_media=32,
-    wave_bytes=256 * 2**20,
-    wave_texts=8192,
+GPU_PROFILE = DeviceProfile(
+    max_media=32,
+    max_bytes=256 * 2**20,
+    max_texts=8192,
     large_batches=True,
-    host_threads=1,
+    asynchronous=True,
     precision="float16",
     compile_after=120.0,  # about what compiling takes, so a job this long will probably repay it
     kernels="cudnn",
@@ -58,52 +64,133 @@ GPU_HABITS = Habits(
 )
 
 
-def habits_of(device: torch.device) -> Habits:
-    return GPU_HABITS if device.type == "cuda" else CPU_HABITS
+def profile_of(device: torch.device) -> DeviceProfile:
+    return GPU_PROFILE if device.type == "cuda" else CPU_PROFILE
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In its hardware. `torch.cuda.is_bf16_supported` asks the current GPU, not this one."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return CPU_PROFILE.precision == "bfloat16"
+
+
+def as_current(device: torch.device) -> AbstractContextManager[Any]:
+    """Streams and libraries use the current GPU, and take memory on it. By default that is 0."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def check_device(device: torch.device) -> None:
+    """Runs one kernel, so that no model is blamed for a GPU that cannot run any."""
+    if device.type != "cuda":
+        return
+    try:
+        with as_current(device):
+            torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
+        advice = "Choose another with --gpus"
+        if "no kernel image" in cause:
+            capability = ".".join(map(str, torch.cuda.get_device_capability(device)))
+            cause = f"torch {torch.__version__} has no kernels for compute capability {capability}"
+            advice = "Install a build of torch that has them (pytorch.org lists the builds)"
+        raise UsageError(
+            f"The GPU {device} ({torch.cuda.get_device_name(device)}) cannot be used: {cause}. "
+            f"{advice}, or use the CPU with --gpus none."
+        ) from error
+
+
+@contextmanager
+def kernel_choices(device: torch.device, tf32: bool = False) -> Iterator[None]:
+    """Overrides two of CUDA's defaults while a network runs.
+
+    Convolutions round float32 to TF32 on Ampere and later. cuDNN's attention, which Hopper prefers,
+    makes a plan for each new shape, and texts and last batches have hundreds of shapes.
+    """
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            cuda = torch.backends.cuda
+            stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32))
+            stack.callback(setattr, cuda.matmul, "allow_tf32", cuda.matmul.allow_tf32)
+            stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+            cuda.matmul.allow_tf32 = tf32
+            cuda.enable_cudnn_sdp(False)
+        yield
+
+
+def to_device(array: Array | Tensor, device: torch.device) -> Tensor:
+    """Without waiting for the work that is queued there."""
+    if not isinstance(array, Tensor):
+        array = torch.from_numpy(np.require(array, None, ["C", "W"]))
+    return array.to(device, non_blocking=device.type == "cuda")
 
 
 class Transfers:
-    """A CPU's streams do nothing, and its copies are no copies."""
+    """Each direction has a stream beside the one that computes. A CPU's copies are no copies."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._is_gpu = device, device.type == "cuda"
-        self._backend = torch.get_device_module(device)
-        self._copies = torch.cuda.Stream(device) if self._is_gpu else torch.cpu.Stream()
+        self.seconds_waited = 0.0
+        if self._is_gpu:
+            self._up, self._down = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        # torch cannot tell that a view of pinned memory is being read, so they are held here.
+        self._uploading: deque[Sequence[Array | Tensor]] = deque()
+        self._uploaded = 0  # how many have left that queue
 
     def host_buffer(self, size: int) -> Array:
         """Bytes that a GPU can fetch by itself, while the host goes on."""
-        if self._is_gpu and _SMALL_BYTES <= size <= _MOST_PINNED_BYTES:
+        if self._is_gpu and _SMALL_BYTES <= size <= _MAX_PINNED_BYTES:
             with suppress(RuntimeError):  # the system limits pinned memory
                 pinned: Array = torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
                 return pinned
         return np.empty(size, np.uint8)
 
     def upload(self, pieces: Sequence[Array | Tensor]) -> list[Tensor]:
-        """On a stream of their own, beside the queued work. Arrays must outlive a `wait`."""
         arrays = [piece for piece in pieces if not isinstance(piece, Tensor)]
         if len(arrays) > 1 and len(arrays) == len(pieces) and arrays[0].nbytes < _SMALL_BYTES:
             pieces = [np.concatenate(arrays)]
-        with self._backend.stream(self._copies):
-            moved = [_as_tensor(piece).to(self.device, non_blocking=True) for piece in pieces]
-        computing = self._backend.current_stream(self.device)
-        computing.wait_stream(self._copies)
-        for tensor in moved if self._is_gpu else ():
+        if not self._is_gpu:
+            return [to_device(piece, self.device) for piece in pieces]
+        self._uploading.append(arrays)
+        computing = torch.cuda.current_stream(self.device)
+        try:
+            with torch.cuda.stream(self._up):
+                moved = [to_device(piece, self.device) for piece in pieces]
+        finally:
+            computing.wait_stream(self._up)
+        for tensor in moved:
             tensor.record_stream(computing)
         return moved
 
-    def download(self, tensors: Sequence[Tensor]) -> list[Array]:
-        """With one wait for all of them."""
-        on_host = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-        self.wait()
-        return [tensor.numpy() for tensor in on_host]
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Array]]:
+        """Queues the copies. The function that it returns waits for them, and for no later work."""
+        if not (self._is_gpu and any(tensor.device == self._down.device for tensor in tensors)):
+            arrays = [tensor.cpu().numpy() for tensor in tensors]
+            return lambda: arrays
+        on_host = []
+        self._down.wait_stream(torch.cuda.current_stream(self.device))
+        for tensor in tensors:
+            if tensor.device != self._down.device:
+                on_host.append(tensor.cpu())
+                continue
+            tensor.record_stream(self._down)
+            with torch.cuda.stream(self._down):
+                on_host.append(tensor.to("cpu", non_blocking=True))
+        arrived, uploads = self._down.record_event(), self._uploaded + len(self._uploading)
 
-    def wait(self) -> None:
-        self._backend.synchronize(self.device)
+        def wait() -> list[Array]:
+            started = time.perf_counter()
+            arrived.synchronize()
+            self.seconds_waited += time.perf_counter() - started
+            while self._uploaded < uploads:
+                self._uploading.popleft()
+                self._uploaded += 1
+            return [tensor.numpy() for tensor in on_host]
 
+        return wait
 
-def _as_tensor(piece: Array | Tensor) -> Tensor:
-    return (
-        piece
-        if isinstance(piece, Tensor)
-        else torch.from_numpy(np.require(piece, None, ["C", "W"]))
-    )
+    def close(self) -> None:
+        """A run that was left midway may still be uploading."""
+        if self._uploading:
+            with suppress(*DEVICE_ERRORS):
+                self._up.synchronize()

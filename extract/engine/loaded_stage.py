@@ -1,33 +1,41 @@
 """One stage with its model in memory. An item's fault stays with it; any other stops the run.
 
-A wave's values are converted together and on their device, so only the final bytes come back.
+An item batch's values are cast together and on their device, so only the final bytes come back.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from reelcache.extract.engine.device import Transfers
+from reelcache.extract.engine.device import DEVICE_ERRORS, OUT_OF_MEMORY, Transfers
 from reelcache.extract.engine.runtime import Runtime
-from reelcache.extract.extractor import Sample
-from reelcache.extract.items import Result
+from reelcache.extract.engine.speedups import NotFiniteError, fault_of, notify_dropped
+from reelcache.extract.extractor import Deferred, Extractor, Sample
+from reelcache.extract.items import Computed, Result
 from reelcache.extract.stages import Stage
 from reelcache.features.common.errors import Error, UsageError
-from reelcache.features.common.rows import Absent, Failure, is_finite
+from reelcache.features.common.progress import notify
+from reelcache.features.common.rows import Absent, Array, Failure, is_finite
+
+Pending: TypeAlias = Callable[[], list[Result]]  # waits for results that the device is computing
 
 # Every other array of floats holds features.
 _EXACT = {"times": torch.float64, "boxes": torch.float32, "scores": torch.float32}
 
 
-def narrowed(
+def cast_for_storage(
     results: Sequence[Any], unstored: Collection[str], transfers: Transfers
-) -> list[Result]:
+) -> Pending:
     """Later stages read a row as it is stored, so that they give the same from the cache."""
     rows: list[Any] = []
     columns: dict[tuple[str, Any], list[tuple[int, Any]]] = defaultdict(list)
@@ -49,16 +57,25 @@ def narrowed(
                 elif name not in unstored:
                     columns[name, array.dtype].append((number, array))
     flats = [_flat([values for _, values in column], name) for (name, _), column in columns.items()]
+    download = transfers.download(flats)
+    # Only the shapes are kept from here on, which frees the device's memory.
+    for (name, _), column in columns.items():
+        for number, values in column:
+            rows[number][name] = tuple(values.shape)
+    owners = [(name, [number for number, _ in column]) for (name, _), column in columns.items()]
+    return lambda: _fill(rows, owners, download())
+
+
+def _fill(rows: list[Any], owners: list[tuple[str, list[int]]], flats: list[Array]) -> list[Result]:
+    """Replaces each shape in `rows` by its stretch of a flat column."""
     failures: dict[int, Failure] = {}
-    for ((name, _), column), flat in zip(columns.items(), transfers.download(flats), strict=True):
-        sizes = (
-            values.numel() if isinstance(values, Tensor) else values.size for _, values in column
-        )
+    for (name, numbers), flat in zip(owners, flats, strict=True):
+        ends = pairwise([0, *accumulate(math.prod(rows[number][name]) for number in numbers)])
         all_finite = is_finite(flat)
-        for (number, values), ends in zip(column, pairwise([0, *accumulate(sizes)]), strict=True):
-            array = rows[number][name] = flat[ends[0] : ends[1]].reshape(values.shape)
+        for number, (start, end) in zip(numbers, ends, strict=True):
+            array = rows[number][name] = flat[start:end].reshape(rows[number][name])
             if not (all_finite or is_finite(array)):
-                failures.setdefault(number, _failure(name, values))
+                failures.setdefault(number, _failure(name, array))
     return [failures.get(number, row) for number, row in enumerate(rows)]
 
 
@@ -72,16 +89,16 @@ def _flat(column: list[Any], name: str) -> Tensor:
     return converted.view(-1)
 
 
-def _failure(name: str, values: Any) -> Failure:
-    largest = float(abs(values).max())
-    if np.isfinite(largest):
-        return Failure(f"its {name} reach {largest:.3g}, which overflows float16")
+def _failure(name: str, array: Array) -> Failure:
+    if array.dtype == np.float16 and not np.isnan(array).any():
+        return Failure(f"one of its {name} is beyond 65,504, which overflows float16")
     return Failure(f"its {name} are not finite; check the weights")
 
 
 _NEVER_AN_ITEMS_FAULT = (ImportError, NameError, torch.AcceleratorError)
-_DOUBT_AFTER = 3  # items in a row that raised
+_CHECK_HEALTH_AFTER = 3  # items in a row that raised
 _GIVE_UP_AFTER = 20  # the same, with equal errors and before any item worked
+_RECOVER_AFTER = 4  # item batches that stay small after memory ran out
 
 
 class StageError(Error):
@@ -100,31 +117,29 @@ class LoadedStage:
             self.request = self.extractor.request(self._model)
         except Exception as error:  # libraries raise all sorts for a file that they cannot use
             name = getattr(self.extractor, "model", type(self.extractor).__name__)
-            raise UsageError(f"{stage.name}: cannot load {name}: {_reason(error)}") from error
+            kind = StageError if isinstance(error, DEVICE_ERRORS) else UsageError
+            raise kind(f"{stage.name}: cannot load {name}: {_reason(error)}") from error
         if self.request and self.request.streamed and self.extractor.inputs:
             raise UsageError(f"{stage.name} reads at a fixed rate, so it cannot have inputs.")
-        self._witness: Sample | None = None  # the last sample that worked
+        self._last_good_sample: Sample | None = None
         self._errors: list[str] = []  # since then
+        self._divisor = self._largest_divisor = 1  # of the item batch and the networks' batches
+        self._small_batches_left = 0
 
-    def compute(self, samples: Sequence[Sample]) -> list[Result]:
-        """A batch that raises is halved until the item at fault stands alone."""
-        if not samples:
-            return []
-        try:
-            results = self._extract(samples)
-            self._witness, self._errors = samples[-1], []
-            return results
-        except UsageError:
-            raise
-        except _NEVER_AN_ITEMS_FAULT as error:
-            raise self._broken("cannot run", error) from error
-        except Exception as error:
-            if len(samples) == 1:
-                if not isinstance(error, Error):
-                    self._doubt(error)
-                return [Failure(_reason(error))]
-        middle = len(samples) // 2
-        return self.compute(samples[:middle]) + self.compute(samples[middle:])
+    def prepare_ahead(self, sample: Sample, threads: Executor) -> Sample:
+        if type(self.extractor).prepare is Extractor.prepare:
+            return sample
+        preparing = threads.submit(self.extractor.prepare, self._model, sample)
+        return replace(sample, preparing=preparing)
+
+    def start(self, samples: Sequence[Sample]) -> Pending:
+        """Queues the work on the device. A part that fails is left to `_isolate`."""
+        self._small_batches_left -= 1
+        if self._small_batches_left < 0:
+            self._divisor = 1
+        divisor = self._divisor
+        parts = [(part, self._try_launch(part, divisor)) for part in _split(samples, divisor)]
+        return lambda: [result for part in parts for result in self._finish(*part, divisor)]
 
     def joined(self, pieces: Sequence[Result]) -> Result:
         """The row of a streamed stage. One bad piece spoils it."""
@@ -140,24 +155,120 @@ class LoadedStage:
             name: array for name, array in result.items() if name not in self.extractor.unstored
         }
 
-    def _extract(self, samples: Sequence[Sample]) -> list[Result]:
-        if self.extractor.inputs and not self.extractor.takes_raw_rows:
+    def _launch(self, samples: Sequence[Sample], divisor: int) -> Pending:
+        extractor, runtime = self.extractor, self.runtime
+        runtime.divisor, runtime.output_sums = divisor, []
+        count, last = len(samples), samples[-1]
+        if extractor.inputs and not extractor.takes_raw_rows:
             samples = [replace(s, inputs=tuple(map(_on_host, s.inputs))) for s in samples]
-        results = list(self.extractor.extract(self._model, samples))
-        if len(results) != len(samples):
-            raise ValueError(f"`extract` gave {len(results)} results for {len(samples)} samples")
-        return narrowed(results, self.extractor.unstored, self.runtime.transfers)
 
-    def _doubt(self, error: Exception) -> None:
+        def cast(computed: Iterable[Computed]) -> Pending:
+            if len(results := list(computed)) != count:
+                raise ValueError(f"`extract` gave {len(results)} results for {count} samples")
+            return cast_for_storage(results, extractor.unstored, runtime.transfers)
+
+        computed = extractor.extract(self._model, samples)
+        pending = (
+            partial(lambda later: cast(later)(), computed)
+            if isinstance(computed, Deferred)
+            else cast(computed)
+        )
+        sums = runtime.output_sums
+        download_sums = runtime.transfers.download([torch.stack(sums)] if sums else [])
+
+        def wait() -> list[Result]:
+            if not all(map(is_finite, download_sums())):
+                raise NotFiniteError
+            results = pending()
+            self._last_good_sample, self._errors = last, []
+            return results
+
+        return wait
+
+    def _try_launch(self, samples: Sequence[Sample], divisor: int) -> Pending | None:
+        try:
+            return self._launch(samples, divisor)
+        except Exception:
+            return None
+
+    def _finish(
+        self, samples: Sequence[Sample], pending: Pending | None, divisor: int
+    ) -> list[Result]:
+        if pending:
+            with suppress(Exception):
+                return pending()
+        return self._isolate([replace(sample, preparing=None) for sample in samples], divisor)
+
+    def _isolate(self, samples: Sequence[Sample], divisor: int) -> list[Result]:
+        """Runs them again, and in halves while they raise, until the item at fault stands alone.
+
+        Memory may run out within a pass or from the outputs that pile up, so the networks' batches
+        are then halved too.
+        """
+        try:
+            if len(samples) == 1:
+                results = self._run_with_fallback(samples, divisor)
+            else:
+                results = self._launch(samples, divisor)()
+            self._keep_divisor(divisor)
+            return results
+        except UsageError:
+            raise
+        except _NEVER_AN_ITEMS_FAULT as error:
+            raise self._broken("cannot run", error) from error
+        except Exception as error:
+            # Its traceback holds the failed pass's tensors, and nothing more can run beside them.
+            failure = error.with_traceback(None)
+        is_short = isinstance(failure, OUT_OF_MEMORY)
+        if len(samples) == 1 and not (is_short and divisor < self.runtime.largest_batch):
+            if not isinstance(failure, Error):
+                self._check_stage_health(failure, divisor)
+            return [Failure(_reason(failure))]
+        divisor *= 2 if is_short else 1
+        return [result for half in _split(samples, 2) for result in self._isolate(half, divisor)]
+
+    def _run_with_fallback(self, samples: Sequence[Sample], divisor: int) -> list[Result]:
+        """If an item works only in plain float32, the stage's speed-ups end for good."""
+        try:
+            return self._launch(samples, divisor)()
+        except Exception as error:
+            runners = [runner for runner in self.runtime.runners if runner.fast.speedups]
+            if not runners or isinstance(error, (Error, *DEVICE_ERRORS)):
+                raise
+            fault = fault_of(error)
+        before, works = [(runner.fast.speedups, runner.untried) for runner in runners], False
+        try:
+            for runner in runners:
+                runner.untried = []
+                runner.fast.use(())
+            results = self._launch(samples, divisor)()
+            works = not isinstance(results[0], Failure)
+            return results
+        finally:
+            for runner, (speedups, untried) in zip(runners, before, strict=True):
+                if works:
+                    notify_dropped(self.name, speedups, fault)
+                else:
+                    runner.untried = untried
+                    runner.fast.use(speedups)
+
+    def _keep_divisor(self, divisor: int) -> None:
+        """For a while. Memory is often short because of one large item, or of another program."""
+        if divisor > self._divisor:
+            self._divisor, self._small_batches_left = divisor, _RECOVER_AFTER
+        if divisor > self._largest_divisor:
+            self._largest_divisor, size = divisor, self.runtime.reduced(self.runtime.largest_batch)
+            notify(f"{self.name}: out of memory; going on in batches of {size} while it is short.")
+
+    def _check_stage_health(self, error: Exception, divisor: int) -> None:
         """Raises if the items are not to blame."""
-        out_of_memory = isinstance(error, torch.OutOfMemoryError)  # its figures differ each time
-        self._errors.append("out of memory" if out_of_memory else _reason(error))
-        if self._witness and len(self._errors) >= _DOUBT_AFTER:
+        # Its figures differ each time.
+        self._errors.append("memory" if isinstance(error, OUT_OF_MEMORY) else _reason(error))
+        if self._last_good_sample and len(self._errors) >= _CHECK_HEALTH_AFTER:
             try:
-                self._extract([self._witness])
+                self._launch([self._last_good_sample], divisor)()
             except Exception as again:
                 raise self._broken("now fails on an item that worked before", again) from again
-            self._errors = []
         elif self._errors[-_GIVE_UP_AFTER:] == self._errors[-1:] * _GIVE_UP_AFTER:
             advice = (
                 " To refuse items, an extractor raises reelcache.Error." * self.runtime.own_code
@@ -166,6 +277,12 @@ class LoadedStage:
 
     def _broken(self, how: str, error: Exception, advice: str = "") -> StageError:
         return StageError(f"{self.name} {how}, so the run stops: {_reason(error)}.{advice}")
+
+
+def _split(samples: Sequence[Sample], count: int) -> list[Sequence[Sample]]:
+    """Into that many parts, or fewer if there are fewer samples."""
+    cuts = sorted({len(samples) * step // count for step in range(count + 1)})
+    return [samples[start:end] for start, end in pairwise(cuts)]
 
 
 def _on_host(row: Any) -> Any:

@@ -1,9 +1,9 @@
 """Runs stages fused: one decode for all of them, ahead of the models, in batches across items."""
 
 import time
-from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, Future
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -11,11 +11,11 @@ from importlib.metadata import PackageNotFoundError, version
 from itertools import chain, groupby
 from pathlib import Path
 from queue import Full, Queue
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, NotRequired, Self, TypeAlias, TypedDict
 
 import torch
 
-from reelcache.extract.engine.device import Transfers, habits_of
+from reelcache.extract.engine.device import Transfers, as_current, check_device, profile_of
 from reelcache.extract.engine.loaded_stage import LoadedStage
 from reelcache.extract.engine.runtime import Runtime
 from reelcache.extract.engine.settings import settings_by_stage
@@ -60,11 +60,9 @@ _Waiting: TypeAlias = dict[Span | None, list[Work]]  # for one file
 
 class Intake:
     def __init__(self, pool: DecoderPool) -> None:
-        self._pool, self._most_ahead = pool, 2 * pool.processes + 1
+        self._pool, self._max_ahead = pool, 2 * pool.processes + 1
         # A full queue holds up the decoders, so a video of any length takes bounded memory.
-        self._arrivals: Queue[tuple[Path, _Waiting, Piece] | BaseException] = Queue(
-            self._most_ahead
-        )
+        self._arrivals: Queue[tuple[Path, _Waiting, Piece] | BaseException] = Queue(self._max_ahead)
         self._futures: set[Future[None]] = set()
         self._open_files, self._abandoned = 0, False
 
@@ -76,7 +74,7 @@ class Intake:
                     yield from (Step(work, {}, True, {}) for work in neighbours)
                     continue
                 self._submit(neighbours)
-                while self._open_files >= self._most_ahead:
+                while self._open_files >= self._max_ahead:
                     yield from self._receive()
             while self._open_files:
                 yield from self._receive()
@@ -148,6 +146,23 @@ def _size(answer: Frames | Sound | Absent | Failure) -> int:
 _LIBRARIES = ("torch", "torchvision", "timm", "transformers", "av", "decord", "detectron2", "spacy")
 
 
+class Provenance(TypedDict):
+    """How a stage's rows were computed, beyond what its fingerprint holds. Each part stores it."""
+
+    device: str
+    libraries: dict[str, str]
+    precision: NotRequired[str]
+    batch_size: NotRequired[int]
+
+
+class _Task(NamedTuple):
+    """One stage on one item batch."""
+
+    stage: str
+    batch: Sequence[Step]
+    samples: dict[int, Sample | Result | None] | None = None  # by step, if they are made already
+
+
 class Engine:
     def __init__(
         self,
@@ -159,8 +174,10 @@ class Engine:
         """`settings` are those of `EngineSettings`, as `key` or `stage.key`."""
         self.stages, self.device = stages, torch.device(device)
         self.waits = {"decoding": 0.0, "models": 0.0}  # seconds
-        self._settings, self._habits = settings_by_stage(settings, stages), habits_of(self.device)
+        self._settings, self._profile = settings_by_stage(settings, stages), profile_of(self.device)
+        check_device(self.device)
         self._pool = DecoderPool(decoders, allocate=Transfers(self.device).host_buffer)
+        self._threads = ThreadPoolExecutor(self._pool.processes, thread_name_prefix="prepare")
         self._loaded: dict[str, LoadedStage] = {}
         self._made_of_pieces = {
             name
@@ -173,37 +190,33 @@ class Engine:
 
     def run(self, jobs: Iterable[Job]) -> Generator[Outcome, None, None]:
         """One outcome for each wanted stage of each job, as they become ready."""
-        with closing(self.run_in_lots(jobs)) as lots:
-            yield from chain.from_iterable(lots)
+        with closing(self.run_in_batches(jobs)) as batches:
+            yield from chain.from_iterable(batches)
 
-    def run_in_lots(self, jobs: Iterable[Job]) -> Generator[list[Outcome], None, None]:
-        """The same, one stage of one wave at a time. Jobs are pulled a bounded number ahead."""
+    def run_in_batches(self, jobs: Iterable[Job]) -> Generator[list[Outcome], None, None]:
+        """The same, by stage and item batch. Jobs are pulled a bounded number ahead."""
         with ExitStack() as stack:
-            if self._habits.host_threads:
+            if self._profile.asynchronous:  # torch's threads would take the decoders' cores
                 stack.callback(torch.set_num_threads, torch.get_num_threads())
-                torch.set_num_threads(self._habits.host_threads)
+                torch.set_num_threads(1)
             steps = stack.enter_context(closing(Intake(self._pool).steps(map(self._start, jobs))))
-            while wave := self._next_wave(steps):
-                for name in self.stages:
-                    with self._timed("models"):
-                        outcomes = self._run_stage(name, [s for s in wave if name in s.work.stages])
-                    if outcomes:
-                        yield outcomes
-                del wave  # its frames' memory serves the next
+            yield from filter(None, self._run_tasks(self._tasks(steps)))
 
-    def provenance(self, stage: str) -> dict[str, Any]:
-        """How a stage's rows were computed, beyond what its fingerprint holds."""
+    run_in_lots = run_in_batches
+
+    def provenance(self, stage: str) -> Provenance:
         on_gpu = self.device.type == "cuda"
-        facts: dict[str, Any] = {
-            "device": torch.cuda.get_device_name(self.device) if on_gpu else self.device.type,
-            "libraries": _library_versions(),
-        }
+        device = torch.cuda.get_device_name(self.device) if on_gpu else self.device.type
+        facts = Provenance(device=device, libraries=_library_versions())
         for runner in self._loaded[stage].runtime.runners if stage in self._loaded else ():
-            facts |= {"precision": runner.fast.precision, "batch_size": runner.batch_size}
+            facts["precision"], facts["batch_size"] = runner.fast.precision, runner.batch_size
         return facts
 
     def close(self) -> None:
         self._pool.close()
+        self._threads.shutdown(cancel_futures=True)
+        for loaded in self._loaded.values():
+            loaded.runtime.close()
         self._loaded.clear()
 
     def __enter__(self) -> Self:
@@ -240,46 +253,115 @@ class Engine:
     def _load(self, name: str) -> LoadedStage:
         if name not in self._loaded:
             stage = self.stages[name]
-            runtime = Runtime(name, self.device, self._settings[name], "source" in stage.identity)
-            with self._timed("decoding", sign=-1):  # it happens while a wave is being filled
+            # It happens while an item batch is being filled.
+            with as_current(self.device), self._timed("decoding", sign=-1):
+                own_code = "source" in stage.identity
+                runtime = Runtime(name, self.device, self._settings[name], own_code)
                 self._loaded[name] = LoadedStage(stage, runtime)
         return self._loaded[name]
 
-    def _next_wave(self, steps: Iterator[Step]) -> list[Step]:
-        wave: list[Step] = []
+    def _next_batch(self, steps: Iterator[Step]) -> list[Step]:
+        batch: list[Step] = []
         media = size = 0
         with self._timed("decoding"):
             for step in steps:
-                wave.append(step)
+                batch.append(step)
                 if isinstance(step.work.job.item, MediaItem):
                     media, size = media + 1, size + step.size
-                    if media >= self._habits.wave_media or size >= self._habits.wave_bytes:
+                    if media >= self._profile.max_media or size >= self._profile.max_bytes:
                         break
-                elif len(wave) >= self._habits.wave_texts:
+                elif len(batch) >= self._profile.max_texts:
                     break
-        return wave
+        return batch
 
-    def _run_stage(self, name: str, wave: Sequence[Step]) -> list[Outcome]:
-        if not wave:
-            return []
-        loaded = self._loaded[name]
-        streamed = name in self._made_of_pieces or bool(loaded.request and loaded.request.streamed)
-        due = [step for step in wave if streamed or step.last]
-        samples = [self._sample(loaded, step, streamed) for step in due]
-        computed = iter(loaded.compute([s for s in samples if isinstance(s, Sample)]))
-        outcomes = []
-        for (work, _, last, pieces), sample in zip(due, samples, strict=True):
-            result = next(computed) if isinstance(sample, Sample) else sample
-            if streamed:
+    def _tasks(self, steps: Iterator[Step]) -> Iterator[_Task]:
+        """On a GPU, the stages that read others come after the next item batch's first stage.
+
+        The host must wait for their inputs, and the device has that to work on meanwhile.
+        """
+        postponed: list[_Task] = []
+        while batch := self._next_batch(steps):
+            needed = {name for step in batch for name in step.work.stages}
+            tasks = [_Task(name, batch) for name in self.stages if name in needed]
+            if self._profile.asynchronous:
+                first = [self._begun(t) for t in tasks if not self.stages[t.stage].inputs]
+                readers = [task for task in tasks if self.stages[task.stage].inputs]
+                tasks, postponed = [*first[:1], *postponed, *first[1:]], readers
+            yield from tasks
+            del batch, tasks  # their frames' memory serves the next
+        yield from postponed
+
+    def _begun(self, task: _Task) -> _Task:
+        """With its samples made, and other threads preparing them."""
+        loaded = self._loaded[task.stage]
+        return task._replace(
+            samples={
+                number: loaded.prepare_ahead(each, self._threads)
+                if isinstance(each, Sample)
+                else each
+                for number, each in self._samples(task).items()
+            }
+        )
+
+    def _run_tasks(self, tasks: Iterator[_Task]) -> Iterator[list[Outcome]]:
+        """On a GPU, each task is queued before the host waits for the one before it."""
+        running: deque[tuple[_Task, Callable[[], list[Outcome]]]] = deque()
+
+        def finish_oldest() -> list[Outcome]:
+            with as_current(self.device), self._timed("models"):
+                return running.popleft()[1]()
+
+        try:
+            for task in tasks:
+                inputs = self.stages[task.stage].inputs
+                if any(t.batch is task.batch and t.stage in inputs for t, _ in running):
+                    yield finish_oldest()
+                with as_current(self.device), self._timed("models"):
+                    running.append((task, self._launch(task)))
+                del task
+                if len(running) > self._profile.asynchronous:
+                    yield finish_oldest()
+        except Exception:
+            with suppress(Exception):  # what was already computed is kept
+                yield finish_oldest() if running else []
+            raise
+        if running:
+            yield finish_oldest()
+
+    def _launch(self, task: _Task) -> Callable[[], list[Outcome]]:
+        name, loaded = task.stage, self._loaded[task.stage]
+        samples = self._samples(task) if task.samples is None else task.samples
+        pending = loaded.start([s for s in samples.values() if isinstance(s, Sample)])
+
+        def finish() -> list[Outcome]:
+            computed, outcomes, streamed = iter(pending()), [], self._is_streamed(name)
+            for number, sample in samples.items():
+                work, _, last, pieces = task.batch[number]
+                result = next(computed) if isinstance(sample, Sample) else sample
+                if streamed:
+                    if result is not None:
+                        pieces[name] = result
+                        work.parts.setdefault(name, []).append(loaded.stored(result))
+                    result = loaded.joined(work.parts.pop(name)) if last else None
                 if result is not None:
-                    pieces[name] = result
-                    work.parts.setdefault(name, []).append(loaded.stored(result))
-                result = loaded.joined(work.parts.pop(name)) if last else None
-            if result is not None:
-                work.results[name] = result
-                if name in work.job.wanted:
-                    outcomes.append(Outcome(work.job.item, name, loaded.stored(result)))
-        return outcomes
+                    work.results[name] = result
+                    if name in work.job.wanted:
+                        outcomes.append(Outcome(work.job.item, name, loaded.stored(result)))
+            return outcomes
+
+        return finish
+
+    def _is_streamed(self, name: str) -> bool:
+        request = self._loaded[name].request
+        return name in self._made_of_pieces or bool(request and request.streamed)
+
+    def _samples(self, task: _Task) -> dict[int, Sample | Result | None]:
+        loaded, streamed = self._loaded[task.stage], self._is_streamed(task.stage)
+        return {
+            number: self._sample(loaded, step, streamed)
+            for number, step in enumerate(task.batch)
+            if task.stage in step.work.stages and (streamed or step.last)
+        }
 
     def _sample(self, loaded: LoadedStage, step: Step, streamed: bool) -> Sample | Result | None:
         """Or what stands in for the result. None: this step has no piece of a streamed stage."""

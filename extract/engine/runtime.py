@@ -5,33 +5,39 @@ import time
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reelcache.extract.engine.device import Transfers, habits_of
+from reelcache.extract.engine.device import Transfers, profile_of, to_device
 from reelcache.extract.engine.settings import EngineSettings
 from reelcache.extract.engine.speedups import (
     COMPILING,
     FUSING,
     HALVES,
+    TF32,
+    Comparison,
     FastNetwork,
+    Outputs,
     Tensors,
-    is_finite,
+    compare_by_cosine,
 )
-from reelcache.features.common.progress import notify
 from reelcache.features.common.rows import Array
 
-Outputs: TypeAlias = dict[str, Array]
+__all__ = ["Outputs", "Runner", "Runtime"]
+
 Stack: TypeAlias = Array | Tensor
 Picks: TypeAlias = Mapping[str, Sequence[Sequence[int]]]  # by output and stack, ascending rows
 
 _PROBE_ROWS = 8
+_MIN_SIMILARITY = 0.999  # the cosine between the fast outputs and plain float32's
+_SMALLEST_WORTH_BFLOAT16 = 5_000_000  # weights
+_ROWS_WORTH_BFLOAT16 = 32  # about as many as repay the check
 
 
 @dataclass
@@ -66,30 +72,47 @@ class _Group:
         return [bisect_left(self.picked[name], start) for start in self.starts]
 
 
+class _Trial(NamedTuple):
+    """Speed-ups, and how much a network must have worked before they are worth checking."""
+
+    speedups: list[str]
+    rows: int = 0
+    seconds: float = 0
+
+
 class Runner:
     def __init__(
-        self,
-        fast: FastNetwork,
-        transfers: Transfers,
-        speedups: Mapping[str, int],  # each, and the number of rows from which it is worth trying
-        compile_after: float | None,
-        batch_size: int,
-        copies_input: bool,
+        self, fast: FastNetwork, runtime: "Runtime", untried: list[_Trial], batch_size: int
     ) -> None:
-        self.fast, self.network, self.transfers = fast, fast.network, transfers
-        self.batch_size, self._copies_input = batch_size, copies_input
-        self._untried, self._rows_seen = dict(speedups), 0
-        self._until_compiling = math.inf if compile_after is None else compile_after
+        self.fast, self.network, self.untried = fast, fast.network, untried
+        self._runtime, self._transfers, self._batch_size = runtime, runtime.transfers, batch_size
+        self._rows, self._seconds = 0, 0.0
+
+    @property
+    def batch_size(self) -> int:
+        return self._runtime.reduced(self._batch_size)
 
     def __call__(self, stacks: Sequence[Stack], keep: Collection[str] = ()) -> list[Outputs]:
         """For each stack of inputs, the stacked outputs: all of them, or those in `keep`.
 
         A lone tensor is named "features". An empty stack has no outputs.
         """
+        return self.start(stacks, keep)()
+
+    def start(
+        self, stacks: Sequence[Stack], keep: Collection[str] = ()
+    ) -> Callable[[], list[Outputs]]:
+        """The same without waiting for the device, which the returned function does."""
         groups = _grouped(stacks, {})
         joined = self._run(groups, keep)
-        arrays = iter(self.transfers.download([t for each in joined for t in each.values()]))
-        return _by_stack(len(stacks), groups, [{n: next(arrays) for n in each} for each in joined])
+        names = [list(outputs) for outputs in joined]
+        download = self._transfers.download([t for outputs in joined for t in outputs.values()])
+
+        def wait() -> list[Outputs]:
+            arrays = iter(download())
+            return _by_stack(len(stacks), groups, [{n: next(arrays) for n in ns} for ns in names])
+
+        return wait
 
     def on_device(
         self, stacks: Sequence[Stack], keep: Collection[str] = (), picks: Picks | None = None
@@ -102,55 +125,35 @@ class Runner:
     def _run(self, groups: list[_Group], keep: Collection[str]) -> list[Tensors]:
         if not groups:
             return []
-        self._rows_seen += sum(group.starts[-1] for group in groups)
-        self._try_speedups(groups)
-        run, started = partial(self._run_groups, groups, keep), time.perf_counter()
-        if self._until_compiling <= 0:
-            outputs = self.fast.admit([*self.fast.speedups, COMPILING], run)
-            self._until_compiling = math.inf
-        else:
-            outputs = self._guarded(run)
-        self.transfers.wait()
-        self._until_compiling -= time.perf_counter() - started
-        return outputs
+        self._rows += sum(group.starts[-1] for group in groups)
+        seconds = self._seconds + self._transfers.seconds_waited
+        for trial in list(self.untried):
+            if trial.rows <= self._rows and trial.seconds <= seconds:
+                self._try(trial, max(groups, key=lambda group: group.starts[-1]))
+        started = time.perf_counter()
+        joined = [self._run_group(group, keep) for group in groups]
+        if self.fast.precision in HALVES:  # a sum is finite only if all its terms are
+            floats = (t for outputs in joined for t in outputs.values() if t.is_floating_point())
+            self._runtime.output_sums += [tensor.sum() for tensor in floats]
+        self._seconds += time.perf_counter() - started
+        return joined
 
-    def _guarded(self, run: Callable[[], list[Tensors]]) -> list[Tensors]:
-        """After an error or overflow, `admit` tells whether a speed-up or an item is at fault."""
-        if not self.fast.speedups:
-            return run()
-        with suppress(Exception):
-            outputs = run()
-            if self.fast.precision == "float32" or all(map(is_finite, outputs)):
-                return outputs
-        return self.fast.admit(self.fast.speedups, run)
-
-    def _try_speedups(self, groups: list[_Group]) -> None:
-        """On rows from all over the largest group, since a video may well begin in black."""
-        due = [name for name, rows in self._untried.items() if rows <= self._rows_seen]
-        if not due:
-            return
-        group, probe = max(groups, key=lambda group: group.starts[-1]), _Group()
-        rounds = not HALVES.keys().isdisjoint(due)  # any other fault shows in every row
-        count = min(_PROBE_ROWS if rounds else 1, group.starts[-1])
+    def _try(self, trial: _Trial, group: _Group) -> None:
+        """On rows from all over the group, since a video may well begin in black."""
+        # A fault of fusing alone shows in every row.
+        count = min(1 if trial.speedups == [FUSING] else _PROBE_ROWS, group.starts[-1])
+        probe = _Group()
         for step in range(count):
             row = (2 * step + 1) * group.starts[-1] // (2 * count)
             probe.add(step, group.pieces(range(row, row + 1))[0], {})
-        run = partial(self._run_groups, [probe], ())
-        if all(map(is_finite, self.fast.admit(due, run, proven=self.fast.speedups))):
-            self._untried = {name: n for name, n in self._untried.items() if name not in due}
 
-    def _run_groups(self, groups: list[_Group], keep: Collection[str]) -> list[Tensors]:
-        while True:
-            try:
-                return [self._run_group(group, keep) for group in groups]
-            except torch.OutOfMemoryError:
-                largest = min(self.batch_size, max(group.starts[-1] for group in groups))
-                if largest == 1:
-                    raise
-                self.batch_size = largest // 2
-                notify(
-                    f"{self.fast.stage}: out of memory; going on in batches of {self.batch_size}."
-                )
+        def run() -> Outputs:
+            outputs = self._run_group(probe, ())
+            arrays = self._transfers.download([tensor.clone() for tensor in outputs.values()])()
+            return dict(zip(outputs, arrays, strict=True))
+
+        if self.fast.validate_speedups(trial.speedups, run):
+            self.untried.remove(trial)
 
     def _run_group(self, group: _Group, keep: Collection[str]) -> Tensors:
         """In batches of about one size."""
@@ -158,23 +161,21 @@ class Runner:
         count = math.ceil(length / self.batch_size)
         cuts = pairwise(length * step // count for step in range(count + 1))
         batches = [self._run_batch(group, keep, range(*ends)) for ends in cuts]
-        return {name: _joined([t for batch in batches for t in batch[name]]) for name in batches[0]}
+        return {name: _joined([batch[name] for batch in batches]) for name in batches[0]}
 
-    def _run_batch(
-        self, group: _Group, keep: Collection[str], rows: range
-    ) -> dict[str, list[Tensor]]:
-        pieces = self.transfers.upload(group.pieces(rows))
-        outputs = self.fast(torch.cat(pieces) if self._copies_input or pieces[1:] else pieces[0])
+    def _run_batch(self, group: _Group, keep: Collection[str], rows: range) -> Tensors:
+        pieces = self._transfers.upload(group.pieces(rows))
+        outputs = self.fast(
+            torch.cat(pieces) if self._runtime.own_code or pieces[1:] else pieces[0]
+        )
         kept = {}
         for name in keep or outputs:
-            output = outputs[name]
+            output = kept[name] = outputs[name]
             if len(output) != len(rows):
                 raise ValueError(f"the network gave {len(output)} {name} for {len(rows)} inputs")
-            if name in group.picked:
+            if name in group.picked:  # a copy, since a view would keep the other rows in memory
                 here = [row - rows.start for row in group.picked[name] if row in rows]
-                kept[name] = _views(output, here)
-            else:
-                kept[name] = [output]
+                kept[name] = output[to_device(np.array(here, np.int64), output.device)]
         return kept
 
 
@@ -184,17 +185,6 @@ def _grouped(stacks: Sequence[Stack], picks: Picks) -> list[_Group]:
         if stack.shape[0]:
             groups[stack.shape[1:], stack.dtype].add(member, stack, picks)
     return list(groups.values())
-
-
-def _views(tensor: Tensor, rows: list[int]) -> list[Tensor]:
-    """One for all rows if they are evenly spaced, as the centres of clips mostly are."""
-    if (
-        len(rows) > 1
-        and (step := rows[1] - rows[0])
-        and rows == list(range(rows[0], rows[-1] + 1, step))
-    ):
-        return [tensor[rows[0] : rows[-1] + 1 : step]]
-    return [tensor[row : row + 1] for row in rows]
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
@@ -211,13 +201,6 @@ def _by_stack(count: int, groups: list[_Group], joined: list[dict[str, Any]]) ->
     return results
 
 
-__all__ = ["Outputs", "Runner", "Runtime"]
-
-_LEAST_SIMILARITY = 0.999  # the cosine between a speed-up's output and plain float32's
-_SMALLEST_WORTH_BFLOAT16 = 5_000_000  # weights
-_ROWS_WORTH_BFLOAT16 = 32  # about as many as repay the check
-
-
 @dataclass
 class Runtime:
     """Where and how one stage's networks run."""
@@ -226,50 +209,69 @@ class Runtime:
     device: torch.device
     settings: EngineSettings = field(default_factory=EngineSettings)
     own_code: bool = True  # one's own network may write into its input, so it gets a copy
-    runners: list[Runner] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.habits, self.transfers = habits_of(self.device), Transfers(self.device)
+        self.profile, self.transfers = profile_of(self.device), Transfers(self.device)
+        self.runners: list[Runner] = []
+        self.output_sums: list[Tensor] = []  # in half precision, until the stage looks at them
+        self.divisor = 1  # of all batch sizes, while memory is short
+        self.largest_batch = 1
+
+    def batch_size(self, on_cpu: int, on_gpu: int) -> int:
+        """The user's, or else the default for this device."""
+        size = self.settings.batch_size or (on_gpu if self.profile.large_batches else on_cpu)
+        self.largest_batch = max(self.largest_batch, size)
+        return size
+
+    def reduced(self, batch_size: int) -> int:
+        return max(batch_size // self.divisor, 1)
+
+    def close(self) -> None:
+        self.transfers.close()
+        self.runners.clear()  # they point back here, and that circle would keep the weights
 
     def place(
         self,
         network: nn.Module,
         batch_sizes: tuple[int, int] = (8, 128),
         fixed_shape: bool = False,
+        compare: Comparison | None = None,
     ) -> Runner:
         """Put `network` on the device. `batch_sizes` are its defaults on a CPU and on a GPU.
 
         The network takes one batch and returns a tensor or named tensors, the batch axis first.
-        With `fixed_shape`, it is worth compiling.
+        With `fixed_shape`, it is worth compiling. `compare` replaces the cosine as the test of
+        speed-ups.
         """
-        habits, settings = self.habits, self.settings
+        profile, settings = self.profile, self.settings
         network = network.eval().requires_grad_(False).to(self.device)
         convolutions = [m for m in network.modules() if isinstance(m, nn.Conv2d | nn.Conv3d)]
         is_grouped_3d = any(isinstance(m, nn.Conv3d) and m.groups > 1 for m in convolutions)
-        stays_plain = habits.plain_grouped_3d and is_grouped_3d
-        precision, rows_first, similarity = settings.precision, 0, _LEAST_SIMILARITY
+        stays_plain = profile.plain_grouped_3d and is_grouped_3d
+        precision: str = settings.precision
         if precision == "auto":
-            precision = "float32" if stays_plain else habits.precision
-            if precision == "bfloat16":  # unasked, only where it pays, and with a margin
-                precision = precision if _size(network) >= _SMALLEST_WORTH_BFLOAT16 else "float32"
-                rows_first, similarity = _ROWS_WORTH_BFLOAT16, (1 + similarity) / 2
-        speedups = {precision: rows_first} if precision in HALVES else {}
+            precision = TF32 if stays_plain else profile.precision
+        first = [] if precision == "float32" else [precision]
+        later, similarity = [], _MIN_SIMILARITY
+        if settings.precision == "auto" and precision == "bfloat16":
+            # Unasked, only where it pays, and with a margin.
+            if _size(network) >= _SMALLEST_WORTH_BFLOAT16:
+                later.append(_Trial(first, rows=_ROWS_WORTH_BFLOAT16))
+            first, similarity = [], (1 + similarity) / 2
+        first += [FUSING] if convolutions else []
         compile_after = settings.compile_after
         # Fused kernels beat the compiler on a network that is mostly convolutions.
         if compile_after is None and fixed_shape and 2 * _size(*convolutions) < _size(network):
-            compile_after = habits.compile_after
-        runner = Runner(
-            FastNetwork(
-                self.stage, network, self.device, habits.kernels, not stays_plain, similarity
-            ),
-            self.transfers,
-            speedups=speedups | ({FUSING: 0} if convolutions else {}),
-            compile_after=compile_after,
-            batch_size=settings.batch_size or batch_sizes[habits.large_batches],
-            copies_input=self.own_code,
+            compile_after = profile.compile_after
+        if compile_after is not None:
+            later.append(_Trial([COMPILING], seconds=compile_after))
+        compare = compare or partial(compare_by_cosine, similarity)
+        fast = FastNetwork(
+            self.stage, network, self.device, profile.kernels, not stays_plain, compare
         )
-        self.runners.append(runner)
-        return runner
+        trials = [_Trial(first), *later] if first else later
+        self.runners.append(Runner(fast, self, trials, self.batch_size(*batch_sizes)))
+        return self.runners[-1]
 
 
 def _size(*modules: nn.Module) -> int:

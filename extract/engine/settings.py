@@ -1,11 +1,10 @@
 """Settings that decide how fast a stage runs. No fingerprint holds them. Imports without torch."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from reelcache.extract.stages import Stage
 from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.settings import Settings
 
@@ -18,6 +17,11 @@ class EngineSettings(Settings):
     compile_after: NonNegativeFloat | None = None  # seconds of a network's work
 
 
+class _Stage(Protocol):
+    @property
+    def recipe(self) -> Mapping[str, Any]: ...
+
+
 def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The keys of `--set` that are the recipe's, and those that are the engine's."""
     ours = {key for key in settings if key.rpartition(".")[2] in EngineSettings.model_fields}
@@ -28,7 +32,7 @@ def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
 
 
 def settings_by_stage(
-    settings: Mapping[str, Any], stages: Mapping[str, Stage]
+    settings: Mapping[str, Any], stages: Mapping[str, _Stage]
 ) -> dict[str, EngineSettings]:
     """A key is `stage.key`, or a bare key for every stage."""
     values: dict[str, dict[str, Any]] = {name: {} for name in stages}

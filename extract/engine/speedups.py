@@ -1,18 +1,23 @@
-"""Ways to run a network faster. Each can be switched off, and stays on only while it is right."""
+"""Ways to run a network faster. They are used only if they agree with plain float32."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from reelcache.extract.engine.device import Kernels
+from reelcache.extract.engine.device import DEVICE_ERRORS, Kernels, kernel_choices
 from reelcache.extract.engine.fusion import FusedConvolution, fused_parts
 from reelcache.features.common.progress import notify
+from reelcache.features.common.rows import Array
 
 Tensors: TypeAlias = dict[str, Tensor]
+Outputs: TypeAlias = dict[str, Array]
+# How the fast outputs, given first, differ from plain float32's in what is stored; or nothing.
+Comparison: TypeAlias = Callable[[Outputs, Outputs], str]
 
-FUSING, COMPILING = "fusing convolutions", "compiling"
+FUSING, COMPILING, TF32 = "fusing convolutions", "compiling", "TF32"
 HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 _EARLY_LAYERS = 5  # the stem and the first block
@@ -20,7 +25,7 @@ _MULTIPLYING = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, FusedConvolution)
 
 
 class FastNetwork:
-    """A network with some of fusing, one half precision and compiling switched on."""
+    """A network with some of fusing, one lower precision and compiling switched on."""
 
     def __init__(
         self,
@@ -29,10 +34,10 @@ class FastNetwork:
         device: torch.device,
         kernels: Kernels,
         channels_last: bool,
-        least_similarity: float,
+        compare: Comparison,
     ) -> None:
         self.stage, self.network, self.device = stage, network, device
-        self._least_similarity = least_similarity
+        self._compare = compare
         self.speedups: Sequence[str] = ()
         self._fusing = (kernels, channels_last)
         self._fused: dict[nn.Module, fx.GraphModule] | None = None
@@ -41,17 +46,22 @@ class FastNetwork:
 
     @property
     def precision(self) -> str:
-        return next((name for name in self.speedups if name in HALVES), "float32")
+        return next((name for name in self.speedups if name in (*HALVES, TF32)), "float32")
 
     def __call__(self, batch: Tensor) -> Tensors:
         """A lone tensor is named "features"."""
         half = HALVES.get(self.precision)
-        with torch.autocast(self.device.type, half, enabled=half is not None):
+        with (
+            kernel_choices(self.device, tf32=self.precision != "float32"),
+            torch.autocast(self.device.type, half, enabled=half is not None),
+        ):
             outputs = self._forward(batch)
         return {"features": outputs} if isinstance(outputs, Tensor) else dict(outputs)
 
     @torch.inference_mode(False)
     def use(self, speedups: Sequence[str]) -> None:
+        if list(speedups) == list(self.speedups):
+            return
         self.speedups = speedups
         for weight, values in self._float32.items():
             weight.data = values
@@ -68,54 +78,52 @@ class FastNetwork:
                 self._float32[weight], weight.data = weight.data, weight.data.to(half)
         self._forward = torch.compile(self.network) if COMPILING in speedups else self.network
 
-    def admit(
-        self, wanted: Sequence[str], run: Callable[[], list[Tensors]], proven: Sequence[str] = ()
-    ) -> list[Tensors]:
-        """Use `proven`, and those of `wanted` that leave the result of `run` alone.
+    def validate_speedups(self, added: Sequence[str], run: Callable[[], Outputs]) -> bool:
+        """Adds them all if `run` then gives what it gives in plain float32, and else none.
 
-        Returns that result. An error that `run` raises without any changes nothing.
+        False if that cannot be told, since the plain outputs are not finite.
         """
-        before = self.speedups
-        self.use(())
+        kept = self.speedups
         try:
-            plain = run()
-        except BaseException:
-            self.use(before)
-            raise
-        if not all(map(is_finite, plain)):  # nothing can be compared with that
-            self.use(before)
-        elif fault_of_all := self._fault(every := [*proven, *wanted], run, plain):
-            kept = list(proven)
-            for speedup in wanted:
-                tried = [*kept, speedup]
-                if fault := fault_of_all if tried == every else self._fault(tried, run, plain):
-                    notify(f"{self.stage}: {speedup} {fault}; going on without it.")
-                else:
-                    kept.append(speedup)
+            self.use(())
+            if not _is_finite(plain := run()):
+                return False
+            if fault := self._fault([*kept, *added], run, plain):
+                notify_dropped(self.stage, added, fault)
+            else:
+                kept = self.speedups
+            return True
+        finally:
             self.use(kept)
-        return plain
 
-    def _fault(
-        self, speedups: Sequence[str], run: Callable[[], list[Tensors]], plain: list[Tensors]
-    ) -> str:
+    def _fault(self, speedups: Sequence[str], run: Callable[[], Outputs], plain: Outputs) -> str:
         try:
             self.use(speedups)
             fast = run()
-            if not all(map(is_finite, fast)):
-                return "overflows"
-            similarity = min(_least_similarity(*pair) for pair in zip(fast, plain, strict=True))
+        except DEVICE_ERRORS:
+            raise
         except Exception as error:  # of a compiler, a kernel or the network's own code
-            cause = str(error).strip().partition("\n")[0][:120]
-            return f"fails ({type(error).__name__}: {cause})"
-        if similarity < self._least_similarity:
-            return f"has a cosine similarity of {similarity:.4f} to plain float32"
-        return ""
+            return fault_of(error)
+        return self._compare(fast, plain) if _is_finite(fast) else fault_of(NotFiniteError())
 
 
-def is_finite(outputs: Tensors) -> bool:
-    """A sum is finite only if all its terms are, and takes one pass."""
-    sums = [t.sum(dtype=torch.float32) for t in outputs.values() if t.is_floating_point()]
-    return not sums or bool(torch.stack(sums).isfinite().all())
+class NotFiniteError(Exception):
+    """A network in half precision gave an infinity or a NaN."""
+
+
+def fault_of(error: Exception) -> str:
+    if isinstance(error, NotFiniteError):
+        return "overflows"
+    cause = str(error).strip().partition("\n")[0][:120]
+    return f"fails ({type(error).__name__}: {cause})"
+
+
+def notify_dropped(stage: str, speedups: Sequence[str], fault: str) -> None:
+    notify(f"{stage}: {' with '.join(speedups)} {fault}; going on without it.")
+
+
+def _is_finite(outputs: Outputs) -> bool:
+    return all(np.isfinite(array).all() for array in outputs.values())
 
 
 def _weights_to_halve(networks: Iterable[nn.Module], half: torch.dtype) -> set[Tensor]:
@@ -127,10 +135,13 @@ def _weights_to_halve(networks: Iterable[nn.Module], half: torch.dtype) -> set[T
     return {tensor for tensor in tensors if tensor is not None and tensor.dtype == torch.float32}
 
 
-def _least_similarity(fast: Tensors, plain: Tensors) -> float:
-    """Among the inputs, by their first output."""
+def compare_by_cosine(min_similarity: float, fast: Outputs, plain: Outputs) -> str:
+    """Of each input's first output, which is what a stage stores or pools."""
     name = next(iter(plain))
-    fast_BD, plain_BD = (each[name].reshape(len(each[name]), -1).float() for each in (fast, plain))
-    similarity_B = torch.cosine_similarity(fast_BD, plain_BD, eps=1e-30)
+    fast_BD, plain_BD = (torch.tensor(o[name]).reshape(len(o[name]), -1) for o in (fast, plain))
+    similarity_B = torch.cosine_similarity(fast_BD.double(), plain_BD.double(), eps=1e-30)
     # Two rows of zeros agree, although their cosine is 0.
-    return float(similarity_B.masked_fill((fast_BD == plain_BD).all(1), 1).min())
+    similarity = float(similarity_B.masked_fill((fast_BD == plain_BD).all(1), 1).min())
+    if similarity < min_similarity:
+        return f"has a cosine similarity of {similarity:.4f} to plain float32"
+    return ""

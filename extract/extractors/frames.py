@@ -69,8 +69,11 @@ class ReadsClips(ReadsFrames):
 class EncodesClips(ReadsClips):
     """Runs a network that takes whole clips."""
 
+    def prepare(self, model: SquareNetwork, sample: Sample) -> Any:
+        return by_clip(sample.frames.pixels, sample.frames)
+
     def extract(self, model: SquareNetwork, samples: Sequence[Sample]) -> list[Computed]:
-        clips = [by_clip(sample.frames.pixels, sample.frames) for sample in samples]
+        clips = [self.prepared(model, sample) for sample in samples]
         return [
             {**outputs, "times": clip_times(sample.frames)}
             for sample, outputs in zip(samples, model.run.on_device(clips), strict=True)
@@ -81,7 +84,11 @@ def by_clip(distinct: Any, frames: Frames) -> Any:
     """An array or tensor (U, …) as (C, F, …). It is copied only if the clips overlap."""
     if np.array_equal(frames.positions.ravel(), np.arange(len(distinct))):
         return distinct.reshape(*frames.positions.shape, *distinct.shape[1:])
-    return distinct[frames.positions]
+    if isinstance(distinct, np.ndarray):
+        return distinct[frames.positions]
+    from reelcache.extract.engine.device import to_device
+
+    return distinct[to_device(frames.positions, distinct.device)]
 
 
 def clip_times(frames: Frames) -> Array:

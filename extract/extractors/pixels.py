@@ -47,7 +47,20 @@ class ClipEncoder(nn.Module):
         return {"features": maps_BDHW.mean((2, 3)), "maps": maps_BDHW}
 
 
-_MOST_LEVELS = 1.0  # of 255, the mean difference between two programs' use of one kernel
+class DifferenceEncoder(nn.Module):
+    """Around an image encoder: its mean outputs on the differences between a clip's frames."""
+
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, clips_BFHW3: Tensor) -> dict[str, Tensor]:
+        outputs = self.encoder(clips_BFHW3.short().diff(dim=1).flatten(0, 1))
+        clips = (len(clips_BFHW3), -1)
+        return {name: each.float().unflatten(0, clips).mean(1) for name, each in outputs.items()}
+
+
+_MAX_LEVELS = 1.0  # of 255, the mean difference between two programs' use of one kernel
 
 
 class _ReverseColours(nn.Module):
@@ -103,7 +116,7 @@ class MeasuredProcessor:
             filter = Image.Resampling[kernel.upper()]
             resized = Image.fromarray(picture_HW3).resize(list(expected_HW3.shape[1::-1]), filter)
             found_HW3 = colours(torch.tensor(np.asarray(resized)))
-            if ((found_HW3 - expected_HW3).abs() / level_3).mean() < _MOST_LEVELS:
+            if ((found_HW3 - expected_HW3).abs() / level_3).mean() < _MAX_LEVELS:
                 return kernel  # type: ignore[no-any-return]
         raise self._inimitable("resizes")
 

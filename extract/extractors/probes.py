@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reelcache.extract.engine.device import DEVICE_ERRORS, kernel_choices
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
 
-_MOST_DIFFERENCE = 1e-3  # relative; float32's rounding stays a hundred times below it
+_MAX_DIFFERENCE = 1e-3  # relative; float32's rounding stays a hundred times below it
 
 
 def noise(*shape: int) -> Array:
@@ -23,9 +24,9 @@ def probing(network: nn.Module, device: torch.device, inputs: str) -> Iterator[N
     """Readies `network` for passes in true float32 on `device`. `inputs` says what it is given."""
     network.eval().to(device)
     try:
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with torch.no_grad(), kernel_choices(device):
             yield
-    except (UsageError, MemoryError, torch.OutOfMemoryError):
+    except (UsageError, *DEVICE_ERRORS):
         raise
     except Exception as error:  # a model that wants other inputs raises all sorts
         detail = str(error).strip().partition("\n")[0][:200]
@@ -38,7 +39,7 @@ def probing(network: nn.Module, device: torch.device, inputs: str) -> Iterator[N
 def differ(found: Tensor, expected: Tensor) -> bool:
     if found.shape != expected.shape:
         return True
-    return bool((found - expected).norm() > _MOST_DIFFERENCE * expected.norm())
+    return bool((found - expected).norm() > _MAX_DIFFERENCE * expected.norm())
 
 
 def check_same(beside_another: Tensor, alone: Tensor) -> None:

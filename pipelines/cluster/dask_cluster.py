@@ -142,6 +142,10 @@ def _call(
         stopping.clear()
         if (device := choose_device()) == "cpu":
             _use_share_of_cores(sharing)
+        else:  # or every worker would also hold memory on GPU 0
+            import torch
+
+            torch.cuda.set_device(device)
         return function(parcel, device)
 
 
@@ -156,12 +160,7 @@ def _use_share_of_cores(workers_on_this_host: int) -> None:
 
 
 def _device_by_name(devices: Sequence[str]) -> str:
-    import torch
-
-    device = devices[int(str(get_worker().name))]
-    if device != "cpu":  # or every worker would also hold memory on GPU 0
-        torch.cuda.set_device(device)
-    return device
+    return devices[int(str(get_worker().name))]
 
 
 def _first_device(gpus: str | None) -> str:

@@ -18,15 +18,17 @@ from reelcache.pipelines.cluster.local import local_devices
 from reelcache.pipelines.extraction.plan import Plan
 
 _SAMPLED_TEXTS = 64
-_SAMPLED_FILES_AT_MOST = 3  # the first that gives a row is enough
+_MAX_SAMPLED_FILES = 3  # the first that gives a row is enough
 
 
-def forecast(plan: Plan, records: Mapping[str, StageRecord], before: Version) -> dict[str, Any]:
+def forecast(
+    plan: Plan, records: Mapping[str, StageRecord], before: Version, gpus: str | None = None
+) -> dict[str, Any]:
     current = Catalog(before)
     row_bytes = {name: _mean_row_bytes(rows) for name, rows in plan.stored.items() if rows.numbers}
     unknown = {name for name in plan.stages if plan.todo[name] and name not in row_bytes}
     if unknown:
-        row_bytes |= _sample_row_bytes(plan, unknown)
+        row_bytes |= _sample_row_bytes(plan, unknown, gpus)
     stages, failed = {}, set[str]()
     for name, record in records.items():
         keys, rows, todo = plan.keys[name], plan.stored[name], plan.todo[name]
@@ -77,15 +79,15 @@ def _mean_row_bytes(rows: StageRows) -> float:
     )
 
 
-def _sample_row_bytes(plan: Plan, stages: set[str]) -> dict[str, float]:
+def _sample_row_bytes(plan: Plan, stages: set[str], gpus: str | None) -> dict[str, float]:
     """Only a model knows its output's size, so run it on a file or a few texts, storing nothing."""
     from reelcache.extract.engine.pipeline import Engine
 
     texts = plan.jobs.get("text", [])
     rounds = [texts[:: max(1, len(texts) // _SAMPLED_TEXTS)]]
-    rounds += [[job] for job in plan.jobs.get("media", [])[:_SAMPLED_FILES_AT_MOST]]
+    rounds += [[job] for job in plan.jobs.get("media", [])[:_MAX_SAMPLED_FILES]]
     sizes: dict[str, list[int]] = {}
-    with Engine(plan.stages, local_devices(None)[0]) as engine:
+    with Engine(plan.stages, local_devices(gpus)[0]) as engine:
         for jobs in rounds:
             open_stages = stages - sizes.keys()
             trimmed = [Job(job.item, job.wanted & open_stages) for job in jobs]

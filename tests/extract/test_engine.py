@@ -3,9 +3,11 @@ from itertools import count, islice
 
 import numpy as np
 import pytest
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from reelcache.extract.engine.pipeline import Engine
 from reelcache.extract.extractor import Extractor
+from reelcache.extract.extractors.pixels import DifferenceEncoder
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.extract.stages import Job, resolve_stages
 from reelcache.features.annotations import MediaFiles, Text
@@ -94,16 +96,20 @@ def test_ones_own_extractor_gets_arrays_from_other_stages(specs, videos, gpu):
     ).all()
 
 
-def test_batches_span_videos_and_their_size_changes_nothing(specs, videos, monkeypatch):
+def test_batches_span_videos_and_their_size_changes_nothing(specs, videos):
     stages, sizes = resolve_stages({"motion": specs["motion"]}), []
-    with Engine(stages, batch_size=16, decoders=1) as engine:
+
+    def note(module, inputs):
+        if isinstance(module, DifferenceEncoder):
+            sizes.append(len(inputs[0]))
+
+    with Engine(stages, batch_size=4, decoders=1) as engine:
         results_of(engine, videos[:1])
-        [runner] = engine._loaded["motion"].runtime.runners
-        runner.network.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
-        together = results_of(engine, videos)
+        with register_module_forward_pre_hook(note):
+            together = results_of(engine, videos)
         assert engine.provenance("motion")["precision"] == "float32"
         assert "precision" not in engine.provenance("appearance")  # it was never loaded
-    assert sizes == [9, 9]  # three videos of six differences
+    assert sizes == [3, 3]  # three videos of two clips
     for key, row in run({"motion": specs["motion"]}, videos, batch_size=1).items():
         assert_close(together[key]["features"], row["features"])
 

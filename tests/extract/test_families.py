@@ -38,12 +38,27 @@ def by_the_library_alone():
         pytest.skip(f"the library makes no tiny model of it: {error!r:.150}")
 
 
+# By the words of each refusal. Any other refusal fails, as does accepting one of these.
+REFUSED = {
+    "does not run on": "blip-2 hgnet_v2 layoutlm",
+    "cannot reproduce": "cohere2_vision depth_pro imagegpt llama4 owlv2",
+    "does not give one vector": "conditional_detr cvt data2vec-vision deformable_detr detr "
+    "poolformer swiftformer table-transformer textnet",
+    "patches or tiles": "donut-swin glpn mllama siglip2 smolvlm swin2sr timesformer videomae vivit",
+    "hides random patches": "vit_mae",
+    "frames of one video": "xclip",
+    "looks at its neighbours": "flaubert xlm",
+    "nothing says which vector": "markuplm minimax mra ultravbert",
+}
+
+
 @contextlib.contextmanager
-def or_refused():
-    try:
+def or_refused(family):
+    cause = next((cause for cause, names in REFUSED.items() if family in names.split()), None)
+    with pytest.raises(UsageError, match=cause) if cause else contextlib.nullcontext():
         yield
-    except UsageError as error:
-        pytest.xfail(f"refused: {error}")
+    if cause:
+        pytest.xfail(f"refused: {cause}")
 
 
 def stage_of(extractor, folder):
@@ -75,8 +90,7 @@ def test_timm(module, tmp_path):
         whole = timm.data.resolve_data_config(model=model) | {"crop_pct": 1.0}
         pixels = timm.data.create_transform(**whole)(Image.fromarray(PICTURE))[None]
         vector = model(pixels)
-    with or_refused():
-        network = build_image_network(stage_of("image", tmp_path).weights, CPU)
+    network = build_image_network(stage_of("image", tmp_path).weights, CPU)
     assert_same_picture(network, pixels, vector)
     maps = network.encoder(families.resized(PICTURE, *network[1:]))["maps"]
     assert maps.ndim == 4 and maps.shape[2] == maps.shape[3] < maps.shape[1]
@@ -86,7 +100,7 @@ def test_timm(module, tmp_path):
 def test_transformers_pictures(family, tmp_path):
     with by_the_library_alone():
         model, processor = families.picture_model(tmp_path, family)
-    with or_refused():
+    with or_refused(family):
         stage = stage_of("image", tmp_path)
         network = build_image_network(stage.weights, CPU)
     pixels = families.own_pixels(processor, PICTURE, network.size)
@@ -129,7 +143,7 @@ def test_transformers_texts(family, tmp_path):
         inputs = tokenizer(*(text[1:] if as_pairs else [text.joined]), return_tensors="pt")
         encoder = model.get_encoder() if model.config.is_encoder_decoder else model
         states = encoder(**inputs).last_hidden_state[0]
-    with or_refused():
+    with or_refused(family):
         stage = stage_of("text", tmp_path)
         extractor, network = loaded(stage)
     other = Text("1", "why did the boy run", "to get the dog")
@@ -147,9 +161,8 @@ def test_transformers_sounds(family, tmp_path):
         encoder = model.get_encoder() if model.config.is_encoder_decoder else model
         outputs = encoder(**inputs)
         first_alone = encoder(inputs[processor.model_input_names[0]]).last_hidden_state
-    with or_refused():
-        stage = stage_of("audio", tmp_path)
-        extractor, network = loaded(stage)
+    stage = stage_of("audio", tmp_path)
+    extractor, network = loaded(stage)
     sound = Sound((samples,), np.array([[0, 0.83]]), 16_000)
     [row] = extractor.extract(network, [Sample(None, sound)])
     steps = outputs.last_hidden_state[0]

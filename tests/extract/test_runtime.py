@@ -1,6 +1,7 @@
-"""Batching and speed-ups. What a GPU does by default is done here on a CPU, and on a GPU if any."""
+"""Batching, speed-ups and memory."""
 
 import shutil
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -12,11 +13,16 @@ from torch import nn
 
 from reelcache.extract.engine import device
 from reelcache.extract.engine.fusion import FusedConvolution, fused_parts
+from reelcache.extract.engine.pipeline import Engine
 from reelcache.extract.engine.runtime import Runtime
 from reelcache.extract.engine.settings import EngineSettings
-from reelcache.extract.engine.speedups import COMPILING, FUSING
+from reelcache.extract.engine.speedups import COMPILING, FUSING, TF32
+from reelcache.extract.extractor import Extractor
 from reelcache.extract.extractors.pixels import ClipEncoder, Normalize
-from tests.extract.seeded import assert_close, seeded, uniform
+from reelcache.extract.stages import resolve_stages
+from reelcache.features.annotations import Text
+from reelcache.features.common.rows import Failure
+from tests.extract.seeded import assert_close, results_of, seeded, uniform
 
 CPU = torch.device("cpu")
 INPUTS = uniform("inputs", (5, 8)).astype(np.float32)
@@ -39,6 +45,39 @@ def placed(network, on=CPU, fixed_shape=False, **settings):
 
 def features(runner, inputs=INPUTS):
     return runner([inputs])[0]["features"]
+
+
+class Given(Extractor):
+    """Runs the network that `stage_of` was given, on the array that each item stands for."""
+
+    reads = "text"
+
+    def load(self, weights, runtime):
+        return runtime.place(_given["network"])
+
+    def extract(self, model, samples):
+        outputs = model.on_device([_given[sample.text.id] for sample in samples])
+        return [{"scores": each["features"]} for each in outputs]  # which are stored in float32
+
+
+_given = {}
+
+
+@contextmanager
+def stage_of(network, on, **settings):
+    """A function from arrays to their results, with the stage's `provenance`."""
+    _given["network"] = network if isinstance(network, nn.Module) else Function(network)
+
+    def compute(*arrays):
+        _given.update({str(n): array for n, array in enumerate(arrays)})
+        found = results_of(engine, [Text(str(n), "") for n in range(len(arrays))])
+        return [row if isinstance(row, Failure) else row["scores"] for row in found.values()]
+
+    stages = resolve_stages({"stage": {"extractor": f"{__name__}:Given"}})
+    with Engine(stages, on, **settings) as engine:
+        compute.provenance = lambda: engine.provenance("stage")
+        yield compute
+    _given.clear()
 
 
 @given(
@@ -76,29 +115,95 @@ def test_a_network_that_loses_rows_is_refused():
         features(placed(lambda inputs: inputs[:1]))
 
 
-def test_out_of_memory_halves_the_batch(gpu, capsys):
-    def fits_two(inputs):
-        if len(inputs) > 2 or inputs.shape[1] > 8:
-            raise torch.OutOfMemoryError
-        return inputs
+class Hungry(nn.Module):
+    """Takes 1 MiB for each row of a pass, times the row's width over 8. It notes the passes."""
 
-    runner = placed(fits_two, gpu)
-    np.testing.assert_array_equal(features(runner), INPUTS)
-    assert runner.batch_size == 2 and "batches of 2" in capsys.readouterr().err
-    with pytest.raises(torch.OutOfMemoryError):
-        runner([np.zeros((2, 9), np.float32)])
+    def __init__(self):
+        super().__init__()
+        self.passes = []
+
+    def forward(self, inputs):
+        inputs.new_empty(inputs.numel() * 2**15)
+        self.passes.append(len(inputs))
+        return -inputs
+
+
+def leave_free(simulated, mebibytes):
+    simulated.machine.memory = torch.cuda.memory_allocated() + int(mebibytes * 2**20)
+
+
+def test_batches_shrink_while_memory_is_short_and_then_recover(simulated, capsys):
+    network, items = Hungry(), [INPUTS[:4] + n for n in range(4)]
+    with stage_of(network, "cuda", batch_size=16) as compute:
+        leave_free(simulated, 2.5)
+        for _ in range(7):
+            np.testing.assert_array_equal(compute(*items), np.negative(items))
+        assert set(network.passes) == {2}
+        assert capsys.readouterr().err.count("batches of 2") == 1
+        leave_free(simulated, 100)
+        for _ in range(5):
+            compute(*items)
+        assert network.passes[-1] == 16 and compute.provenance()["precision"] == "float16"
+
+
+def test_an_item_that_never_fits_fails_alone_and_leaves_the_batch_size(simulated):
+    network = Hungry()
+    with stage_of(network, "cuda", batch_size=16) as compute:
+        leave_free(simulated, 20)
+        [failure] = compute(np.zeros((1, 800), np.float32))
+        assert "OutOfMemoryError" in failure.reason
+        compute(*[INPUTS[:4]] * 4)
+        assert network.passes[-1] == 16
+        first, failure, last = compute(INPUTS, np.zeros((1, 800), np.float32), INPUTS)
+        assert isinstance(failure, Failure) and np.array_equal([first, last], [-INPUTS] * 2)
+
+
+def test_outputs_that_pile_up_are_freed_and_the_passes_stay_large(simulated):
+    passes = []
+
+    def widens(inputs):  # to 64 KiB a row
+        passes.append(len(inputs))
+        return inputs.repeat(1, 2**11)
+
+    with stage_of(widens, "cuda", batch_size=64) as compute:
+        compute(INPUTS)
+        leave_free(simulated, 24)
+        held = torch.cuda.memory_allocated()
+        for _ in range(2):
+            rows = compute(*[INPUTS[:4] + n for n in range(64)])  # 16 MiB, and its copies
+            assert [row[0, 0] for row in rows] == [INPUTS[0, 0] + n for n in range(64)]
+        assert 16 <= passes[-1] < 64
+        assert torch.cuda.memory_allocated() - held < 2**10
 
 
 def test_half_precision_stays_while_it_agrees_and_ends_when_it_overflows(gpu, capsys):
     layer = seeded(nn.Linear(8, 8))
     small, large = (layer(torch.tensor(inputs)) for inputs in (INPUTS, INPUTS * 1e6))
-    runner = placed(layer, gpu)
-    assert_close(features(runner), small, 5e-3)
-    assert runner.fast.precision == "float16" and layer.weight.dtype == torch.float16
-    assert not np.isfinite(features(runner, INPUTS * np.nan)).any()  # the item's own fault
-    assert runner.fast.precision == "float16"
-    assert_close(features(runner, INPUTS * 1e6), large, 1e-6)
-    assert runner.fast.precision == "float32" and "float16 overflows" in capsys.readouterr().err
+    with stage_of(layer, gpu) as compute:
+        assert_close(*compute(INPUTS), small, 5e-3)
+        assert compute.provenance()["precision"] == "float16"
+        good, bad = compute(INPUTS, INPUTS * np.nan)  # the item's own fault
+        assert_close(good, small, 5e-3)
+        assert "not finite" in bad.reason and compute.provenance()["precision"] == "float16"
+        assert_close(compute(INPUTS, INPUTS * 1e6)[1], large, 1e-6)
+        assert compute.provenance()["precision"] == "float32"
+    assert "float16 overflows" in capsys.readouterr().err
+
+
+def cancelling():
+    """Its output is the difference of two channels, which TF32 and halves round to nothing."""
+    layer = nn.Conv2d(2, 1, 1, bias=False)
+    layer.weight.data = torch.tensor([1.0, -1.0]).view(1, 2, 1, 1)
+    signal = uniform("signal", (4, 1, 3, 3))
+    return layer, np.hstack([4096 + signal, np.full_like(signal, 4096)]).astype(np.float32), signal
+
+
+@pytest.mark.parametrize("precision", ["auto", "float32"])
+def test_the_reference_is_float32_and_not_tf32(gpu, precision, capsys):
+    layer, inputs, signal = cancelling()
+    assert_close(features(placed(layer, gpu, precision=precision), inputs), signal, 1e-3)
+    assert ("cosine similarity" in capsys.readouterr().err) == (precision == "auto")
+    assert torch.backends.cudnn.allow_tf32  # as the rest of the program had it
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
@@ -110,23 +215,12 @@ def test_half_precision_that_disagrees_is_never_used(precision, capsys):
 
 @pytest.mark.parametrize(("width", "precision"), [(8, "float32"), (2**17, "bfloat16")])
 def test_a_cpu_with_bfloat16_units_uses_them_for_much_work(monkeypatch, width, precision):
-    monkeypatch.setattr(device, "CPU_HABITS", replace(device.CPU_HABITS, precision="bfloat16"))
+    monkeypatch.setattr(device, "CPU_PROFILE", replace(device.CPU_PROFILE, precision="bfloat16"))
     runner = placed(nn.Sequential(nn.Linear(8, width), nn.Linear(width, 64)))
     exact = features(runner)
     assert runner.fast.precision == "float32"
     assert_close(features(runner, np.tile(INPUTS, (12, 1)))[:5], exact, 5e-2)
     assert runner.fast.precision == precision
-
-
-def test_a_later_speedup_that_fails_costs_one_trial_and_spares_the_proven():
-    fast, passes = placed(nn.Linear(8, 8)).fast, []
-
-    def run():
-        passes.append(list(fast.speedups))
-        return [{"features": torch.tensor([[1.0, "bfloat16" in fast.speedups]])}]
-
-    fast.admit(["bfloat16"], run, proven=[FUSING])
-    assert passes == [[], [FUSING, "bfloat16"]] and fast.speedups == [FUSING]
 
 
 @pytest.mark.parametrize("widths", [[8, 4], [4, 8]], ids=["at once", "later"])
@@ -137,28 +231,30 @@ def test_half_precision_that_raises_is_dropped_but_not_for_an_items_fault(gpu, c
             raise ValueError("too narrow")
         return scores.masked_fill(scores > 9, -1e38) if inputs.shape[1] == 8 else scores
 
-    runner = placed(masks_as_deberta_does, gpu)
-    for width in widths:
-        with pytest.raises(ValueError, match="too narrow"):
-            features(runner, INPUTS[:, :2])
-        assert not capsys.readouterr().err
-        assert_close(features(runner, INPUTS[:, :width]), INPUTS[:, :width])
-        assert ("float16 fails" in capsys.readouterr().err) == (width == 8)
-    assert runner.fast.precision == "float32"
+    with stage_of(masks_as_deberta_does, gpu) as compute:
+        for width in widths:
+            assert "too narrow" in compute(INPUTS[:, :2])[0].reason
+            assert not capsys.readouterr().err
+            assert_close(*compute(INPUTS[:, :width]), INPUTS[:, :width])
+            assert ("float16 fails" in capsys.readouterr().err) == (width == 8)
+        assert compute.provenance()["precision"] == "float32"
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-def test_a_long_job_is_really_compiled(gpu, capsys):
+@pytest.mark.parametrize("on", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_long_job_is_really_compiled(on, capsys):
     network = seeded(nn.Sequential(nn.Linear(8, 8), nn.GELU()))
-    expected, runner = network(torch.tensor(INPUTS)), placed(network, gpu, compile_after=1e-9)
+    expected, runner = network(torch.tensor(INPUTS)), placed(network, on, compile_after=1e-9)
     for compiled in (False, True, True):
         assert_close(features(runner), expected, 5e-3)
-        assert list(runner.fast.speedups) == ["float16"] + [COMPILING] * compiled
+        assert (COMPILING in runner.fast.speedups) == compiled
     assert "going on without" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("fault", ["at once", "later", "wrong"])
-def test_a_compiler_that_fails_is_dropped_alone(gpu, monkeypatch, capsys, fault):
+@pytest.mark.parametrize(
+    ("fault", "left"), [("at once", "float16"), ("wrong", "float16"), ("later", "float32")]
+)
+def test_a_compiler_that_fails_is_dropped(gpu, monkeypatch, capsys, fault, left):
     calls = []
 
     def compiled(inputs):
@@ -168,17 +264,29 @@ def test_a_compiler_that_fails_is_dropped_alone(gpu, monkeypatch, capsys, fault)
         return inputs if fault == "wrong" else -inputs
 
     monkeypatch.setattr(torch, "compile", lambda network: compiled)
-    runner = placed(torch.neg, gpu, compile_after=0)
-    for _ in range(4):
-        np.testing.assert_array_equal(features(runner), -INPUTS)
-    assert runner.fast.speedups == ["float16"]
-    assert capsys.readouterr().err.count("stage: compiling") == 1
+    with stage_of(torch.neg, gpu, compile_after=0) as compute:
+        for _ in range(4):
+            np.testing.assert_array_equal(*compute(INPUTS), -INPUTS)
+        assert compute.provenance()["precision"] == left
+    assert capsys.readouterr().err.count("compiling") == 1
 
 
-def test_by_default_only_networks_that_fusing_does_not_serve_are_compiled(gpu):
-    dense, convolving = nn.Linear(8, 8), nn.Conv2d(8, 8, 1)
-    waits = [placed(net, gpu, fixed_shape=True)._until_compiling for net in (dense, convolving)]
-    assert waits == [120, np.inf] and placed(dense, gpu)._until_compiling == np.inf
+@pytest.mark.parametrize(
+    ("network", "fixed_shape", "compiled"),
+    [
+        (nn.Linear(1, 1), True, True),
+        (nn.Linear(1, 1), False, False),
+        (nn.Conv2d(8, 8, 1), True, False),
+    ],
+)
+def test_by_default_only_networks_that_fusing_does_not_serve_are_compiled(
+    gpu, monkeypatch, network, fixed_shape, compiled
+):
+    monkeypatch.setattr(device, "GPU_PROFILE", replace(device.GPU_PROFILE, compile_after=0))
+    monkeypatch.setattr(torch, "compile", lambda network: network)
+    runner = placed(network, gpu, fixed_shape)
+    features(runner, INPUTS[..., None, None])
+    assert (COMPILING in runner.fast.speedups) == compiled
 
 
 class Residual(nn.Module):
@@ -227,7 +335,7 @@ def assert_fusing_keeps_the_outputs(network, tolerance, speedups, **options):
     for shape in [(2, 128, 9, 6), (3, 128, 1, 1)]:
         maps = uniform("maps", shape).astype(np.float32)
         assert_close(features(runner, maps), plain(torch.tensor(maps)), tolerance)
-    assert runner.fast.speedups == speedups
+    assert list(runner.fast.speedups) == speedups
 
 
 @pytest.mark.parametrize("network", [Residual, Stacked, Branching])
@@ -255,18 +363,15 @@ def test_cudnns_fused_kernels_keep_the_outputs(gpu, network):
 
 def test_a_fused_kernel_that_fails_is_dropped(gpu, monkeypatch, capsys):
     monkeypatch.delattr(torch, "cudnn_convolution_add_relu")
-    assert_fusing_keeps_the_outputs(Shortcut, 5e-3, ["float16"], on=gpu)
+    assert_fusing_keeps_the_outputs(Shortcut, 5e-3, [], on=gpu)
     assert "fusing convolutions fails (AttributeError" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("groups", "speedups"), [(1, ["float16", FUSING]), (3, [FUSING])])
-def test_grouped_3d_convolutions_stay_in_contiguous_float32(gpu, groups, speedups):
+@pytest.mark.parametrize(("groups", "speedups"), [(1, ["float16", FUSING]), (3, [TF32, FUSING])])
+def test_grouped_3d_convolutions_stay_in_tf32(gpu, groups, speedups):
     trunk = nn.Sequential(nn.Conv3d(3, 9, 3, groups=groups), nn.BatchNorm3d(9), nn.ReLU())
     network = ClipEncoder(Normalize((0.5,) * 3, (0.2,) * 3), seeded(trunk))
     clips = np.random.default_rng(0).integers(0, 256, (40, 4, 16, 16, 3), np.uint8)
     expected, runner = network(torch.tensor(clips))["features"], placed(network, gpu, batch_size=8)
     assert_close(features(runner, clips), expected, 1e-2)
-    [fused] = runner.fast._fused.values()
-    [layer] = (module for module in fused.modules() if isinstance(module, FusedConvolution))
     assert runner.fast.speedups == speedups
-    assert (layer.layout == torch.contiguous_format) == (groups > 1)

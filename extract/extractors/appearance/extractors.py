@@ -21,7 +21,7 @@ from reelcache.extract.media.requests import FrameRequest, Kernel, ShortSide
 from reelcache.extract.media.sampling import Spread
 from reelcache.features.annotations import Box
 from reelcache.features.common.errors import MediaError, UsageError
-from reelcache.features.common.rows import Array, Row
+from reelcache.features.common.rows import Array
 from reelcache.features.weights.hub import PROCESSOR_FILES
 from reelcache.features.weights.library import Library, Weights, is_folder
 
@@ -114,11 +114,13 @@ class BoxedImage(ReadsFrames):
     def request(self, model: SquareNetwork) -> FrameRequest:
         return FrameRequest(Spread(1), decoder=self.decoder)
 
-    def extract(self, model: SquareNetwork, samples: Sequence[Sample]) -> Iterator[Row]:
-        pictures = [
-            self.picture(s.frames.pixels[0], s.box, model.size, model.kernel)[None] for s in samples
-        ]
-        for sample, outputs in zip(samples, model.run(pictures, keep=["features"]), strict=True):
+    def prepare(self, model: SquareNetwork, sample: Sample) -> Array:
+        return self.picture(sample.frames.pixels[0], sample.box, model.size, model.kernel)
+
+    def extract(self, model: SquareNetwork, samples: Sequence[Sample]) -> Iterator[Computed]:
+        pictures = [self.prepared(model, sample)[None] for sample in samples]
+        encoded = model.run.on_device(pictures, keep=["features"])
+        for sample, outputs in zip(samples, encoded, strict=True):
             yield {"features": outputs["features"][0], "times": sample.frames.times[0]}
 
     def picture(

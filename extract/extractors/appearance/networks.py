@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from reelcache.extract.engine.device import DEVICE_ERRORS
 from reelcache.extract.extractors.pixels import MeasuredProcessor, Normalize
 from reelcache.extract.extractors.probes import check_same, noise, probing
 from reelcache.extract.media.requests import Kernel
@@ -100,8 +101,8 @@ def build_image_network(
     with probing(encoder, device, "a batch of pictures"):
         try:
             found_2D = encoder(pixels_2HW3)["features"]
-        except (AssertionError, RuntimeError, ValueError):
-            if size == own_size:
+        except (AssertionError, RuntimeError, ValueError) as error:
+            if size == own_size or isinstance(error, DEVICE_ERRORS):
                 raise
             raise UsageError(f"it does not take size={size}; its own size is {own_size}.") from None
         images_13HW = encoder.normalize(pixels_2HW3[:1]).permute(0, 3, 1, 2)

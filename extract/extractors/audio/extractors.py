@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from reelcache.extract.extractor import Pretrained, Sample
+from reelcache.extract.extractor import Deferred, Pretrained, Sample
 from reelcache.extract.extractors.frames import Count, Fps
 from reelcache.extract.media.requests import Sound, SoundRequest
 from reelcache.features.common.rows import Array, Row
@@ -15,7 +15,7 @@ from reelcache.features.weights.hub import PROCESSOR_FILES
 from reelcache.features.weights.library import Library, Weights
 
 if TYPE_CHECKING:
-    from reelcache.extract.engine.runtime import Runner, Runtime
+    from reelcache.extract.engine.runtime import Outputs, Runner, Runtime
     from reelcache.extract.extractors.audio.networks import AudioNetwork
 
 _ROUNDING = 1e-4
@@ -109,11 +109,18 @@ class AudioEncoder(ReadsSound):
             seconds = min(seconds, 1 / self.fps)
         return self.windows_of(model.network.rate, seconds)
 
-    def extract(self, model: _Model, samples: Sequence[Sample]) -> Iterator[Row]:
-        network, sounds = model.network, [sample.sound for sample in samples]
-        shortest = round(network.rate * _SHORTEST_SECONDS)
-        inputs = [network.prepare(at_least(w, shortest)) for sound in sounds for w in sound.windows]
-        encoded = iter(model.run(inputs))
+    def prepare(self, model: _Model, sample: Sample) -> list[Array]:
+        shortest = round(model.network.rate * _SHORTEST_SECONDS)
+        return [model.network.prepare(at_least(w, shortest)) for w in sample.sound.windows]
+
+    def extract(self, model: _Model, samples: Sequence[Sample]) -> Deferred:
+        encoded = model.run.start([w for sample in samples for w in self.prepared(model, sample)])
+        sounds = [sample.sound for sample in samples]
+        return Deferred(lambda: self._rows(model.network, sounds, iter(encoded())))
+
+    def _rows(
+        self, network: "AudioNetwork", sounds: Sequence[Sound], encoded: Iterator["Outputs"]
+    ) -> Iterator[Row]:
         for sound in sounds:
             steps, vectors = [], []
             for window in sound.windows:

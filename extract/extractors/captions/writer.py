@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoProcessor, StoppingCriteriaList
 
+from reelcache.extract.engine.device import has_bfloat16, kernel_choices
 from reelcache.extract.engine.runtime import Runtime
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
@@ -18,7 +19,7 @@ from reelcache.features.weights.transformers_files import load_companion, load_m
 
 class CaptionWriter:
     def __init__(
-        self, weights: Weights, runtime: Runtime, prompt: str, stills: int, most_tokens: int
+        self, weights: Weights, runtime: Runtime, prompt: str, stills: int, max_tokens: int
     ) -> None:
         self._processor = processor = load_companion(AutoProcessor, weights)
         self._prompt: str | None = None
@@ -34,11 +35,11 @@ class CaptionWriter:
 
         precision = runtime.settings.precision
         if precision == "auto":  # language models are trained in bfloat16, and overflow float16
-            precision = "float32" if runtime.habits.precision == "float32" else "bfloat16"
+            precision = "bfloat16" if has_bfloat16(runtime.device) else "float32"
         model = load_model(weights, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, precision)
         self._model = model.eval().to(runtime.device)
-        self._batch_size = runtime.settings.batch_size or 16
-        self._most_tokens = most_tokens
+        self._runtime, self._batch_size = runtime, runtime.batch_size(16, 16)
+        self._max_tokens = max_tokens
 
     def write(self, videos: Sequence[Array], is_complete: Callable[[str], bool]) -> list[list[str]]:
         """A text for each (S, H, W, 3) entry of each video, written until it `is_complete`.
@@ -49,9 +50,10 @@ class CaptionWriter:
         by_shape: dict[tuple[int, ...], list[tuple[Array, list[str]]]] = defaultdict(list)
         for stills_CSHW3, own in zip(videos, texts, strict=True):
             by_shape[stills_CSHW3.shape[1:]] += [(stills, own) for stills in stills_CSHW3]
+        batch_size = self._runtime.reduced(self._batch_size)
         for entries in by_shape.values():
-            for start in range(0, len(entries), self._batch_size):
-                stills, owners = zip(*entries[start : start + self._batch_size], strict=True)
+            for start in range(0, len(entries), batch_size):
+                stills, owners = zip(*entries[start : start + batch_size], strict=True)
                 for own, text in zip(owners, self._write(stills, is_complete), strict=True):
                     own.append(text)
         return texts
@@ -76,10 +78,11 @@ class CaptionWriter:
         def stops(ids_CL: Tensor, *_: Any, **__: Any) -> Tensor:
             return torch.tensor(list(map(is_complete, written(ids_CL))), device=ids_CL.device)
 
-        ids_CL = self._model.generate(
-            **inputs.to(device=self._model.device, dtype=self._model.dtype),
-            do_sample=False,
-            max_new_tokens=self._most_tokens,
-            stopping_criteria=StoppingCriteriaList([stops]),
-        )
+        with kernel_choices(self._runtime.device):
+            ids_CL = self._model.generate(
+                **inputs.to(device=self._model.device, dtype=self._model.dtype),
+                do_sample=False,
+                max_new_tokens=self._max_tokens,
+                stopping_criteria=StoppingCriteriaList([stops]),
+            )
         return written(ids_CL)

@@ -1,21 +1,24 @@
 """The detectors of torchvision and transformers. Each looks at the centre frame of each clip."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
-from reelcache.extract.extractor import Sample
+from reelcache.extract.extractor import Deferred, Sample
 from reelcache.extract.extractors.frames import Count, Fps, Pixels, ReadsFrames
 from reelcache.extract.media.requests import FrameRequest, Frames
 from reelcache.extract.media.sampling import Clips, Rate
-from reelcache.features.common.rows import Row
+from reelcache.features.common.rows import Array, Row
 from reelcache.features.weights.hub import PROCESSOR_FILES
 from reelcache.features.weights.library import Library, Weights, locate_torchvision
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from reelcache.extract.engine.runtime import Outputs, Runner, Runtime
 
 # By COCO's own ids, which torchvision predicts. Those that were never annotated are "N/A".
@@ -33,6 +36,18 @@ COCO_NAMES_BY_ID = (  # noqa: SIM905
 COCO_NAMES = [name for name in COCO_NAMES_BY_ID[1:] if name != "N/A"]
 
 
+# How far speed-ups may move a stored detection's score, and its corners as fractions of the frame.
+_SCORE_TOLERANCE = _CORNER_TOLERANCE = 0.05
+_MAX_UNMATCHED = 0.1  # of the detections, since rounding can tip which of two boxes is suppressed
+
+
+class DetectorModel(NamedTuple):
+    run: "Runner"
+    # From its outputs on U frames, K "scores", "labels" and "boxes" as fractions of each frame.
+    detections: Callable[["Outputs"], "Outputs"]
+    resize: Any = None  # on the host, if the network does not do that
+
+
 class Detector(ReadsFrames):
     added_later: ClassVar = {"fps": None}
 
@@ -47,15 +62,25 @@ class Detector(ReadsFrames):
             Rate(self.fps) if self.fps else Clips(self.clips, 1), decoder=self.decoder
         )
 
-    def extract(self, model: Any, samples: Sequence[Sample]) -> list[Row]:
-        videos = [sample.frames for sample in samples]
-        found = self.detect(model, videos)
-        return [self._row(video, outputs) for video, outputs in zip(videos, found, strict=True)]
+    def place(
+        self,
+        runtime: "Runtime",
+        network: "nn.Module",
+        batch_sizes: tuple[int, int],
+        detections: Callable[["Outputs"], "Outputs"] = dict,
+    ) -> DetectorModel:
+        def compare(fast: "Outputs", plain: "Outputs") -> str:
+            return compare_detections(detections(fast), detections(plain), self.min_score)
 
-    def detect(self, model: Any, videos: Sequence[Frames]) -> "list[Outputs]":
-        """For each distinct frame U, K "scores", "labels" and "boxes" as fractions of the frame."""
-        found: list[Outputs] = model([video.pixels for video in videos])
-        return found
+        return DetectorModel(runtime.place(network, batch_sizes, compare=compare), detections)
+
+    def prepare(self, model: DetectorModel, sample: Sample) -> Array:
+        return sample.frames.pixels
+
+    def extract(self, model: DetectorModel, samples: Sequence[Sample]) -> Deferred:
+        outputs = model.run.start([self.prepared(model, sample) for sample in samples])
+        videos = [sample.frames for sample in samples]
+        return Deferred(lambda: map(self._row, videos, map(model.detections, outputs())))
 
     def _row(self, video: Frames, found: "Outputs") -> Row:
         scores_CK, boxes_CK4, labels_CK = (
@@ -77,6 +102,23 @@ class Detector(ReadsFrames):
     def longest_side(self, short_side: int) -> int:
         """In the proportion of COCO's usual 800 by 1,333."""
         return short_side * 1333 // 800
+
+
+def compare_detections(fast: "Outputs", plain: "Outputs", min_score: float) -> str:
+    """What either would store needs a counterpart in the other, there of any score."""
+    stored = unmatched = 0
+    for one, other in ((fast, plain), (plain, fast)):
+        frames_N, ranks_N = np.nonzero(one["scores"] >= min_score)
+        labels_NK, scores_NK, boxes_NK4 = (
+            np.abs(one[name][frames_N, ranks_N][:, None] - other[name][frames_N])
+            for name in ("labels", "scores", "boxes")
+        )
+        alike_NK = (labels_NK == 0) & (scores_NK <= _SCORE_TOLERANCE)
+        matched_N = (alike_NK & (boxes_NK4 <= _CORNER_TOLERANCE).all(2)).any(1)
+        stored, unmatched = stored + len(matched_N), unmatched + (~matched_N).sum()
+    if unmatched > _MAX_UNMATCHED * stored:
+        return f"changes {unmatched / stored:.0%} of plain float32's detections"
+    return ""
 
 
 def join_by_clip(pieces: Sequence[Row]) -> Row:
@@ -105,7 +147,7 @@ class TorchvisionDetector(Detector):
     def describe(self, weights: Weights) -> dict[str, Any]:
         return {"labels": list(self.labels or COCO_NAMES_BY_ID)}
 
-    def load(self, weights: Weights, runtime: "Runtime") -> "Runner":
+    def load(self, weights: Weights, runtime: "Runtime") -> DetectorModel:
         from reelcache.extract.extractors.detection.torchvision_network import TorchvisionRcnn
 
         size = self.size or 800
@@ -116,12 +158,7 @@ class TorchvisionDetector(Detector):
             sides=(size, self.longest_side(size)),
             min_score=self.min_score,
         )
-        return runtime.place(network, (1, 16))
-
-
-class _Model(NamedTuple):
-    run: "Runner"
-    processor: Any
+        return self.place(runtime, network, (1, 16))
 
 
 class TransformersDetector(Detector):
@@ -136,21 +173,16 @@ class TransformersDetector(Detector):
         }
         return {"labels": [names.get(k, str(k)) for k in range(max(names, default=1) + 1)]}
 
-    def load(self, weights: Weights, runtime: "Runtime") -> _Model:
+    def load(self, weights: Weights, runtime: "Runtime") -> DetectorModel:
         from transformers import AutoImageProcessor
 
-        from reelcache.extract.extractors.detection.networks import BoxPredictor
+        from reelcache.extract.extractors.detection.networks import BoxPredictor, post_process
         from reelcache.features.weights.transformers_files import load_companion
 
-        processor = load_companion(AutoImageProcessor, weights)
-        return _Model(runtime.place(BoxPredictor(weights, processor), (2, 32)), processor)
-
-    def detect(self, model: _Model, videos: Sequence[Frames]) -> "list[Outputs]":
-        options: dict[str, Any] = {"input_data_format": "channels_last", "return_tensors": "pt"}
-        if self.size and model.processor.size.get("height"):
-            options["size"] = {"height": self.size, "width": self.size}
+        processor, size = load_companion(AutoImageProcessor, weights), None
+        if self.size and processor.size.get("height"):
+            size = {"height": self.size, "width": self.size}
         elif self.size:
-            longest = self.longest_side(self.size)
-            options["size"] = {"shortest_edge": self.size, "longest_edge": longest}
-        inputs = (model.processor(list(video.pixels), **options) for video in videos)
-        return model.run([batch["pixel_values"].numpy() for batch in inputs])
+            size = {"shortest_edge": self.size, "longest_edge": self.longest_side(self.size)}
+        network = BoxPredictor(weights, processor, size)
+        return self.place(runtime, network, (2, 32), partial(post_process, processor))

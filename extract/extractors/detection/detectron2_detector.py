@@ -1,32 +1,27 @@
 """detectron2's detectors: `detectron2/` and a model-zoo config, or one's own YAML config."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import yaml
 
-from reelcache.extract.extractors.detection.detectors import COCO_NAMES, Detector
-from reelcache.extract.media.requests import Frames
+from reelcache.extract.extractor import Sample
+from reelcache.extract.extractors.detection.detectors import COCO_NAMES, Detector, DetectorModel
 from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.folders import user_path
+from reelcache.features.common.rows import Array
 from reelcache.features.weights.library import Library, Weights
 
 if TYPE_CHECKING:
-    from reelcache.extract.engine.runtime import Outputs, Runner, Runtime
+    from reelcache.extract.engine.runtime import Runtime
 
 HOST = "https://dl.fbaipublicfiles.com/detectron2/"
 _ZOO = "detectron2/"
 _CONFIG = "config 0"  # the role of the named file; those that it builds on count upward
-
-
-class _Model(NamedTuple):
-    run: "Runner"
-    resize: Any
 
 
 class Detectron2Detector(Detector):
@@ -61,7 +56,7 @@ class Detectron2Detector(Detector):
         names = COCO_NAMES if classes == len(COCO_NAMES) else map(str, range(classes))
         return {"labels": list(self.labels or names)}
 
-    def load(self, weights: Weights, runtime: "Runtime") -> _Model:
+    def load(self, weights: Weights, runtime: "Runtime") -> DetectorModel:
         from reelcache.extract.extractors.detection.detectron2_network import build_detector
 
         # Only the zoo's files, as part of detectron2, may run code. RetinaNet's does.
@@ -70,14 +65,11 @@ class Detectron2Detector(Detector):
         )
         if self.size:
             resize = type(resize)(self.size, self.longest_side(self.size), "choice")
-        return _Model(runtime.place(network, (1, 16)), resize)
+        return self.place(runtime, network, (1, 16))._replace(resize=resize)
 
-    def detect(self, model: _Model, videos: Sequence[Frames]) -> "list[Outputs]":
-        stacks = []
-        for video in videos:
-            transform = model.resize.get_transform(video.pixels[0])
-            stacks.append(np.stack([transform.apply_image(frame) for frame in video.pixels]))
-        return model.run(stacks)
+    def prepare(self, model: DetectorModel, sample: Sample) -> Array:
+        transform = model.resize.get_transform(sample.frames.pixels[0])
+        return np.stack([transform.apply_image(frame) for frame in sample.frames.pixels])
 
     @property
     def _in_zoo(self) -> bool:

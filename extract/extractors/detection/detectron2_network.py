@@ -33,7 +33,7 @@ _UNUSED = (
     "pixel_mean",
     "pixel_std",
 )
-_MOST_DETECTIONS = 300  # of any config in the zoo
+_MAX_DETECTIONS = 300  # of any config in the zoo
 
 
 class _BoxesOnly(nn.Module):
@@ -50,7 +50,7 @@ class _BoxesOnly(nn.Module):
             {"scores": each.scores, "boxes": each.pred_boxes.tensor, "labels": each.pred_classes}
             for each in (output["instances"] for output in outputs)
         ]
-        return self.watch.mark(stack_detections(found, _MOST_DETECTIONS, frames_BHW3.shape[1:3]))
+        return self.watch.mark(stack_detections(found, _MAX_DETECTIONS, frames_BHW3.shape[1:3]))
 
 
 def build_detector(

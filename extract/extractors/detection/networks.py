@@ -1,6 +1,7 @@
 """What the detectors' networks share, and those of transformers."""
 
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -8,13 +9,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import MODEL_FOR_OBJECT_DETECTION_MAPPING
 
+from reelcache.features.common.rows import Array
 from reelcache.features.weights.library import Weights
 from reelcache.features.weights.transformers_files import load_model
 
 # Scores are compared between precisions. Cutting them at the stage's own threshold would turn
 # a rounding error into a missing detection there.
 LOW_SCORE = 0.05
-_SUMMARY_LABELS = 128
 
 
 class ScoreWatch:
@@ -24,13 +25,13 @@ class ScoreWatch:
         self._sums: list[Tensor] = []
         for name, layer in detector.named_modules():
             if name.endswith(("cls_score", "cls_logits", "objectness_logits")):
-                layer.register_forward_hook(lambda _layer, _inputs, logits: self.see(logits))
+                layer.register_forward_hook(lambda _layer, _inputs, logits: self._see(logits))
 
     def start(self) -> None:
         """Forget the pass before."""
         self._sums.clear()
 
-    def see(self, logits: Tensor) -> None:
+    def _see(self, logits: Tensor) -> None:
         self._sums.append(logits.sum(dtype=torch.float32))
 
     def mark(self, found: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -52,33 +53,28 @@ def stack_detections(
     boxes_BK4, (height, width) = stacked["boxes"].float(), size
     boxes_BK4[..., 0::2] /= width
     boxes_BK4[..., 1::2] /= height
-    return {
-        "summary": _summary(stacked["scores"], stacked["labels"]),
-        **stacked,
-        "boxes": boxes_BK4,
-    }
-
-
-def _summary(scores_BK: Tensor, labels_BK: Tensor) -> Tensor:
-    """What precisions are compared by: each label's best score, and a 1 for the background.
-
-    A list of detections would jump whenever rounding tips an overlap or a threshold.
-    """
-    best_BL = scores_BK.new_zeros(len(scores_BK), _SUMMARY_LABELS, dtype=torch.float32)
-    best_BL.scatter_reduce_(1, labels_BK % _SUMMARY_LABELS, scores_BK.float() - LOW_SCORE, "amax")
-    return functional.pad(best_BL, (0, 1), value=1)
+    return stacked | {"boxes": boxes_BK4}
 
 
 class BoxPredictor(nn.Module):
-    def __init__(self, weights: Weights, processor: Any) -> None:
+    """Its processor resizes and normalises the frames where they are, so also on a GPU."""
+
+    def __init__(self, weights: Weights, processor: Any, size: Mapping[str, int] | None) -> None:
         super().__init__()
         self.model = load_model(weights, MODEL_FOR_OBJECT_DETECTION_MAPPING)
-        self.processor, self.watch = processor, ScoreWatch(self.model)
+        self.processor = processor
+        self.options = {"input_data_format": "channels_last", **({"size": size} if size else {})}
 
-    def forward(self, images_B3HW: Tensor) -> dict[str, Tensor]:
-        self.watch.start()
-        outputs = self.model(pixel_values=images_B3HW)
-        outputs.logits, outputs.pred_boxes = outputs.logits.float(), outputs.pred_boxes.float()
-        found = self.processor.post_process_object_detection(outputs, threshold=-1)
-        self.watch.see(outputs.logits)
-        return self.watch.mark(stack_detections(found, count=outputs.logits.shape[1]))
+    def forward(self, frames_BHW3: Tensor) -> dict[str, Tensor]:
+        inputs = self.processor(list(frames_BHW3), return_tensors="pt", **self.options)
+        outputs = self.model(pixel_values=inputs["pixel_values"])
+        return {"logits": outputs.logits, "pred_boxes": outputs.pred_boxes}
+
+
+def post_process(processor: Any, outputs: Mapping[str, Array]) -> dict[str, Array]:
+    """`BoxPredictor`'s outputs as detections. On a GPU, this would wait thrice for each frame."""
+    raw = SimpleNamespace(**{name: torch.from_numpy(array) for name, array in outputs.items()})
+    frames = processor.post_process_object_detection(raw, threshold=-1)
+    found = stack_detections(frames, count=raw.logits.shape[1])
+    found["scores"] += 0 * raw.logits.sum()  # as `ScoreWatch` does
+    return {name: tensor.numpy() for name, tensor in found.items()}

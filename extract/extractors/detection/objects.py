@@ -108,9 +108,11 @@ class Objects(Extractor):
             """Only the weights go to the maps' device, and the maps stay there."""
             import torch
 
+            from reelcache.extract.engine.device import to_device
+
             weights_CNP = share_NCK.swapaxes(0, 1) @ roi_weights(boxes_K4, *maps_CDHW.shape[2:])
             maps_CPD = torch.as_tensor(maps_CDHW).flatten(2).mT
-            pooled_CND = torch.from_numpy(weights_CNP).to(maps_CPD, non_blocking=True) @ maps_CPD
+            pooled_CND = to_device(weights_CNP, maps_CPD.device).to(maps_CPD.dtype) @ maps_CPD
             return pooled_CND.transpose(0, 1)
 
         return {

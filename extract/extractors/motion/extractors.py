@@ -1,19 +1,18 @@
 """The extractors of motion: the papers' two networks, the libraries' and frame differences."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
 from reelcache.extract.extractor import Sample
-from reelcache.extract.extractors.appearance.extractors import load_image_model, locate_image_model
+from reelcache.extract.extractors.appearance.extractors import locate_image_model
 from reelcache.extract.extractors.frames import (
     Count,
     EncodesClips,
     Mean,
     Pixels,
-    ReadsClips,
     ReadsFrames,
     SquareNetwork,
     by_clip,
@@ -23,7 +22,7 @@ from reelcache.extract.items import Computed
 from reelcache.extract.media.requests import Filter, FrameRequest, ShortSide
 from reelcache.extract.media.sampling import Segments
 from reelcache.features.common.errors import UsageError
-from reelcache.features.common.rows import Row
+from reelcache.features.common.rows import Array
 from reelcache.features.weights.hub import PROCESSOR_FILES
 from reelcache.features.weights.library import Library, Weights, locate_torchvision
 
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runner, Runtime
 
 
-class FrameDifferences(ReadsClips):
+class FrameDifferences(EncodesClips):
     stored_as: ClassVar = "differences"
 
     frames: Annotated[Count, Field(ge=2)] = 16
@@ -41,18 +40,18 @@ class FrameDifferences(ReadsClips):
         return locate_image_model(self, library)
 
     def load(self, weights: Weights, runtime: "Runtime") -> SquareNetwork:
-        return load_image_model(weights, runtime, self.size, mean=(0, 0, 0))
+        from reelcache.extract.extractors.appearance.networks import build_image_network
+        from reelcache.extract.extractors.pixels import DifferenceEncoder
 
-    def extract(self, model: SquareNetwork, samples: Sequence[Sample]) -> Iterator[Computed]:
+        encoder, size, kernel = build_image_network(weights, runtime.device, self.size, (0, 0, 0))
+        clips = (max(9 // self.differences, 1), max(256 // self.differences, 1))
+        run = runtime.place(DifferenceEncoder(encoder), clips, fixed_shape=True)
+        return SquareNetwork(run, size, kernel)
+
+    def prepare(self, model: SquareNetwork, sample: Sample) -> Array:
         steps = np.unique(np.arange(self.differences + 1) * (self.frames - 1) // self.differences)
-        stacks = []
-        for video in (sample.frames for sample in samples):
-            [frames_CSHW3] = model.run.transfers.upload([video.pixels[video.positions[:, steps]]])
-            stacks.append(frames_CSHW3.short().diff(dim=1).flatten(0, 1))
-        for sample, outputs in zip(samples, model.run.on_device(stacks), strict=True):
-            clips = len(sample.frames.positions)
-            means = {name: each.unflatten(0, (clips, -1)).mean(1) for name, each in outputs.items()}
-            yield {**means, "times": clip_times(sample.frames)}
+        clips_CSHW3: Array = sample.frames.pixels[sample.frames.positions[:, steps]]
+        return clips_CSHW3
 
 
 _RESNEXT_SOURCE = "the Google Drive folder linked at github.com/thaolmk54/hcrn-videoqa"
@@ -106,9 +105,12 @@ class TDN(ReadsFrames):
         size = ShortSide(self.size, crop=True)
         return FrameRequest(Segments(self.segments, 5), size, self.filter, self.decoder)
 
-    def extract(self, model: "Runner", samples: Sequence[Sample]) -> Iterator[Row]:
-        videos = [by_clip(sample.frames.pixels, sample.frames)[None] for sample in samples]
-        for sample, outputs in zip(samples, model(videos), strict=True):
+    def prepare(self, model: "Runner", sample: Sample) -> Any:
+        return by_clip(sample.frames.pixels, sample.frames)
+
+    def extract(self, model: "Runner", samples: Sequence[Sample]) -> Iterator[Computed]:
+        videos = [self.prepared(model, sample)[None] for sample in samples]
+        for sample, outputs in zip(samples, model.on_device(videos), strict=True):
             yield {"features": outputs["features"][0], "times": clip_times(sample.frames)}
 
 

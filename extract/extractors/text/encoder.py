@@ -1,11 +1,11 @@
 """Any text model of transformers, such as BERT, and the text towers of CLIP and its kin."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
-from reelcache.extract.extractor import Pretrained, Sample
+from reelcache.extract.extractor import Deferred, Pretrained, Sample
 from reelcache.extract.extractors.text.tokens import Tokenizing
-from reelcache.extract.items import Computed, Result
+from reelcache.extract.items import Computed
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Failure
 from reelcache.features.weights.conventions import declared_pooling, text_pooling
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class _Encoder(NamedTuple):
     run: "Runner"
     tokenize: Tokenizing
-    most_tokens: int
+    max_tokens: int
 
 
 class TextEncoder(Pretrained):
@@ -50,14 +50,14 @@ class TextEncoder(Pretrained):
 
         is_said = self.pooling or declared_pooling(weights.json)
         inferred = None if is_said else text_pooling(weights.json)
-        network, tokenize, most_tokens = build_text_network(weights, runtime.device, inferred)
-        return _Encoder(runtime.place(network, (64, 1024)), tokenize, most_tokens)
+        network, tokenize, max_tokens = build_text_network(weights, runtime.device, inferred)
+        return _Encoder(runtime.place(network, (64, 1024)), tokenize, max_tokens)
 
     def extract(self, model: _Encoder, samples: Sequence[Sample]) -> list[Computed]:
         results: dict[int, Computed] = {}
         fitting = []
         for group in model.tokenize([sample.text for sample in samples]):
-            if failure := misfit(self.model, group.inputs_N2L.shape[2], model.most_tokens):
+            if failure := misfit(self.model, group.inputs_N2L.shape[2], model.max_tokens):
                 results |= dict.fromkeys(group.texts_N, failure)
             else:
                 fitting.append(group)
@@ -74,11 +74,11 @@ class TextEncoder(Pretrained):
         return [results[index] for index in range(len(samples))]
 
 
-def misfit(model: str, tokens: int, most_tokens: int) -> Failure | None:
+def misfit(model: str, tokens: int, max_tokens: int) -> Failure | None:
     """A text is never cut."""
-    if 0 < tokens <= most_tokens:
+    if 0 < tokens <= max_tokens:
         return None
-    return Failure(f"it has {tokens:,} tokens, and {model} takes 1 to {most_tokens:,}")
+    return Failure(f"it has {tokens:,} tokens, and {model} takes 1 to {max_tokens:,}")
 
 
 class _Tower(NamedTuple):
@@ -99,10 +99,15 @@ class ClipText(Pretrained):
         tower = build_text_tower(weights, runtime.device)
         return _Tower(runtime.place(tower, (64, 1024)), tower)
 
-    def extract(self, model: _Tower, samples: Sequence[Sample]) -> Iterator[Result]:
+    def extract(self, model: _Tower, samples: Sequence[Sample]) -> Deferred:
         # CLIP pools at the first end of a sentence, so a pair would be cut.
         ids = model.tower.tokenize([sample.text.joined for sample in samples])
         failures = [misfit(self.model, len(each), model.tower.most_tokens) for each in ids]
         stacks = [each[None][: not failure] for each, failure in zip(ids, failures, strict=True)]
-        for failure, outputs in zip(failures, model.run(stacks), strict=True):
-            yield failure or {name: stacked[0] for name, stacked in outputs.items()}
+        encoded = model.run.start(stacks)
+        return Deferred(
+            lambda: [
+                failure or {name: stacked[0] for name, stacked in outputs.items()}
+                for failure, outputs in zip(failures, encoded(), strict=True)
+            ]
+        )

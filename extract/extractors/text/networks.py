@@ -41,7 +41,7 @@ def build_text_network(
     weights: Weights, device: torch.device, inferred_pooling: str | None
 ) -> tuple[nn.Module, Tokenizing, int]:
     """The network, what tokenizes for it, and the most tokens that it takes."""
-    model, tokenizer, most_tokens = load_text_model(weights)
+    model, tokenizer, max_tokens = load_text_model(weights)
     as_pairs = takes_pairs(weights.json("config.json"))
     sentences = PROBE[1:3] if as_pairs else [PROBE.joined]
     own_inputs = tokenizer(*sentences, return_tensors="pt").to(device)
@@ -54,15 +54,15 @@ def build_text_network(
     batch_22L = torch.tensor(tokens.inputs_N2L, device=device).repeat(2, 1, 1)
     batch_22L[1, 0, 1:] = (batch_22L[1, 0, 1:] - 1).abs()  # the same first token, and no other
     with probing(network, device, "tokens"):
-        states_2LD = network(batch_22L[..., :most_tokens])
-        cut_inputs = {name: each[:, :most_tokens] for name, each in own_inputs.items()}
+        states_2LD = network(batch_22L[..., :max_tokens])
+        cut_inputs = {name: each[:, :max_tokens] for name, each in own_inputs.items()}
         check_same(states_2LD[:1], model(**cut_inputs).last_hidden_state)
     looks_ahead = not torch.allclose(states_2LD[0, 0], states_2LD[1, 0], rtol=1e-5, atol=1e-6)
     if inferred_pooling == "first" and not (tokenize.has_class_token and looks_ahead):
         raise _no_pooling("its first token is no class token that sees the whole text")
     if inferred_pooling == "last" and looks_ahead and not as_pairs:
         raise _no_pooling("it is not the decoder that its config suggests")
-    return network, tokenize, most_tokens
+    return network, tokenize, max_tokens
 
 
 def _no_pooling(because: str) -> UsageError:
