@@ -17,7 +17,7 @@ from benchmarks.harness import Comparison, compare
 from reelcache.features.annotations import Annotations, Media, Question
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.training import train_model
-from reelcache.train.probe.solver import scipy_s_own_blas
+from reelcache.train.probe.solver import rival_thread_pools
 
 _ROW = (8, 2, 768)  # `modern`'s appearance
 
@@ -65,7 +65,7 @@ def _compare(folder: Path, work: str) -> Comparison:
         regression = LogisticRegressionCV(
             scoring="neg_log_loss", l1_ratios=(0,), use_legacy_attributes=False
         )
-        with scipy_s_own_blas().limit(limits=1):  # as ours; its idle threads would slow both
+        with rival_thread_pools().limit(limits=1):  # as ours; its idle threads would slow both
             fitted = make_pipeline(StandardScaler(), regression).fit(*train)
         return 100 * float(np.mean(fitted.predict(val[0]) == val[1]))
 

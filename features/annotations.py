@@ -49,6 +49,10 @@ class Question(NamedTuple):
     label: str = ""  # the class or the open answer; `Task.numbered` makes an `answer` of it
 
     @property
+    def is_labelled(self) -> bool:
+        return self.answer is not None or bool(self.label)
+
+    @property
     def texts(self) -> list[Text]:
         ids, candidates = text_ids(self.id, len(self.choices)), self.choices or (None,)
         return [Text(id, self.text, text) for id, text in zip(ids, candidates, strict=True)]

@@ -11,7 +11,7 @@ from reelcache.features.annotations import Annotations, Question
 from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.common.folders import new_folder
 from reelcache.features.datasets import read_questions, task_of
-from reelcache.features.datasets.splitting import SPLIT_NAMES, links
+from reelcache.features.datasets.splitting import SPLIT_NAMES, split_groups
 from reelcache.features.tasks.predictions import read_scores
 from reelcache.train.data.splits import by_split, describe_slice, labelled, slice_off
 from reelcache.train.pacs import effects, tasks
@@ -65,9 +65,10 @@ def debias(
     dropped = {name: len(every_row[name]) - len(rows) for name, rows in splits.items()}
     result = {
         "model": "cfpacr",
+        "form": "paper",
         "task": task,
         "split": split,
-        **reported.summary(),
+        **reported.figures(),
         **(effects.material_figures(reported, data) if task == "material" else {}),
         **effects.effect_figures(reported, tau, "audiovisual"),
         "d": d.tolist(),
@@ -158,7 +159,7 @@ def _roles(
     if fit_split is not None:
         fit = usable[fit_split]
         return fit, usable[split], f"{fit_split} ({len(fit):,} questions)"
-    report, fit = slice_off(usable[split], _FIT_SHARE, 0, lambda q: links(q, data.media, {}))
+    report, fit = slice_off(usable[split], _FIT_SHARE, 0, lambda q: split_groups(q, data.media, {}))
     if not fit:
         raise UsageError(f"{split} is too small to hold rows out for τ. Name a --fit-split.")
     return fit, report, describe_slice(split, fit)

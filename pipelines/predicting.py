@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
 
 from reelcache.features.annotations import Annotations, Question
 from reelcache.features.captions import STAGE as CAPTIONS
@@ -30,7 +29,7 @@ from reelcache.features.tables.table import read_table
 from reelcache.pipelines.extraction.rows import Extracted
 from reelcache.pipelines.new_items import Extraction, run_warnings
 from reelcache.train.data.batches import GivenArray, Stored
-from reelcache.train.inference import input_plan, load_run, score_stored
+from reelcache.train.inference import load_run
 from reelcache.train.model import Model
 from reelcache.train.runs.folder import Run
 from reelcache.train.scored import BEST_KEPT, MOST_KEPT, Scored
@@ -65,20 +64,20 @@ def predict(
     opened = Run.open(run).with_text_model(settings.pop("lm", None))
     file = _checked(user_path(out)) if out else None
     found = read_source(source, videos, None, columns, needs_answers=False)
-    model, network = load_run(opened, code)
-    questions = _questions(opened, model, found.annotations, source)
+    predictor = load_run(opened, code)
+    questions = _questions(opened, predictor.model, found.annotations, source)
     captioned = _captions(opened, captions, columns, found.annotations)
     computed = [name for name in opened.scoring_stages if not (captioned and name == CAPTIONS)]
     extraction = Extraction.of_run(opened, computed, settings, code, gpus)
     annotations = Annotations(opened.kind, found.annotations.media, {q.id: q for q in questions})
-    cache, read = Store.create(store) if store else _own_cache(), input_plan(opened, model)
+    cache, read = Store.create(store) if store else _own_cache(), predictor.plan
 
     def answer(extracted: Mapping[str, Extracted]) -> tuple[Scored | None, Gaps]:
         data = {name: _feature(name, extracted, captioned) for name in read.index}
         whole, gaps = read.gaps(questions, read.scoring, data)
         if not whole:
             return None, gaps
-        return score_stored(opened, model, network, whole, data, extraction.device), gaps
+        return predictor.score(whole, data, extraction.device), gaps
 
     asked = replace(found, annotations=annotations)
     extracted = extraction.run(asked, cache)
@@ -220,8 +219,8 @@ def _questions(run: Run, model: Model, found: Annotations, source: object) -> li
 
 def _rows(scored: Scored) -> list[dict[str, Any]]:
     rows = []
-    for question, scores_K in zip(scored.questions, scored.scores, strict=True):
-        names, shares_K = scored.candidates(question), softmax(scores_K.astype(float))
+    for question, shares_K in zip(scored.questions, scored.probabilities, strict=True):
+        names = scored.candidates(question)
         best_first = np.argsort(-shares_K, kind="stable").tolist()
         shown = range(len(names)) if len(names) <= MOST_KEPT else best_first[:BEST_KEPT]
         rows.append(

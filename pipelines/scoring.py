@@ -1,16 +1,23 @@
 """`reelcache score`: a prediction file against a dataset's own labels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from reelcache.features.annotations import Annotations, Question
+from reelcache.features.annotations import Annotations, Question, Source
+from reelcache.features.common.digests import remembered_digests
 from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.progress import notify
-from reelcache.features.datasets import dataset_kind, read_annotations, split_by_content, task_of
-from reelcache.features.datasets.splitting import SPLIT_NAMES
-from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
+from reelcache.features.datasets import (
+    dataset_kind,
+    read_annotations,
+    read_source,
+    split_by_content,
+    task_of,
+)
+from reelcache.features.datasets.splitting import SPLIT_NAMES, split_groups
+from reelcache.features.tasks.metrics import SplitGroups, bootstrap_interval, score_predictions
 from reelcache.features.tasks.predictions import (
     choice_indexes,
     read_predicted_rows,
@@ -27,7 +34,10 @@ def score(
     videos: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """Accuracy in percent on `split`: by default val, or the one split that the file answers."""
+    """Accuracy in percent on `split`: by default val, or the one split that the file answers.
+
+    Of a source that names no splits, all that the file answers is scored.
+    """
     written = read_annotations(source, labels, columns, only=split or "val")
     kind, path = written.annotations.kind, user_path(predictions)
     task = task_of(kind)
@@ -42,10 +52,12 @@ def score(
         chosen = choice_indexes(path, rows, written.annotations.questions)
     found = split_by_content(written, videos)
     known = [q for q in written.annotations.questions.values() if q.id in answered]
-    is_applied = bool(rows and known) and not any(question.split for question in known)
-    if split is None and (is_applied or _was_split_otherwise(known, found.annotations)):
-        split, questions, notes = "answered", known, written.notes
-        notify(f"{source} names no splits, so the {len(known):,} answered questions are scored.")
+    if split is None and known and not any(question.split for question in known):
+        split, questions, notes = _made_split(known, found.annotations), known, written.notes
+        notify(
+            f"{source} names no splits, so what is answered is scored: {len(known):,} of its "
+            f"{len(written.annotations.questions):,} rows."
+        )
     else:
         placed = [q for q in found.annotations.questions.values() if q.id in answered]
         split, notes = _choose_split(found.annotations, placed, split), found.notes
@@ -57,12 +69,14 @@ def score(
         places = {name: place for place, name in enumerate(classes)}
         chosen = {id: places[name] for id, name in chosen.items()}
     questions = task.numbered(questions, classes)
-    if all(question.answer is None for question in questions):
+    if not any(question.is_labelled for question in questions):
         hint = " Give a label file with --labels." * dataset_kind(kind).takes_labels
         raise UsageError(f"These {split} questions of {source} have no labels to score by.{hint}")
     if not classes:
         _check_range(path, questions, chosen)
     others = {question.id for question in known} - {question.id for question in questions}
+    if others:
+        notify(f"{len(others):,} predictions are left out: only {split} is scored.")
     others |= {row.id for row in written.annotations.unlisted()}  # files in no class's folder
     chosen = {id: choice for id, choice in chosen.items() if id not in others}
     try:
@@ -72,16 +86,27 @@ def score(
     result.pop("unseen_answers", None)  # only a run knows which answers it could give
     for note in notes:
         notify(note)
-    interval = bootstrap_interval(kind, questions, chosen)
+    groups = None
+    if not dataset_kind(kind).is_published:
+        groups = _split_groups(read_source(source, videos, labels, columns), questions)
+    interval = bootstrap_interval(kind, questions, chosen, together=groups)
     return {**result, "interval": list(interval), "split": split}
 
 
-def _was_split_otherwise(answered: list[Question], annotations: Annotations) -> bool:
+def _made_split(answered: list[Question], annotations: Annotations) -> str:
     """A split that we make depends on the videos and on the other rows, which may have changed."""
-    if any(question.split for question in answered):
-        return False
-    ids, val = {q.id for q in answered}, {q.id for q in annotations.split("val")}
-    return bool(ids - val and val - ids) and ids != {q.id for q in annotations.split("train")}
+    ids = {question.id for question in answered}
+    same = (name for name in ("val", "train") if ids == {q.id for q in annotations.split(name)})
+    return next(same, "answered")
+
+
+def _split_groups(source: Source, questions: Sequence[Question]) -> SplitGroups:
+    """By the bytes of those videos that are at hand, as a store would have them."""
+    ids = {id for question in questions for id in question.media} & source.files.keys()
+    paths = {id: path for id in ids if (path := source.files[id].video)}
+    found = remembered_digests(paths.values())
+    digests = {id: {"video": d} for id, path in paths.items() if isinstance(d := found[path], str)}
+    return {q.id: split_groups(q, source.annotations.media, digests) for q in questions}
 
 
 def _choose_split(annotations: Annotations, answered: list[Question], named: str | None) -> str:

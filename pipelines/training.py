@@ -1,7 +1,6 @@
 """`reelcache train` and `reelcache evaluate`."""
 
 import os
-import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,9 +12,7 @@ from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.progress import notify
 from reelcache.features.datasets.splitting import SPLIT_NAMES
 from reelcache.features.store import Store
-from reelcache.features.tasks.metrics import bootstrap_interval
-from reelcache.pipelines.extraction.hashing import check_pictures
-from reelcache.train.results import verdict
+from reelcache.train.results import Evaluation, over_seeds
 from reelcache.train.runs.folder import RECORD, Run, RunRecord, run_folders, seed_folder
 from reelcache.train.settings import MACHINE_SETTINGS, ScoringSettings
 
@@ -44,16 +41,8 @@ def train_model(
 
         for run in runs:
             write_report(run.folder)
-    return {**(combine_runs(runs) if seeds > 1 else runs[0].result), "out": str(out)}
-
-
-def combine_runs(runs: Sequence[Run]) -> dict[str, Any]:
-    """The means over finished seeds, with the interval of the mean accuracy."""
-    scored = [run.scored() for run in runs]
-    interval = bootstrap_interval(
-        runs[0].kind, scored[0].questions, [s.predictions for s in scored]
-    )
-    return {**_over_seeds([run.result for run in runs]), "interval": list(interval)}
+    result = over_seeds(list(map(Evaluation.of, runs))) if seeds > 1 else runs[0].result
+    return {**result, "out": str(out)}
 
 
 def prepare(
@@ -66,7 +55,7 @@ def prepare(
         check_vacant(out)
     elif seeds > 1 and earlier[0].folder == out:
         raise UsageError(f"{out} holds a single run, not a folder for each seed. {_WAY_OUT}")
-    data = store.dataset(dataset)  # a mistyped name need not wait for torch
+    store.dataset(dataset)  # a mistyped name need not wait for torch
 
     from reelcache.train.experiment import Experiment
 
@@ -79,7 +68,6 @@ def prepare(
         _check_same(run, experiment.record(run.settings["seed"]) if by_seed else record)
     if before and before.pin != record.pin:  # two copies of a row may differ slightly
         experiment = Experiment(model, store, dataset, values, before.pin, before)
-    experiment.warnings += check_pictures(data, [*record.stages, *record.upstream], not earlier)
     return experiment, [
         Run(seed_folder(out, seed) if by_seed else out, experiment.record(seed))
         for seed in range(first, first + seeds)
@@ -116,41 +104,13 @@ def evaluate(
     data = runs[0].open_dataset(store)
     split = split and SPLIT_NAMES.get(split.lower(), split)
 
-    from reelcache.train.inference import evaluate_run
+    from reelcache.train.evaluation import evaluate_run
 
-    cautions = check_pictures(data, [*runs[0].stages, *runs[0].record.upstream], refuse=False)
-    results = []
+    seeds = []
     for each in runs:
         folder = None if out is None else Path(out, each.folder.relative_to(run))
-        results.append(evaluate_run(each, data, split, device=device, code=code, out=folder))
-        results[-1]["warnings"] += cautions
-    return _over_seeds(results) if len(results) > 1 else results[0]
-
-
-def mean_and_deviation(values: Sequence[float]) -> tuple[float, float | None]:
-    deviation = round(statistics.stdev(values), 2) if len(values) > 1 else None
-    return round(statistics.fmean(values), 2), deviation
-
-
-def _over_seeds(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The means, with each seed's own result under "runs"."""
-    first = results[0]
-    shared = ("model", "split", "count", "selected_on", "trained_on", "dropped")
-    combined: dict[str, Any] = {key: first[key] for key in shared}
-    combined |= {"accuracy": None, "deviation": None}
-    if first["accuracy"] is not None:
-        accuracies = [result["accuracy"] for result in results]
-        combined["accuracy"], combined["deviation"] = mean_and_deviation(accuracies)
-    for key in {"groups", "classes"} & first.keys():
-        combined[key] = {
-            name: mean_and_deviation([result[key][name] for result in results])[0]
-            for name in first[key]
-        }
-    if rivals := first.get("baselines"):
-        combined["baselines"] = rivals
-        combined["verdict"] = verdict(first["model"], combined["accuracy"], rivals)
-    warnings = dict.fromkeys(warning for result in results for warning in result["warnings"])
-    return {**combined, "warnings": list(warnings), "runs": list(results)}
+        seeds.append(evaluate_run(each, data, split, device=device, code=code, out=folder))
+    return dict(over_seeds(seeds) if len(seeds) > 1 else seeds[0].result)
 
 
 def check_vacant(out: Path) -> None:

@@ -33,7 +33,7 @@ def tune_text(
         raise UsageError(f"tune-text needs questions with written choices, and {source} has none.")
     training = _labelled(annotations, split)
     if not training:
-        splits = {q.split for q in annotations.questions.values() if q.answer is not None}
+        splits = {q.split for q in annotations.questions.values() if q.is_labelled}
         raise UsageError(
             f"{source} has no labelled {split} questions. Its labelled splits: "
             f"{some(sorted(splits)) or 'none'}. Name one with --split."
@@ -75,4 +75,4 @@ def tune_text(
 
 
 def _labelled(annotations: Annotations, split: str) -> list[Question]:
-    return [question for question in annotations.split(split) if question.answer is not None]
+    return [question for question in annotations.split(split) if question.is_labelled]

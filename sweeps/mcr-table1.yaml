@@ -8,7 +8,7 @@ note: >-
   test split needs its released labels.
 dataset: causal-vidqa
 seeds: 3
-settings: {select_split: val, report_split: test, alternate: true, blend: false}
+settings: {select_split: val, report_split: test, alternate: true}
 groups:
   - descriptive
   - explanatory

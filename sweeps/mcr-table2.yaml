@@ -7,7 +7,7 @@ note: >-
   IGV around HGA.
 dataset: nextqa
 seeds: 3
-settings: {select_split: val, report_split: test, alternate: true, blend: false}
+settings: {select_split: val, report_split: test, alternate: true}
 groups: [causal, temporal, descriptive]
 rows:
   - {name: HME, model: hme, paper: 49.16}

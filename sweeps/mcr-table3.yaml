@@ -5,7 +5,7 @@ note: >-
   modules' gain from the recipe's.
 dataset: causal-vidqa
 seeds: 3
-settings: {select_split: val, report_split: test, alternate: true, blend: false}
+settings: {select_split: val, report_split: test, alternate: true}
 groups: [descriptive, explanatory, predictive, counterfactual]
 rows:
   - {name: B2A, model: b2a, paper: 49.11}

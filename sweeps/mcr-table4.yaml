@@ -6,7 +6,7 @@ note: >-
   both modules in every step; neither is in the paper.
 dataset: causal-vidqa
 seeds: 3
-settings: {report_split: val, blend: false}
+settings: {report_split: val}
 groups: [descriptive, explanatory, predictive, counterfactual]
 rows:
   - name: B2A

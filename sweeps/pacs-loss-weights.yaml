@@ -4,7 +4,6 @@ note: >
   The row marked chosen did best on the selection rows; do not pick one by its reported accuracy.
 dataset: pacs
 seeds: 3
-settings: {blend: false}
 rows:
   - name: Late fusion
     model: late-fusion

@@ -4,7 +4,7 @@ note: >
   question names the answer and is withheld from every model.
 dataset: pacs
 seeds: 5
-settings: {task: material, select_split: val, report_split: test, blend: false}
+settings: {task: material, select_split: val, report_split: test}
 rows:
   - name: I+V+A
     model: late-fusion

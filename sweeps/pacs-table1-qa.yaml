@@ -4,7 +4,7 @@ note: >
   the paper's.
 dataset: pacs
 seeds: 5
-settings: {task: qa, blend: false}
+settings: {task: qa}
 rows:
   - name: I+V+A
     model: late-fusion

@@ -1,90 +1,180 @@
-"""Fits the probe: as a run of its own, or to set its answers beside another model's."""
+"""A run scored beside its rivals: once as it finishes, and anew by `evaluate`."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
 
 import torch
 
 from reelcache.features.annotations import Question
-from reelcache.features.common.errors import UsageError
+from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.progress import notify
-from reelcache.features.corrections import check_rows
+from reelcache.features.datasets import task_of
 from reelcache.features.store import Dataset
-from reelcache.train.data.batches import Batches
-from reelcache.train.data.plan import InputPlan
-from reelcache.train.data.splits import Links, by_split, links_in
-from reelcache.train.interface import Network
-from reelcache.train.leakage import tuned_stage
-from reelcache.train.loop.fitting import score
-from reelcache.train.loop.machine import feature_budget, is_out_of_memory
-from reelcache.train.model import Model
+from reelcache.features.tasks.interface import Predictions
+from reelcache.train import leakage
+from reelcache.train.data.plan import InputPlan, dropped_warning, gaps_error
+from reelcache.train.data.splits import Splits, by_split, check_roles, labelled
+from reelcache.train.inference import Predictor, load_run
+from reelcache.train.loop.machine import is_out_of_memory
+from reelcache.train.model import Model, TrainingData
 from reelcache.train.probe.model import PROBE, Probe
-from reelcache.train.probe.network import ProbeNetwork
 from reelcache.train.registry import create_model
-from reelcache.train.runs.checkpoints import save_epoch
-from reelcache.train.runs.folder import Epoch, Run
+from reelcache.train.results import Evaluation, Evaluator
+from reelcache.train.runs import folder as files
+from reelcache.train.runs.folder import Run
+from reelcache.train.scored import Scored
 
-_CPU = torch.device("cpu")
-_latest: dict[str, dict[str, int]] = {}  # so that the seeds and rows of a sweep share one fit
-
-
-def fit_probe(run: Run, network: Network, rows: Batches, links: Links) -> Network:
-    """The whole fit counts as one epoch."""
-    assert isinstance(network, ProbeNetwork)
-    started = time.perf_counter()
-    found = network.solve(rows, links)
-    epoch = Epoch(
-        epoch=1,
-        lr=0,
-        loss=found.loss,
-        losses={"answer": found.loss},
-        accuracy=found.accuracy,
-        seconds=time.perf_counter() - started,
-        data_wait_seconds=rows.wait_seconds,
-    )
-    save_epoch(run, network, None, [epoch])
-    return network
+_EXPLAINED = 12  # of the worst mistakes, and as many other rows
+_latest: dict[str, Predictions] = {}  # so that the seeds and rows of a sweep share one probe
 
 
-def probe_predictions(
-    model: Model, data: Dataset, training: Sequence[Question], asked: Sequence[Question]
-) -> dict[str, int]:
-    """As `train probe` would answer, less the stages that have gaps or saw the answers."""
-    if isinstance(model, Probe) or not (model.settings.probe and asked):
+def finish(
+    run: Run,
+    predictor: Predictor,
+    data: Dataset,
+    splits: Splits,
+    dropped: Mapping[str, int],
+    warnings: Sequence[str],
+) -> None:
+    """Write a trained run's scores, predictions, explanations and, last, its result."""
+    model, network, annotations = predictor.model, predictor.network, data.annotations
+    judged = [s for s in splits.scored if not leakage.tuned_stage(run.stages, annotations, s)]
+    asked = [question for split in judged for question in labelled(splits.scored[split])]
+    rivals = _rival_predictions(run, model, data, splits.training, asked)
+    for name in files.RIVALS:
+        run.write(f"{name}.json", rivals.get(name, {}), indent=None)
+    evaluator, figures = Evaluator(run, splits.training, data.split_groups, rivals), {}
+    for split, questions in splits.scored.items():
+        scored = score_stored(predictor, questions, data, model.settings.device)
+        run.write(files.scores_file(split), scored.to_json(), indent=None)
+        run.write_predictions(scored, split)
+        if split in judged:
+            own = model.summarise(network, scored, annotations)
+            figures[split] = evaluator.figures(scored) | own
+        if split == splits.report_split:
+            report = scored
+    select = predictor.score(splits.select, data, model.settings.device) if splits.select else None
+    analysis = model.analyse(network, report, select, splits.training, annotations)
+    run.write(files.ANALYSIS, analysis)
+
+    spread = range(0, len(report.questions), -(-len(report.questions) // _EXPLAINED))
+    shown = [report.questions[row] for row in (*report.worst_mistakes(_EXPLAINED), *spread)]
+    shown += [q for q in report.questions if q.id in analysis.get("cases", ())]
+    run.write(files.EXPLANATIONS, predictor.explain(shown, data))
+
+    main = figures.pop(splits.report_split)
+    result = evaluator.result(splits.report_split, main, dropped, warnings)
+    intervals = {group: report.interval(group) for group in main["groups"]}
+    run.write(files.RESULT, {**result, "group_intervals": intervals, "splits": figures})
+
+
+def evaluate_run(
+    run: Run,
+    data: Dataset,
+    split: str | None = None,
+    *,
+    device: str = "auto",
+    code: Sequence[str | Path] | None = None,
+    out: Path | None = None,
+) -> Evaluation:
+    """Score the best checkpoint anew. With `out`, write its predictions there."""
+    predictor = load_run(run, code)
+    model, plan, annotations = predictor.model, predictor.plan, data.annotations
+    settings = model.settings
+    rows = task_of(run.kind).numbered(model.questions(annotations), model.classes)
+    split, questions = split or check_roles(rows, settings), by_split(rows)
+    if split not in questions:
+        raise unknown("split", split, questions)
+    leakage.refuse_tuned_split(run.stages, annotations, split)
+    warnings = leakage.feature_warnings(run.stages, annotations, settings, split)
+    warnings += model.warnings(plan.shown)
+    warnings += data.check_rows(run.stages, refuse=False)
+    if split in (settings.train_split, settings.select_split):
+        role = "TRAINED" if split == settings.train_split else "CHOSE ITS EPOCH"
+        warnings.append(f"The run {role} on {split}, so this accuracy is not a final one.")
+    if not run.is_finished:
+        warnings.append(f"The run stopped after {len(run.history)} of {settings.epochs} epochs.")
+
+    complete, gaps = plan.gaps(questions[split], plan.scoring, data)
+    dropped = {split: len(questions[split]) - len(complete)} if gaps else {}
+    # Rows that were there in training and have since been lost must not go unnoticed.
+    if not complete or any(
+        gaps[stage].keys() - run.record.missing.get(stage, {}) for stage in gaps
+    ):
+        raise gaps_error(dropped, gaps, can_skip=False)
+    if gaps:
+        warnings.append(dropped_warning(dropped, gaps))
+
+    scored = score_stored(predictor, complete, data, device)
+    if out is not None:
+        scored.write_predictions(out, split)
+    skipped = {id for reasons in run.record.missing.values() for id in reasons}
+    trained = [
+        question
+        for question in labelled(questions[settings.train_split])
+        if skipped.isdisjoint((*question.media, *(text.id for text in question.texts)))
+    ]
+    rivals = run.rival_predictions
+    if split != settings.train_split and not rivals:
+        rivals = _rival_predictions(run, model, data, trained, labelled(complete))
+    evaluator = Evaluator(run, trained, data.split_groups, rivals)
+    figures = evaluator.figures(scored) | model.summarise(predictor.network, scored, annotations)
+    return Evaluation(evaluator.result(split, figures, dropped, warnings), scored, rivals)
+
+
+def score_stored(
+    predictor: Predictor, questions: Sequence[Question], data: Dataset, device: str
+) -> Scored:
+    """With what the splits keep together, so that intervals group alike."""
+    scored = predictor.score(questions, data, device)
+    return replace(scored, split_groups={q.id: data.split_groups(q) for q in questions})
+
+
+def _rival_predictions(
+    run: Run, model: Model, data: Dataset, training: list[Question], asked: list[Question]
+) -> dict[str, Predictions]:
+    """By name, the answers of the models that a result sets beside this one."""
+    if run.model == PROBE or not (model.settings.probe and asked):
         return {}
-    kind, questions = data.annotations.kind, [*training, *asked]
-    probe = create_model(PROBE, {}, kind)
-    known = type(probe.settings).model_fields.keys() - {"stages"}
-    probe = create_model(PROBE, model.settings.model_dump(include=known), kind)
-    assert isinstance(probe, Probe)
     try:
-        reading = InputPlan.of(probe, data)
-        check_rows(data.name, data.stages, reading.stages)
-        inputs = {
-            name: spec
-            for name, spec in reading.inputs.items()
-            if spec.arrays[0] in reading.stages
-            and not reading.gaps(questions, {name: spec}, data)[1]
-            and not any(
-                tuned_stage({name: reading.shown[name]}, data.annotations, split)
-                for split in by_split(asked)
-            )
-        }
-        if not probe.suffice(inputs):
-            return {}
-        links = list(map(links_in(data), training))
-        key = str([data.pin(), reading.digest(questions, data), list(inputs), links])
-        if key not in _latest:
-            rows = Batches(training, inputs, data, reading.index, _CPU, classes=model.classes)
-            rows.keep_on_device(feature_budget(_CPU, model.settings.memory_gb))
-            network = probe.build(rows.shapes, reading.shown)
-            network.solve(rows, links_in(data))
-            rows = Batches(asked, inputs, data, reading.index, _CPU, rows.shapes, model.classes)
-            _latest.clear()
-            _latest[key] = score(network, rows, kind, model.settings.batch_size).predictions
+        said = _probe_predictions(model, data, training, asked)
     except Exception as error:
         if not (isinstance(error, UsageError) or is_out_of_memory(error)):
             raise
         notify(f"The result has no probe beside it: {error}")
         return {}
+    return {PROBE: said} if said else {}
+
+
+def _probe_predictions(
+    model: Model, data: Dataset, training: list[Question], asked: list[Question]
+) -> Predictions:
+    """As `train probe` would answer, less the stages that have gaps or saw the answers."""
+    kind, questions = data.annotations.kind, [*training, *asked]
+    known = type(create_model(PROBE, {}, kind).settings).model_fields.keys() - {"stages"}
+    probe = cast(Probe, create_model(PROBE, model.settings.model_dump(include=known), kind))
+    probe.classes, plan = model.classes, InputPlan.of(probe, data)
+    data.check_rows(plan.stages)
+    inputs = {
+        name: spec
+        for name, spec in plan.inputs.items()
+        if spec.arrays[0] in plan.stages
+        and not plan.gaps(questions, {name: spec}, data)[1]
+        and not any(
+            leakage.tuned_stage({name: plan.shown[name]}, data.annotations, split)
+            for split in by_split(asked)
+        )
+    }
+    if not probe.suffice(inputs):
+        return {}
+    groups = list(map(data.split_groups, training))
+    key = str([data.pin(), plan.digest(questions, data), list(inputs), groups])
+    if key not in _latest:
+        plan, splits = plan.with_inputs(inputs), Splits(training, training)
+        rows = TrainingData(probe, data, plan, splits, torch.device("cpu"))
+        predictor = Predictor(probe, probe.fit(rows, seed=0), plan, rows.shapes, kind)
+        _latest.clear()
+        _latest[key] = predictor.score(asked, data, "cpu").predictions
     return _latest[key]

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from reelcache.features.annotations import Per, Question
 from reelcache.features.common.rows import Array, Row
 from reelcache.features.store import StageRecord
+from reelcache.features.tasks.interface import Task
 from reelcache.train.scored import Scored
 
 # One tensor for each `Input`, floats as float32 and integers as int64. Its leading axes are
@@ -26,7 +27,7 @@ from reelcache.train.scored import Scored
 # and those of one row follow. A ragged input is padded with zeros and comes with
 # "<name>.lengths". The loop adds:
 #
-#   "answer"  (B,)    -1 when scoring, so that a label cannot reach a score
+#   "answer"  (B,)    the task's targets; -1 when scoring, so that a label cannot reach a score
 #   "valid"   (B, K)  False for candidates that only pad; those repeat the first candidate
 #   "media"   (B,) or (B, 2)  equal numbers for the same video
 Batch: TypeAlias = Mapping[str, Tensor]
@@ -62,15 +63,15 @@ class Network(nn.Module, ABC):
     # Whether a step may be replayed as a CUDA graph: it never reads a tensor's values in Python,
     # copies nothing from the host, and does the same work whenever `phase` and shapes are equal.
     capturable = False
-    calibrates = False  # whether `calibrate` has anything to set
+    task = Task()  # whose loss it minimises
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
-        """Scores (B, K); the highest is the answer. The loop ignores those of padding."""
+        """Scores (B, K); the task decides by them, and ignores those of padding."""
 
-    @abstractmethod
     def losses(self, batch: Batch, phase: Any) -> Mapping[str, Tensor]:
         """Weighted scalars, under the same names throughout a phase. Their sum is minimised."""
+        return {"answer": self.task.loss(self(batch), batch["valid"], batch["answer"]).mean()}
 
     def phase(self, epoch: int) -> Hashable:
         """All that `losses` needs to know about an epoch, which counts from 0."""

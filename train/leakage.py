@@ -106,7 +106,7 @@ def _ids_digest(annotations: Annotations, split: str) -> str:
 
 
 def _answered(annotations: Annotations, split: str) -> list[Question]:
-    return [q for q in annotations.split(split) if q.answer is not None or q.label]
+    return [q for q in annotations.split(split) if q.is_labelled]
 
 
 def _tunings(stages: Stages) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -1,8 +1,8 @@
 """From a MODEL such as `mcr+hga` or `cfpacr+my_file.py:MyScorer` to a `Model`."""
 
-import importlib
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,20 @@ from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.hashing import digest_bytes
 from reelcache.features.common.user_code import run_file, trust
-from reelcache.features.datasets import dataset_kind, task_of
+from reelcache.features.datasets import task_of
 from reelcache.features.tasks import TASKS
 from reelcache.features.tasks.interface import Task
+from reelcache.train.lm.models import LM, PairLM
 from reelcache.train.model import Family, Model
+from reelcache.train.pacs import models as pacs
 from reelcache.train.probe.model import PROBE, Probe
 from reelcache.train.runs.folder import RunRecord
+from reelcache.train.videoqa import models as videoqa
 
-_FAMILIES = {1: "reelcache.train.videoqa.models", 2: "reelcache.train.pacs.models"}  # by videos
+_FAMILIES = {  # by the videos of a question
+    videos: replace(family, backbones={**family.backbones, "lm": lm})
+    for videos, family, lm in ((1, videoqa.FAMILY, LM), (2, pacs.FAMILY, PairLM))
+}
 _PARTS = re.compile(r"\+?([\w-]+(?=\+|$)|.+?\.py:\w+|[^+]+)")  # a path may hold a plus
 
 
@@ -32,7 +38,7 @@ def create_model(
         raise UsageError(
             "This dataset has no questions or labels to train on. Extract a table of them."
         )
-    family = _family(task)
+    family = _FAMILIES[task.videos]
     if name == PROBE:
         return (family.probe or Probe)(values, kind)
     parts = _PARTS.findall(name)
@@ -47,8 +53,7 @@ def create_model(
         family.backbones.get(part) or _load_class(next(paths), part.rpartition(":")[2], family)
         for part in parts
     ]
-    blend = not dataset_kind(kind).is_published
-    return family.create(method, backbones, {"blend": blend, **values}, kind)
+    return family.create(method, backbones, values, kind)
 
 
 def restore_model(record: RunRecord, files: Sequence[Path] | None = None) -> Model:
@@ -71,13 +76,8 @@ def with_files_in(folder: Path, name: str) -> str:
     return "+".join(str(folder / user_path(p)) if ".py:" in p else p for p in parts)
 
 
-def _family(task: Task) -> Family:
-    family: Family = importlib.import_module(_FAMILIES[task.videos]).FAMILY
-    return family
-
-
 def _model_names(task: Task) -> list[str]:
-    family = _family(task)
+    family = _FAMILIES[task.videos]
     wrapped = [f"{method}+{name}" for method in family.methods for name in family.backbones]
     return [PROBE, *family.backbones, *wrapped]
 

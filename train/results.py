@@ -1,21 +1,36 @@
-"""A result: a model's figures on a split, beside those of chance, the majority and the probe."""
+"""A result: a model's figures on a split, beside those of its rivals. Imports without torch."""
 
-from collections import Counter
+import re
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple, cast
 
 from reelcache.features.annotations import Question
-from reelcache.features.datasets import dataset_kind
-from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
-from reelcache.train.data.splits import Links, labelled
+from reelcache.features.datasets import task_of
+from reelcache.features.tasks.interface import Predictions
+from reelcache.features.tasks.metrics import units_by_group
+from reelcache.train.data.splits import SplitGroupsOf, labelled
 from reelcache.train.runs.folder import Run, best_epoch
-from reelcache.train.scored import Scored
+from reelcache.train.runs.result import Overlap, Result, headline, title
+from reelcache.train.scored import Scored, interval_over
 
-RIVALS = {"chance": "chance", "majority": "the majority answer", "probe": "the probe"}
+BASELINES = {"chance": "chance", "majority": "the majority answer", "probe": "the probe"}
+_DOUBT = re.compile(r"(does not beat .*|beats .* luck\.)$")
+_SAME_FOR_ALL_SEEDS = ("model", "form", "split", "count", "selected_on", "trained_on", "dropped")
+
+
+class Evaluation(NamedTuple):
+    """A result, with the answers behind it."""
+
+    result: Result
+    scored: Scored
+    rivals: Mapping[str, Predictions]  # of other models, by name
+
+    @classmethod
+    def of(cls, run: Run) -> "Evaluation":
+        return cls(run.result, run.scored(), run.rival_predictions)
 
 
 @dataclass(frozen=True)
@@ -24,28 +39,32 @@ class Evaluator:
 
     run: Run
     training: Sequence[Question]
-    links: Links
-    probe: Mapping[str, int]  # its predictions; empty if there are none
+    split_groups: SplitGroupsOf
+    rivals: Mapping[str, Predictions]
 
-    def figures(self, scored: Scored) -> dict[str, Any]:
-        figures = scored.summary()
-        if scored.is_labelled:
-            figures |= self._beside_rivals(
-                scored, figures["accuracy"], figures["interval"][0]
-            ) | self._overlap(scored)
+    def figures(self, scored: Scored) -> Result:
+        figures = cast(Result, scored.figures())
+        if not scored.is_labelled:
+            return figures
+        task, questions = task_of(scored.kind), labelled(scored.questions)
+        units = units_by_group(scored.kind, questions)[None]
+        guesses = {"majority": task.majority(self.training, questions)}
+        guesses |= _answering(scored, self.rivals)
+        values = {"chance": task.metric.chance(units, scored.classes)}
+        values |= {name: task.metric.value(units, said) for name, said in guesses.items()}
+        figures["baselines"] = {name: round(value, 2) for name, value in values.items()}
+        figures |= _judgement(self.run.names | figures, [scored], self.rivals)
+        if overlap := self._overlap(scored):
+            figures["overlap"] = overlap
         return figures
 
     def result(
-        self,
-        split: str,
-        figures: Mapping[str, Any],
-        dropped: Mapping[str, int],
-        warnings: Sequence[str],
-    ) -> dict[str, Any]:
+        self, split: str, figures: Result, dropped: Mapping[str, int], warnings: Sequence[str]
+    ) -> Result:
         if overlap := figures.get("overlap"):
             warnings = [*warnings, _overlap_warning(split, figures["count"], overlap)]
         return {
-            "model": self.run.model,
+            **self.run.names,
             "seed": self.run.settings["seed"],
             "split": split,
             **figures,
@@ -56,87 +75,97 @@ class Evaluator:
             "warnings": list(warnings),
         }
 
-    def _beside_rivals(self, scored: Scored, accuracy: float, lowest: float) -> dict[str, Any]:
-        questions = labelled(scored.questions)
-        guesses = {"majority": {question.id: self._majority(question) for question in questions}}
-        if all(question.id in self.probe for question in questions):
-            guesses["probe"] = {question.id: self.probe[question.id] for question in questions}
-        rivals = {"chance": _chance(scored)} | {
-            name: score_predictions(scored.kind, questions, said, scored.classes)["accuracy"]
-            for name, said in guesses.items()
-        }
-        figures: dict[str, Any] = {"baselines": rivals}
-        figures["verdict"] = verdict(self.run.model, accuracy, rivals)
-        is_clear = lowest > max(rivals["chance"], rivals["majority"])
-        if "probe" in guesses:
-            ours = scored.predictions
-            lead = bootstrap_interval(scored.kind, scored.questions, ours, guesses["probe"])
-            points = round(accuracy - rivals["probe"], 2)
-            figures["over_probe"] = {"points": points, "interval": list(lead)}
-            is_clear &= lead[0] > 0
-        if accuracy > max(rivals.values()) and not is_clear:
-            figures["verdict"] += " The lead is small enough to be luck."
-        return figures
-
-    def _majority(self, question: Question) -> int:
-        """The choice whose words were most often right. Ties go to the commonest position."""
-        words, places = self._times_right
-        if not question.choices:
-            return self._commonest
-        ranks = [(words[choice], places[place]) for place, choice in enumerate(question.choices)]
-        return ranks.index(max(ranks))
-
-    @cached_property
-    def _commonest(self) -> int:
-        return self._times_right[1].most_common(1)[0][0]
-
-    @cached_property
-    def _times_right(self) -> tuple[Counter[str], Counter[int]]:
-        answered = [(q.choices, q.answer) for q in self.training if q.answer is not None]
-        words = Counter(choices[answer] for choices, answer in answered if choices)
-        return words, Counter(answer for _, answer in answered)
-
-    def _overlap(self, scored: Scored) -> dict[str, Any]:
+    def _overlap(self, scored: Scored) -> Overlap | None:
         if scored.questions[0].split == self.run.settings["train_split"]:
-            return {}
-        rows = {row: q for row, q in enumerate(scored.questions) if q.answer is not None}
-        apart = [row for row, q in rows.items() if self._trained_links.isdisjoint(self.links(q))]
+            return None
+        rows = {row: q for row, q in enumerate(scored.questions) if q.is_labelled}
+        apart = [
+            row for row, q in rows.items() if self._trained_groups.isdisjoint(self.split_groups(q))
+        ]
         if len(apart) == len(rows):
-            return {}
-        overlap: dict[str, Any] = {"count": len(rows) - len(apart), "accuracy_without": None}
+            return None
+        overlap: Overlap = {"count": len(rows) - len(apart), "accuracy_without": None}
         if apart:
             rest = scored.take(apart)
             overlap |= {"accuracy_without": rest.accuracy(), "interval_without": rest.interval()}
-        return {"overlap": overlap}
+        return overlap
 
     @cached_property
-    def _trained_links(self) -> set[str]:
-        return {link for question in self.training for link in self.links(question)}
+    def _trained_groups(self) -> set[str]:
+        return {group for question in self.training for group in self.split_groups(question)}
 
 
-def verdict(model: str, accuracy: float, rivals: Mapping[str, float]) -> str:
-    unbeaten = [RIVALS[name] for name, theirs in rivals.items() if theirs >= accuracy]
-    if unbeaten:
-        return f"{model} does not beat {_listed(unbeaten, 'or')}."
-    return f"{model} beats {_listed([RIVALS[name] for name in rivals], 'and')}."
+def over_seeds(seeds: Sequence[Evaluation]) -> Result:
+    """The means, judged as one run is, with each seed's own result under "runs"."""
+    results, scored = [seed.result for seed in seeds], [seed.scored for seed in seeds]
+    first, metric = results[0], task_of(scored[0].kind).metric.name
+    shared = {key: first.get(key) for key in (*_SAME_FOR_ALL_SEEDS, "baselines") if key in first}
+    averaged = {
+        key: _mean([result.get(key) for result in results])
+        for key in (metric, "groups", "classes", "alone", "without_cf", "backbone")
+        if key in first
+    }
+    combined = cast(Result, shared | averaged) | {"deviation": None}
+    if scored[0].is_labelled:
+        if len(seeds) > 1:
+            combined["deviation"] = round(statistics.stdev(s.accuracy() for s in scored), 2)
+        combined["interval"] = interval_over(scored)
+    if "baselines" in combined:
+        combined |= _judgement(combined, scored, seeds[0].rivals)
+    warnings = dict.fromkeys(warning for result in results for warning in result["warnings"])
+    return combined | {"warnings": list(warnings), "runs": results}
 
 
-def _listed(names: Sequence[str], word: str) -> str:
+def _mean(values: Sequence[Any]) -> Any:
+    """Of numbers, or of each entry of like figures. The mean of intervals would be no interval."""
+    if isinstance(values[0], dict):
+        keys = [key for key, value in values[0].items() if not isinstance(value, list)]
+        return {key: _mean([value[key] for value in values]) for key in keys}
+    return None if values[0] is None else round(statistics.fmean(values), 2)
+
+
+def _answering(scored: Scored, rivals: Mapping[str, Predictions]) -> dict[str, Predictions]:
+    """The rivals that answer all the labelled questions, with just those answers."""
+    ids = [question.id for question in labelled(scored.questions)]
+    return {n: {id: said[id] for id in ids} for n, said in rivals.items() if said.keys() >= {*ids}}
+
+
+def _judgement(
+    result: Result, seeds: Sequence[Scored], rivals: Mapping[str, Predictions]
+) -> Result:
+    """The paired lead over each rival model, and the one sentence that says whom it beats."""
+    metric, value = task_of(seeds[0].kind).metric, headline(result) or 0
+    leads = {name: metric.lead(value, theirs) for name, theirs in result["baselines"].items()}
+    least = {
+        name: min(metric.lead(end, theirs) for end in result["interval"])
+        for name, theirs in result["baselines"].items()
+    }
+    gains = {}
+    for name, said in _answering(seeds[0], rivals).items():
+        interval = interval_over(seeds, [said])
+        gains[f"over_{name}"] = {"points": round(leads[name], 2), "interval": interval}
+        least[name] = interval[0]
+    if unbeaten := [name for name, lead in leads.items() if lead <= 0]:
+        verdict = f"does not beat {_listed(unbeaten, 'or')}."
+    else:
+        luck = " The lead is small enough to be luck." * (min(least.values()) <= 0)
+        verdict = f"beats {_listed(list(leads), 'and')}.{luck}"
+    return cast(Result, gains) | {"verdict": f"{title(result)} {verdict}"}
+
+
+def doubt(result: Result, name: str | None = None) -> str | None:
+    """The verdict, unless it is a clear win. `name` stands in for the model's own."""
+    verdict = result.get("verdict", "")
+    found = _DOUBT.search(verdict)
+    return f"{title(result, name)} {found[0]}" if found else None
+
+
+def _listed(baselines: Sequence[str], word: str) -> str:
+    names = [BASELINES[name] for name in baselines]
     return f" {word} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def _chance(scored: Scored) -> float:
-    """An answer that is no class cannot be guessed."""
-    units = dataset_kind(scored.kind).units(labelled(scored.questions))
-    odds = [
-        np.prod([((q.answer or 0) >= 0) / len(scored.candidates(q)) for q in unit.questions])
-        for unit in units
-        if unit.overall
-    ]
-    return round(100 * float(np.mean(odds)), 2)
-
-
-def _overlap_warning(split: str, count: int, overlap: Mapping[str, Any]) -> str:
+def _overlap_warning(split: str, count: int, overlap: Overlap) -> str:
     without = overlap["accuracy_without"]
     return (
         f"{overlap['count']:,} of the {count:,} {split} questions share a video or a group with "

@@ -4,17 +4,34 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import numpy as np
 
 from reelcache.features.annotations import Kind, Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
-from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
+from reelcache.features.datasets import task_of
+from reelcache.features.tasks.interface import Figures, Predictions
+from reelcache.features.tasks.metrics import (
+    SplitGroups,
+    bootstrap_interval,
+    score_predictions,
+    units_by_group,
+)
 from reelcache.features.tasks.predictions import write_predictions
 
 MOST_KEPT, BEST_KEPT = 100, 10  # of over a hundred scores, a file keeps the ten best
+
+
+class Estimate(TypedDict):
+    accuracy: float
+    interval: list[float]
+
+
+class Gain(TypedDict):
+    points: float
+    interval: list[float]  # paired
 
 
 def candidate_count(question: Question) -> int:
@@ -34,6 +51,7 @@ class Scored:
     questions: Sequence[Question]
     outputs: Mapping[str, Array]  # each (N, K): "scores", and whatever else the network keeps
     classes: Sequence[str] = ()
+    split_groups: SplitGroups | None = None  # for intervals; runs before version 0.3 kept none
 
     def candidates(self, question: Question) -> Sequence[str]:
         return self.classes or question.choices or question.media
@@ -46,9 +64,13 @@ class Scored:
         return np.where(valid_candidates(self.questions), self.outputs["scores"], -np.inf)
 
     @cached_property
-    def predictions(self) -> dict[str, int]:
+    def predictions(self) -> dict[str, Any]:
         ids = (question.id for question in self.questions)
-        return dict(zip(ids, self.scores.argmax(1).tolist(), strict=True))
+        return dict(zip(ids, task_of(self.kind).decide(self.scores), strict=True))
+
+    @property
+    def probabilities(self) -> Array:
+        return task_of(self.kind).probabilities(self.scores)
 
     @cached_property
     def correct(self) -> Array:
@@ -56,23 +78,21 @@ class Scored:
 
     @property
     def is_labelled(self) -> bool:
-        return any(question.answer is not None for question in self.questions)
+        return any(question.is_labelled for question in self.questions)
 
     def accuracy(self, group: str | None = None) -> float:
-        """In percent, by the dataset's own metric."""
-        figures = self._figures()
-        return float(figures["groups"][group] if group else figures["accuracy"])
+        """Or whatever the task's metric is, by the dataset's own rules."""
+        units = units_by_group(self.kind, [q for q in self.questions if q.is_labelled])[group]
+        return round(task_of(self.kind).metric.value(units, self.predictions), 2)
 
     def interval(self, group: str | None = None) -> list[float]:
-        return list(bootstrap_interval(self.kind, self.questions, self.predictions, group=group))
+        return interval_over([self], group=group)
 
-    def summary(self) -> dict[str, Any]:
+    def figures(self) -> Figures:
         if not self.is_labelled:
             return {"accuracy": None, "count": 0, "groups": {}, "unlabelled": len(self.questions)}
-        return {**self._figures(), "interval": self.interval()}
-
-    def _figures(self) -> dict[str, Any]:
-        return score_predictions(self.kind, self.questions, self.predictions, self.classes)
+        figures = score_predictions(self.kind, self.questions, self.predictions, self.classes)
+        return {**figures, "interval": self.interval()}
 
     def write_predictions(self, folder: Path, split: str) -> list[Path]:
         rows = dict(zip(self.predictions, self.outputs["scores"], strict=True))
@@ -103,6 +123,7 @@ class Scored:
             "questions": [question._asdict() for question in self.questions],
             "outputs": {name: _packed(values) for name, values in self.outputs.items()},
             "classes": list(self.classes),
+            "split_groups": self.split_groups,
         }
 
     @classmethod
@@ -115,18 +136,7 @@ class Scored:
         outputs = {
             name: _unpacked(rows, len(classes)) for name, rows in document["outputs"].items()
         }
-        return cls(document["kind"], questions, outputs, classes)
-
-
-def joined(parts: Sequence[Scored]) -> Scored:
-    width = max(part.scores.shape[1] for part in parts)
-    outputs = {
-        name: np.concatenate(
-            [np.pad(p.outputs[name], ((0, 0), (0, width - p.scores.shape[1]))) for p in parts]
-        )
-        for name in parts[0].outputs
-    }
-    return replace(parts[0], questions=[q for p in parts for q in p.questions], outputs=outputs)
+        return cls(document["kind"], questions, outputs, classes, document.get("split_groups"))
 
 
 def _packed(values_NK: Array) -> Any:
@@ -153,18 +163,32 @@ def _unpacked(rows: Sequence[Any], width: int) -> Array:
     return values_NK
 
 
+def interval_over(
+    seeds: Sequence[Scored], baselines: Sequence[Predictions] = (), group: str | None = None
+) -> list[float]:
+    """Of the mean over the seeds, or of its lead over any `baselines`."""
+    first, ours = seeds[0], [scored.predictions for scored in seeds]
+    found = bootstrap_interval(
+        first.kind, first.questions, ours, baselines, group=group, together=first.split_groups
+    )
+    return list(found)
+
+
+def estimate(seeds: Sequence[Scored]) -> Estimate:
+    mean = float(np.mean([scored.accuracy() for scored in seeds]))
+    return {"accuracy": round(mean, 2), "interval": interval_over(seeds)}
+
+
 def paired_gain(
     runs: Sequence[Scored], baselines: Sequence[Scored], group: str | None = None
-) -> dict[str, Any]:
-    """The lead in points over the baseline, with its 95% interval. Seeds are averaged."""
-    kind, questions = runs[0].kind, runs[0].questions
-    answers = {question.id: question.answer for question in questions}
+) -> Gain:
+    """The lead over the baseline. Seeds are averaged."""
+    answers = {question.id: question.answer for question in runs[0].questions}
     for other in (*runs, *baselines):
         if {question.id: question.answer for question in other.questions} != answers:
             raise UsageError("These runs were scored on different questions and cannot be paired.")
-    ours, theirs = ([scored.predictions for scored in side] for side in (runs, baselines))
     means = [np.mean([scored.accuracy(group) for scored in side]) for side in (runs, baselines)]
     return {
-        "points": round(float(means[0] - means[1]), 2),
-        "interval": list(bootstrap_interval(kind, questions, ours, theirs, group=group)),
+        "points": round(task_of(runs[0].kind).metric.lead(*map(float, means)), 2),
+        "interval": interval_over(runs, [scored.predictions for scored in baselines], group),
     }

@@ -51,7 +51,7 @@ class TrainSettings(ScoringSettings):
     holdout_seed: int = Field(0, ge=0)  # apart from `seed`, so that compared runs share the slice
     skip_missing: bool = False  # drop, and count, questions whose features are missing
     probe: bool = True  # fit the probe too, to set it beside the result
-    blend: bool = False  # add a probe's scores to the network's; by default on one's own data
+    blend: bool = False  # add a probe's scores to the network's, and name the result a blend
 
     appearance: Role = None
     motion: Role = None

@@ -64,8 +64,6 @@ def main() -> None:
                 out = Path(name, model)
                 result = train_model(model, store, "clips", out, settings=values, report=False)
                 found[model].append(result["accuracy"])
-                if "alone" in result:
-                    found[f"{model} alone"].append(result["alone"]["accuracy"])
     for model, accuracies in found.items():
         spread = f" ± {statistics.stdev(accuracies):.1f}" if len(accuracies) > 1 else ""
         print(f"{model}: {statistics.fmean(accuracies):.1f}{spread} {accuracies}", flush=True)

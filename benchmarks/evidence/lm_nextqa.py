@@ -21,11 +21,11 @@ from reelcache.features.common.settings import parse_assignments
 from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
 from reelcache.pipelines.training import train_model
 from reelcache.train.data.batches import Batches
-from reelcache.train.inference import input_plan, load_run
+from reelcache.train.inference import load_run
 from reelcache.train.loop.fitting import score
 from reelcache.train.runs.folder import Run
 
-_LM = {"epochs": 1, "holdout": 0, "blend": False, "precision": "bfloat16"}
+_LM = {"epochs": 1, "holdout": 0, "precision": "bfloat16"}
 _OPEN = _LM | {"batch_size": 64}
 _VECTORS = {"evidence": "appearance,motion"}
 ROWS: dict[str, tuple[str, str, dict[str, Any]]] = {  # the model, the dataset and the settings
@@ -38,7 +38,6 @@ ROWS: dict[str, tuple[str, str, dict[str, Any]]] = {  # the model, the dataset a
     "open": ("lm", "open", _OPEN | _VECTORS),
     "open-captions": ("lm", "open", _OPEN | {"evidence": "captions"}),
     "open-blind": ("lm", "open", _OPEN | {"evidence": "none"}),
-    "open-blend": ("lm", "open-text", _OPEN | {"blend": True, "holdout": 0.1}),
     "open-probe": ("probe", "open-text", {}),
     "open-probe-blind": ("probe", "open-text-alone", {}),
 }
@@ -50,8 +49,8 @@ def with_other_videos(run: Run) -> Mapping[str, int]:
     questions = run.scored().questions
     videos = sorted({question.media for question in questions})
     other = dict(zip(videos, videos[1:] + videos[:1], strict=True))
-    model, network = load_run(run)
-    read, cpu = input_plan(run, model), torch.device("cpu")
+    _, network, read, *_ = load_run(run)
+    cpu = torch.device("cpu")
     swapped = sorted((q._replace(media=other[q.media]) for q in questions), key=_length)
     data, shapes, classes = run.open_dataset(), run.record.shapes, run.record.classes
     batches = Batches(swapped, read.scoring, data, read.index, cpu, shapes, classes=classes)
@@ -141,9 +140,6 @@ def main() -> None:
         runs = [Run.open(folder) for folder in folders]
         kind, questions, classes = runs[0].kind, runs[0].scored().questions, runs[0].record.classes
         report(name, kind, questions, [run.scored().predictions for run in runs], classes)
-        if "alone" in runs[0].result:
-            alone = [run.scored().by_output("alone").predictions for run in runs]
-            report(f"{name}, the network alone", kind, questions, alone, classes)
         if model == "lm" and not classes and values.get("evidence") != "none":
             swapped = [with_other_videos(runs[0])]
             report(f"{name}, with another video's evidence", kind, questions, swapped, classes)

@@ -25,7 +25,7 @@ from reelcache.features.common.settings import parse_assignments
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.training import train_model
 from reelcache.train.data.batches import Batches
-from reelcache.train.inference import input_plan, load_run
+from reelcache.train.inference import load_run
 from reelcache.train.runs.folder import Run
 from reelcache.train.videoqa.methods.mcr import MCR, objects_of
 
@@ -57,7 +57,7 @@ MODELS = {
     "probe": ("probe", {}),
     "hga": ("hga", {}),
     "mcr+hga": ("mcr+hga", {}),
-    "alternating": ("mcr+hga", {"alternate": True, "blend": False}),
+    "alternating": ("mcr+hga", {"alternate": True}),
 }
 
 
@@ -146,10 +146,10 @@ def _video_rows(
 
 def indicator_figures(run: Run) -> dict[str, float]:
     """On the shifted test, in percent: how the visual indicator treats each kind of object."""
-    model, network = load_run(run)
+    _, network, read, *_ = load_run(run)
     if not isinstance(network, MCR) or network.visual is None:
         return {}
-    data, read = run.open_dataset(), input_plan(run, model)
+    data = run.open_dataset()
     questions = data.annotations.split("test")
     rows = Batches(questions, read.inputs, data, read.index, torch.device("cpu"))
     [batch] = rows.in_order(len(questions))
@@ -181,9 +181,6 @@ def trial(
             result = train_model(model, store, "planted", out, settings=values, report=False)
             shifted = result["splits"]["test"]["accuracy"]
             figures, run = {"unshifted": result["accuracy"], "shifted": shifted}, Run.open(out)
-            if "alone" in result:
-                figures["alone, unshifted"] = result["alone"]["accuracy"]
-                figures["alone, shifted"] = result["splits"]["test"]["alone"]["accuracy"]
             if settings.get("precision") == "bfloat16":
                 figures["in bfloat16"] = 100 * all(epoch["bfloat16"] for epoch in run.history)
             yield row, figures | indicator_figures(run)

@@ -4,14 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 from reelcache.features.annotations import Question
 from reelcache.features.common.documents import loose
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.tables.answers import read_answers, read_labels, repeated_answer_notes
 from reelcache.features.tables.table import ANSWER_COLUMNS, Table
-from reelcache.features.tasks.interface import OUTSIDE, Predictions, Target, Task
+from reelcache.features.tasks.interface import OUTSIDE, Figures, Predictions, Target, Task
 
 
 class Choices(Task):
@@ -75,7 +74,7 @@ class OpenAnswer(Task):
 
     def figures(
         self, questions: Sequence[Question], predictions: Predictions, classes: Sequence[str]
-    ) -> dict[str, Any]:
+    ) -> Figures:
         return {"unseen_answers": sum(question.answer == OUTSIDE for question in questions)}
 
 
@@ -104,11 +103,11 @@ class Classification(Task):
 
     def figures(
         self, questions: Sequence[Question], predictions: Predictions, classes: Sequence[str]
-    ) -> dict[str, Any]:
+    ) -> Figures:
         """The confusion matrix has a row for each true class and a column for each predicted."""
         counts = Counter(question.label for question in questions)
         pairs = Counter((q.label, classes[predictions[q.id]]) for q in questions)
-        figures: dict[str, Any] = {
+        figures: Figures = {
             "classes": {c: round(100 * pairs[c, c] / counts[c], 2) for c in sorted(counts)},
             "class_counts": dict(sorted(counts.items())),
         }

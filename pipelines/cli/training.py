@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -19,6 +19,9 @@ from reelcache.pipelines.cli.output import (
     print_table,
     say,
 )
+
+if TYPE_CHECKING:
+    from reelcache.train.runs.result import Result
 
 app = typer.Typer()
 
@@ -85,26 +88,28 @@ def print_figures(result: Mapping[str, Any], json: bool) -> None:
         notify(f"WARNING: {warning}")
 
 
-def print_result(result: Mapping[str, Any]) -> None:
-    if result["accuracy"] is None:
+def print_result(figures: Mapping[str, Any]) -> None:
+    from reelcache.train.runs.result import headline, title
+
+    result = cast("Result", figures)
+    if (value := headline(result)) is None:
         say(f"{result['split']} has no labels to score by. --out DIR writes its predictions.")
     else:
         spread = f" ± {result['deviation']:.2f}" if "deviation" in result else ""
         unit = "items" if "classes" in result else "questions"
         say(
-            f"{result['model']}: {result['accuracy']:.2f}{spread}% on {result['count']:,} "
+            f"{title(result)}: {value:.2f}{spread}% on {result['count']:,} "
             f"{result['split']} {unit}{_interval(result)}"
         )
         if rivals := result.get("baselines"):
             beside = ", ".join(f"{name} {value:.2f}%" for name, value in rivals.items())
             say(f"Beside it: {beside}. {result['verdict']}")
-        for title, key in (("group", "groups"), ("class", "classes")):
-            if 1 < len(rows := result.get(key, {})) <= _MOST_ROWS:
-                print_table([title, "accuracy"], [(name, f"{x:.2f}") for name, x in rows.items()])
-        for run in result.get("runs", [result]):
-            _print_run(
-                run, f"Seed {run['seed']}: {run['accuracy']:.2f}%. " if run is not result else ""
-            )
+        for heading, rows in (("group", result["groups"]), ("class", result.get("classes", {}))):
+            if 1 < len(rows) <= _MOST_ROWS:
+                print_table([heading, "accuracy"], [(name, f"{x:.2f}") for name, x in rows.items()])
+        _print_run(result, "")
+        for run in result.get("runs", ()):
+            _print_run(run, f"Seed {run['seed']}: {headline(run):.2f}%. ")
     if "trained_on" in result:
         say(f"Trained on {result['trained_on']}.")
     say(f"Selected on {result['selected_on']}.")
@@ -112,8 +117,8 @@ def print_result(result: Mapping[str, Any]) -> None:
         say(f"WARNING: {warning}")
 
 
-def _print_run(run: Mapping[str, Any], opening: str) -> None:
-    sentences = [f"Epoch {run['epoch']}."] if "epoch" in run and run["model"] != "probe" else []
+def _print_run(run: "Result", opening: str) -> None:
+    sentences = [f"Epoch {run['epoch']}."] if run.get("epoch", 1) > 1 else []
     if lead := run.get("over_probe"):
         sentences.append(f"Over the probe: {lead['points']:+.2f} points{_interval(lead)}.")
     if weights := run.get("blend"):
@@ -130,9 +135,10 @@ def _print_run(run: Mapping[str, Any], opening: str) -> None:
             f"Macro accuracy {run['macro_accuracy']:.2f}%, "
             f"any listed material {run['any_material_accuracy']:.2f}%."
         )
-    if "backbone" in run:
+    if "backbone" in run and "tau" in run:
+        backbone = "the blended backbone" if "blend" in run else "the backbone alone"
         sentences.append(
-            f"τ = {run['tau']:g}; the backbone alone gives {run['backbone']['accuracy']:.2f}%, so "
+            f"τ = {run['tau']:g}; {backbone} gives {run['backbone']['accuracy']:.2f}%, so "
             f"the gain is {run['gain']['points']:+.2f} points{_interval(run['gain'])}."
         )
     elif "tau" in run:

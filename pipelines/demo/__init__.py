@@ -18,7 +18,6 @@ from reelcache.pipelines.training import train_model
 _SEED = 0
 # Fewer frames and a smaller detector input than the recipe's, so that two cores suffice.
 _EXTRACTION = {"clips": 3, "frames": 2, "detections.size": 256}
-_TRAINING = {"blend": False}  # each network stands by itself beside the probe, in half the time
 _MODELS = {"choices": ("hga", "mcr+hga"), "pairs": ("late-fusion", "cfpacr+late-fusion")}
 _NOTE = (
     "The videos and questions are generated. The figures show that the job runs from end to end, "
@@ -40,7 +39,7 @@ def demo(folder: str | Path = "reelcache-demo") -> dict[str, Any]:
         for model in _MODELS[task]:
             notify(f"Training {model}")
             out = folder / "runs" / model
-            result = train_model(model, store, task, out, settings=_TRAINING, report=False)
+            result = train_model(model, store, task, out, report=False)
             report(out, baseline=baseline)
             baseline = baseline or out
             scores = {key: result[key] for key in ("accuracy", "count")}

@@ -14,7 +14,9 @@ from reelcache.pipelines.pages.cases import Case, ShownVideo, among_likeliest, m
 from reelcache.pipelines.pages.charts import line_chart
 from reelcache.pipelines.pages.rendering import page_path, well_formed, write_page
 from reelcache.pipelines.pages.stills import VideoFolder, stored_rows
+from reelcache.train.results import doubt
 from reelcache.train.runs.folder import Epoch, Run
+from reelcache.train.runs.result import Result, headline, title
 from reelcache.train.scored import Scored, paired_gain
 
 _MISTAKES, _SUCCESSES = 6, 4
@@ -82,12 +84,13 @@ def _write_report(
 ) -> None:
     result, scored = run.result, run.scored()
     sections = {
-        title: [_case(pool, run, scored, row, clips) for row in rows]
-        for title, rows in _chosen_rows(run, scored).items()
+        heading: [_case(pool, run, scored, row, clips) for row in rows]
+        for heading, rows in _chosen_rows(run, scored).items()
     }
     notices, paired = list(result["warnings"]), None
-    if "baselines" in result and result["accuracy"] <= max(result["baselines"].values()):
-        notices.append(result["verdict"])
+    notices += filter(None, [doubt(result)])
+    if "blend" in result:
+        notices.append("The figures are a blend's. Curves and explanations are its network's.")
     if baseline:
         notices += [f"Baseline: {w}" for w in baseline.result["warnings"] if w not in notices]
         paired = baseline.scored()
@@ -98,11 +101,13 @@ def _write_report(
         page,
         "report.html",
         run=run,
+        model=title(result),
+        baseline_model=baseline and title(baseline.result),
         result=result,
         baseline=baseline,
         notices=notices,
         groups=_groups(run, scored, baseline, paired) if scored.is_labelled else [],
-        curves=_learning_curves(run, baseline) if run.model != "probe" else {},
+        curves=_learning_curves(run, baseline) if any(e["lr"] for e in run.history) else {},
         tau_chart=_tau_chart(run),
         sections=sections,
         confusion=_confusion(result),
@@ -139,15 +144,16 @@ def _groups(run: Run, scored: Scored, baseline: Run | None, paired: Scored | Non
         if baseline and (name is None or name in baseline.result["groups"]):
             theirs = _accuracy(baseline.result, name) if baseline.result["count"] else None
         if paired and theirs:
-            gain = Estimate(*paired_gain([scored], [paired], name).values())
+            lead = paired_gain([scored], [paired], name)
+            gain = Estimate(lead["points"], lead["interval"])
         size = result["count"] if name is None else result["counts"][name]
         groups.append(Group(name, size, ours, theirs, gain))
     return groups
 
 
-def _accuracy(result: dict[str, Any], group: str | None) -> Estimate:
+def _accuracy(result: Result, group: str | None) -> Estimate:
     if group is None:
-        return Estimate(result["accuracy"], result["interval"])
+        return Estimate(headline(result) or 0, result["interval"])
     return Estimate(result["groups"][group], result["group_intervals"][group])
 
 
@@ -164,14 +170,14 @@ def _learning_curves(run: Run, baseline: Run | None) -> dict[str, str]:
         "Training loss": losses | parts if len(parts) > 1 else losses,
         "Accuracy on the rows that choose the epoch, %": accuracies,
     }
-    return {title: line_chart(lines, "epoch", chosen) for title, lines in charts.items() if lines}
+    return {name: line_chart(lines, "epoch", chosen) for name, lines in charts.items() if lines}
 
 
 def _accuracies(history: Sequence[Epoch]) -> list[tuple[int, float]]:
     return [(e["epoch"], e["accuracy"]) for e in history if e["accuracy"] is not None]
 
 
-def _confusion(result: dict[str, Any]) -> dict[str, Any] | None:
+def _confusion(result: Result) -> dict[str, Any] | None:
     """The matrix over the classes with most mistakes, as many as a page can show."""
     if "confusion" not in result:
         return None

@@ -1,6 +1,7 @@
 """A sweep's results as figures, as Markdown and as CSV."""
 
 import re
+import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,16 +9,16 @@ from typing import Any
 from reelcache.features.common.documents import write_csv
 from reelcache.features.common.errors import UsageError, unknown
 from reelcache.pipelines.sweep.file import Sweep, Trial
-from reelcache.pipelines.training import combine_runs, mean_and_deviation
-from reelcache.train.results import RIVALS, verdict
+from reelcache.train.results import BASELINES, Evaluation, doubt, over_seeds
 from reelcache.train.runs.folder import Run
+from reelcache.train.runs.result import title
 from reelcache.train.scored import paired_gain
 
 _MARKDOWN_SIGNS = re.compile(r"[\\`*_\[\]<>|&~$]")
 _CSV_COLUMNS = (
     *("name", "model", "dataset", "split", "count", "seeds", "accuracy", "deviation"),
     *("interval_low", "interval_high", "without_cf", "baseline", "gain", "gain_low", "gain_high"),
-    *("selection_accuracy", "chosen", "paper", *RIVALS, "alone"),
+    *("selection_accuracy", "chosen", "paper", *BASELINES, "alone", "title"),
 )
 
 
@@ -51,22 +52,25 @@ def _figures(row: Trial, runs: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
     named |= {"baseline": row.baseline, "paper": row.paper}
     if not own:
         return {**named, "accuracy": None}
-    figures = {**combine_runs(own), **named}
-    results = figures.pop("runs")
-    for part in {"without_cf", "alone"} & results[0].keys():
-        figures[part] = _mean([result[part]["accuracy"] for result in results])
+    seeds = list(map(Evaluation.of, own))
+    combined = over_seeds(seeds)
+    results = combined.pop("runs")
+    figures: dict[str, Any] = {**combined, **named}
+    figures |= {"title": title(combined, row.name), "doubt": doubt(combined, row.name)}
+    for part in {"without_cf", "alone"} & figures.keys():
+        figures[part] = figures[part]["accuracy"]
     best = [run.history[r["epoch"] - 1]["accuracy"] for run, r in zip(own, results, strict=True)]
     figures["selection_accuracy"] = None if best[0] is None else _mean([x or 0 for x in best])
     if theirs := runs.get(row.baseline or ""):
         try:
-            figures["gain"] = paired_gain([r.scored() for r in own], [r.scored() for r in theirs])
+            figures["gain"] = paired_gain([s.scored for s in seeds], [r.scored() for r in theirs])
         except UsageError as error:
             figures["warnings"].append(f"{row.name} and {row.baseline}: {error}")
     return figures
 
 
 def _mean(values: Sequence[float]) -> float:
-    return mean_and_deviation(values)[0]
+    return round(statistics.fmean(values), 2)
 
 
 def table_cells(result: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
@@ -92,7 +96,7 @@ def _cells(
         low, high = row["gain"]["interval"]
         gain = f"{row['gain']['points']:+.2f} ({low:+.2f} to {high:+.2f}) over {row['baseline']}"
     return {
-        "Model": row["name"],
+        "Model": row.get("title", row["name"]),
         **{group: _number(row.get("groups", {}).get(group)) for group in groups},
         "Accuracy": accuracy,
         "95% interval": " to ".join(map(_number, row.get("interval", ()))),
@@ -101,7 +105,7 @@ def _cells(
         "Paired gain": gain,
         "Selection": (_number(row.get("selection_accuracy")) + " chosen" * ("chosen" in row))
         * searching,
-        **{name.title(): _number(row.get("baselines", {}).get(name)) for name in RIVALS},
+        **{name.title(): _number(row.get("baselines", {}).get(name)) for name in BASELINES},
         "Paper": row["paper"] if isinstance(row["paper"], str) else _number(row["paper"]),
     }
 
@@ -115,13 +119,9 @@ def protocol_lines(result: Mapping[str, Any]) -> list[str]:
     )
     return [
         f"Accuracy in percent; mean ± deviation over seeds {', '.join(map(str, result['seeds']))}. "
-        "Intervals are by bootstrap over videos or object pairs.",
+        "Intervals are by bootstrap over videos, groups or object pairs.",
         *protocols,
-        *(
-            verdict(row["name"], row["accuracy"], row["baselines"])
-            for row in result["rows"]
-            if "baselines" in row and row["accuracy"] <= max(row["baselines"].values())
-        ),
+        *filter(None, (row.get("doubt") for row in result["rows"])),
         *filter(None, [result["note"].strip()]),
         *(f"WARNING: {warning}" for warning in result["warnings"]),
     ]

@@ -10,11 +10,14 @@ import torch
 import reelcache
 from reelcache.features.common.errors import Error, UsageError
 from reelcache.features.common.hashing import digest_json
+from reelcache.features.datasets import task_of
 from reelcache.features.store import Dataset, Store
+from reelcache.train.data.splits import make_splits
 from reelcache.train.experiment import Experiment
 from reelcache.train.leakage import seen_digests
 from reelcache.train.pacs.networks import Alone
 from reelcache.train.runs.folder import Run
+from reelcache.train.settings import TrainSettings
 from tests.conftest import ROOT
 from tests.train import labels, pairs
 
@@ -39,7 +42,9 @@ def test_the_slice_keeps_copies_and_groups_together(tmp_path, monkeypatch, tie):
         monkeypatch.setattr(Dataset, "digests", digests)
     stages = {"appearance": lambda q: labels.showing(q, (2, 1, 8)), "motion": labels.showing}
     store = Store.open(labels.write_labelled(tmp_path, clips, stages))
-    splits = Experiment("hga", store, "clips", {"holdout": 0.3})._splits
+    data = store.dataset("clips")
+    rows = task_of("classification").numbered(clips.questions.values(), labels.CLASSES)
+    splits = make_splits(rows, TrainSettings(holdout=0.3), "val", data.split_groups)
     sides = [{int(q.id[1:]) // 3 for q in side} for side in (splits.train, splits.select)]
     assert len(sides[1]) > 3 and not sides[0] & sides[1]
 
@@ -152,9 +157,13 @@ def test_running_out_of_memory_names_the_cause(tmp_path, monkeypatch, allocate):
 def test_rows_that_are_known_to_be_wrong_are_refused(tmp_path, monkeypatch):
     store = pairs.write_pairs(tmp_path / "store")
     pairs.train(store, tmp_path / "before")
-    monkeypatch.setattr("reelcache.features.corrections._is_unchecked", lambda record: True)
-    monkeypatch.setattr("reelcache.features.corrections._model_files", lambda record: None)
-    monkeypatch.setattr("reelcache.features.corrections._model_name", lambda record: "gpt2")
+
+    def check_rows(data, stages, refuse=True):
+        if refuse and "audio" in stages:
+            raise UsageError("Run `extract` again.")
+        return ["Then train anew."] * ("audio" in stages)
+
+    monkeypatch.setattr(Dataset, "check_rows", check_rows)
     with pytest.raises(UsageError, match="extract` again"):
         pairs.train(store, tmp_path / "after")
     assert "train anew" in reelcache.evaluate(tmp_path / "before")["warnings"][0]

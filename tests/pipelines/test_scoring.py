@@ -6,7 +6,9 @@ import zipfile
 
 import numpy as np
 import pytest
+from scipy.stats import binomtest
 
+from benchmarks.evidence import intervals
 from reelcache.features.annotations import Question
 from reelcache.features.common.documents import write_csv
 from reelcache.features.common.errors import Error, UsageError
@@ -149,10 +151,10 @@ def test_intervals_resample_whole_videos():
     half_right = {f"{n}": int(n < 500) for n in range(1000)}
     assert interval(10) == pytest.approx((40.2, 59.8), abs=1)
     assert interval(1) == pytest.approx((46.9, 53.1), abs=0.4)
-    assert interval(1, baseline=half_right) == (0, 0)
+    assert interval(1, baseline=half_right) == pytest.approx((-0.37, 0.37), abs=0.03)
     worse = half_right | {f"{n}": 1 for n in range(900, 1000)}
-    assert interval(1, baseline=worse) == pytest.approx((8.1, 11.9), abs=0.3)
-    assert interval(1, baseline=[worse, half_right]) == pytest.approx((4.1, 5.9), abs=0.2)
+    assert interval(1, baseline=worse) == pytest.approx((8.1, 12), abs=0.3)
+    assert interval(1, baseline=[worse, half_right]) == pytest.approx((4, 6), abs=0.2)
 
 
 def test_a_table_of_predictions_may_have_been_saved_by_a_spreadsheet(tmp_path):
@@ -208,3 +210,36 @@ def test_a_table_that_was_split_otherwise_is_scored_on_what_is_answered(tmp_path
     write_json(tmp_path / "p.json", dict.fromkeys(range(10), "x"))
     result = score(table, tmp_path / "p.json")
     assert (result["split"], result["count"]) == ("answered", 10)
+
+
+def test_all_that_is_answered_is_scored_where_no_splits_are_named(tmp_path):
+    table = write_rows(tmp_path / "q.csv", [["video", "label"], *([n, "x"] for n in range(10))])
+    result = score(table, write_json(tmp_path / "p.json", {n: "xy"[n % 2] for n in range(10)}))
+    assert (result["accuracy"], result["count"]) == (50, 10)
+
+
+@pytest.mark.parametrize("tie", ["bytes", "group"])
+def test_copies_and_spellings_of_a_group_do_not_narrow_an_interval(tmp_path, tie):
+    def interval(copies):
+        rows = [["video", "label", "group"]]
+        for n, copy in np.ndindex(10, copies):
+            (tmp_path / f"{n}-{copy}.mp4").write_text(f"{n} {copy * (tie == 'group')}")
+            group = [f"Ann{n}", f"ann{n}", f"ANN{n}"][copy] * (tie == "group")
+            rows.append([f"{n}-{copy}.mp4", "xy"[n < 3], group])
+        file = write_json(tmp_path / "p.json", {row[0]: "x" for row in rows[1:]})
+        return score(write_rows(tmp_path / "val.csv", rows), file)["interval"]
+
+    assert interval(3) == interval(1)
+
+
+@pytest.mark.parametrize(("right", "count"), [(20, 20), (0, 5), (21, 30), (480, 500)])
+def test_single_items_get_the_exact_binomial_interval(right, count):
+    rows = [Question(str(n), "val", "?", (str(n),), ("x", "y"), 0) for n in range(count)]
+    said = {str(n): int(n >= right) for n in range(count)}
+    exact = 100 * np.array(binomtest(right, count).proportion_ci())
+    assert bootstrap_interval("choices", rows, said) == pytest.approx(exact, abs=1)
+
+
+def test_intervals_cover_the_truth_from_five_groups_or_thirty_items():
+    covered = intervals.coverages(draws=100)
+    assert min(share for share, _ in covered.values()) >= 93, covered

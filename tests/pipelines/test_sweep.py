@@ -44,16 +44,22 @@ def test_the_table_and_its_resumption(store, tmp_path, monkeypatch):
     result = sweep(plan, store, out, report=False)
     blind, untrained, trained = result["rows"]
     assert (blind["accuracy"], blind["deviation"], blind["seeds"]) == (50, 0, 2)
-    assert (trained["accuracy"], trained["gain"]) == (100, {"points": 50, "interval": [50, 50]})
+    low, high = trained["gain"]["interval"]
+    assert (trained["accuracy"], trained["gain"]["points"]) == (100, 50) and 0 < low < 50 < high
     assert trained["chosen"] and "chosen" not in untrained
 
     markdown = (out / "table.md").read_text()
     assert markdown.startswith(r"# A \<b\>\|test")
-    assert r"| =Blind\| | 50.00 | 50.00 ± 0.00 | 50.00 to 50.00 |  |  | 50.00 |" in markdown
+    span = "{:.2f} to {:.2f}".format(*blind["interval"])
+    assert rf"| =Blind\| | 50.00 | 50.00 ± 0.00 | {span} |  |  | 50.00 |" in markdown
     assert "| 50.00 | 50.00 | 100.00 | 51.20 |" in markdown and "| Probe | Paper |" in markdown
-    assert "+50.00 (+50.00 to +50.00)" in markdown and "57.8 ± 0.9" in markdown
+    assert f"+50.00 ({low:+.2f} to {high:+.2f})" in markdown and "57.8 ± 0.9" in markdown
     lines = list(csv.DictReader((out / "table.csv").read_text("utf-8-sig").splitlines()))
-    assert (lines[0]["name"], lines[2]["gain_low"], lines[2]["qa"]) == ("'=Blind|", "50.0", "100.0")
+    assert (lines[0]["name"], lines[2]["gain_low"], lines[2]["qa"]) == (
+        "'=Blind|",
+        str(low),
+        "100.0",
+    )
 
     unfinished, seen, train = next(out.glob("runs/blind-*/seed-5")), [], Experiment.train
     (unfinished / "result.json").unlink()

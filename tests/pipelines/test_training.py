@@ -316,7 +316,7 @@ def test_damaged_runs_get_a_message(finished, tmp_path, file, damage, message):
 def test_reading_a_run_needs_no_torch(finished):
     script = (
         "import sys; from reelcache.train.runs.folder import Run; "
-        "Run.open(sys.argv[1]).scored().summary(); sys.exit('torch' in sys.modules)"
+        "Run.open(sys.argv[1]).scored().figures(); sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script, finished]).returncode == 0
 

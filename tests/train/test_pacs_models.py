@@ -188,7 +188,7 @@ def test_gains_are_grouped_by_material_pair():
         "before": 0,
         "after": 100,
         "gain": 100,
-        "interval": [100, 100],
+        "interval": pytest.approx([39.8, 100], abs=1.5),
     }
     assert (loss["materials"], loss["gain"]) == (["metal", "wood"], -100)
     assert len(found["cases"]) == 8

@@ -2,13 +2,19 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from scipy.optimize import approx_fprime
+from scipy.special import log_softmax, softmax
 
 import reelcache
+from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Absent
-from reelcache.train.probe import model, solver
+from reelcache.features.datasets import task_of
+from reelcache.train.data.splits import make_splits
+from reelcache.train.probe import solver
 from reelcache.train.runs.folder import Run
+from reelcache.train.settings import TrainSettings
 from tests.train import choices, pairs
 from tests.train.labels import CLASSES, labelled_clips, showing, train, write_labelled
 
@@ -48,17 +54,46 @@ def test_open_answers_need_question_and_video_and_an_unseen_one_is_wrong(tmp_pat
     assert train(store, tmp_path / "blind", stages=[])["accuracy"] <= 50
 
 
-def test_rare_answers_get_no_weights_and_a_run_keeps_the_best_of_many_scores(tmp_path, monkeypatch):
-    monkeypatch.setattr(model, "_MOST_ANSWERS", 6)
-    annotations = labelled_clips("open", 160, 16)
-    for number in range(48, 160):
-        id = f"c{number}"
-        annotations.questions[id] = annotations.questions[id]._replace(label=f"rare {number}")
+def test_rare_answers_get_no_weights_and_a_run_keeps_the_best_of_many_scores(tmp_path):
+    annotations = labelled_clips("open", 48, 16)
+    for number in range(1010):
+        id = f"rare {number}"
+        annotations.questions[id] = Question(id, "train", "whisper", ("c0",), label=id)
     store, out = write_labelled(tmp_path / "store", annotations), tmp_path / "run"
-    assert train(store, out)["accuracy"] == 100
-    scored = Run.open(out).scored()
-    assert scored.scores.shape == (16, 118) and scored.accuracy() == 100
-    assert (out / "scores" / "val.json").stat().st_size < 12_000
+    train(store, out)
+    run = Run.open(out)
+    assert load_file(run.weights_path)["weights_CA"].shape[1] == 1000
+    assert run.scored().scores.shape == (16, 1016)
+    assert run.scored().accuracy() == run.result["accuracy"] > 80
+    assert (out / "scores" / "val.json").stat().st_size < 30_000
+
+
+@pytest.mark.parametrize("recordings", [(1, 1, 1), (1, 4, 1)])
+def test_no_fold_judges_a_class_that_it_could_not_learn(tmp_path, recordings):
+    clips = labelled_clips(train=48)
+    for number, question in enumerate(clips.split("train")):
+        group = f"{question.label} {number // 4 % recordings[CLASSES.index(question.label)]}"
+        clips.questions[question.id] = question._replace(group=group)
+    assert train(write_labelled(tmp_path / "store", clips), tmp_path / "run")["accuracy"] == 100
+
+
+def test_the_slice_leaves_every_class_something_to_learn_from():
+    rows = [Question(str(n), "train", "", (str(n),), (), 0, label=str(n // 4)) for n in range(80)]
+    rows += [Question(str(n), "train", "", (str(n),), (), 0, label="usual") for n in range(80, 200)]
+
+    def recording(question):
+        return (question.id if question.label == "usual" else f"of {question.label}",)
+
+    splits = make_splits(rows, TrainSettings(holdout=0.4), "val", recording)
+    assert {question.label for question in splits.select} == {"usual"}
+    assert len(splits.train) + len(splits.select) == 200
+
+
+def test_the_verdict_over_seeds_is_as_cautious_as_one_seed_s(tmp_path):
+    store = write_labelled(tmp_path / "store", labelled_clips(train=29, val=3))
+    result = reelcache.train_model("probe", store, "clips", tmp_path / "r", seeds=2, report=False)
+    assert result["verdict"] == result["runs"][0]["verdict"] and "luck" in result["verdict"]
+    assert reelcache.evaluate(tmp_path / "r")["verdict"] == result["verdict"]
 
 
 def test_choices_are_matched_with_the_video(tmp_path):
@@ -117,20 +152,20 @@ def test_two_encoders_are_compared_in_one_sweep(tmp_path):
         train(store, tmp_path / "run", appearance="beter")
 
 
-def test_a_large_problem_is_solved_in_one_pass_with_honest_probabilities(monkeypatch):
-    rng = np.random.default_rng(0)
-    answers = rng.integers(5, size=3000)
-    context = np.c_[np.ones(3000), np.eye(5)[answers] + rng.normal(0, 0.6, (3000, 5))].astype("f4")
-    design, links = (
-        solver.Design(answers, np.ones((3000, 5), bool), context),
-        [*zip(map(str, range(3000)))],
+def test_a_large_problem_is_solved_in_one_pass_with_honest_probabilities():
+    rng, count, classes = np.random.default_rng(0), 10_000, 512
+    answers_N = rng.integers(classes, size=count + 2000)
+    context_NC = (np.eye(classes)[answers_N] + rng.normal(0, 0.2, (count + 2000, classes))).astype(
+        "f4"
     )
-    iterated = solver.solve(design, links)
-    monkeypatch.setattr(solver, "_MOST_PRODUCTS", 0)
-    monkeypatch.setattr(solver, "_fit", None)
-    direct = solver.solve(design, links)
-    assert direct.accuracy == pytest.approx(iterated.accuracy, abs=1.5)
-    assert direct.loss == pytest.approx(iterated.loss, abs=0.03)
+    valid_NK = np.ones((count, classes), bool)
+    design = solver.Design(
+        task_of("classification"), answers_N[:count], valid_NK, context_NC[:count]
+    )
+    found = solver.solve(design, [(str(row),) for row in range(count)])
+    p_NK = softmax(context_NC[count:] @ found.weights_CA, axis=1)
+    accuracy = np.mean(p_NK.argmax(1) == answers_N[count:])
+    assert accuracy > 0.5 and p_NK.max(1).mean() == pytest.approx(accuracy, abs=0.1)
 
 
 def test_a_run_ends_without_the_probe_if_that_does_not_fit(tmp_path, monkeypatch, capsys):
@@ -150,13 +185,20 @@ def test_the_solver_finds_where_the_penalised_loss_is_flat(has_vectors):
     rng = np.random.default_rng(0)
     parts = [rng.normal(size=s).astype("f4") for s in ((40, 3), (40, 4, 2), (40, 4, 1))]
     valid_NK = np.arange(4) < rng.integers(3, 5, (40, 1))
-    design = solver.Design(rng.integers(3, size=40), valid_NK, *parts[: 3 if has_vectors else 1])
+    task, answers_N = task_of("choices"), rng.integers(3, size=40)
+    design = solver.Design(task, answers_N, valid_NK, *parts[: 3 if has_vectors else 1])
+    found = solver.solve(design, [("one video",)] * 40)
 
     def loss(x):
-        return solver._judge(design, x)[0].sum() + 2 / 2 * x @ x
+        weights, gains = np.split(x, [found.weights_CA.size])
+        scores = parts[0] @ weights.reshape(found.weights_CA.shape)
+        if has_vectors:
+            scores = np.einsum("nka,na->nk", parts[1], scores) + parts[2] @ gains
+        log_p = log_softmax(np.where(valid_NK, scores, -np.inf), axis=1)
+        return found.strength / 2 * x @ x - log_p[np.arange(40), answers_N].sum()
 
-    start = np.zeros(solver._size(design))
-    slopes = [approx_fprime(x, loss, 1e-3) for x in (start, solver._fit(design, 2, start))]
+    best = np.r_[found.weights_CA.ravel(), found.gains_S].astype(float)
+    slopes = [approx_fprime(x, loss, 1e-6) for x in (0 * best, best)]
     assert np.linalg.norm(slopes[1]) < np.linalg.norm(slopes[0]) / 20
 
 

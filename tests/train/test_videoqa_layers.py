@@ -10,13 +10,14 @@ from torch import tensor
 from torch.testing import assert_close
 
 from reelcache.features.annotations import Text
+from reelcache.features.tasks.interface import Task
 from reelcache.train.videoqa.answerer import WordEmbedding, dependency_links, question_alone
 from reelcache.train.videoqa.backbone import Words
 from reelcache.train.videoqa.backbones.hcrn import RelationUnit
 from reelcache.train.videoqa.backbones.hga import signed_root
 from reelcache.train.videoqa.inputs import heads_of_tokens, tags_of_tokens
 from reelcache.train.videoqa.layers.basic import MaskedBatchNorm
-from reelcache.train.videoqa.losses import cross_entropy, distance_from_neutral, divergence, hinges
+from reelcache.train.videoqa.losses import distance_from_neutral, divergence, hinges
 from reelcache.train.videoqa.settings import VideoQASettings
 from tests.train.choices import tag_names
 
@@ -52,7 +53,7 @@ def test_batch_norm_falls_back_on_running_statistics_for_a_lone_row():
 
 def test_losses_leave_out_padding():
     scores, answer = tensor([[0, math.log(2), math.log(5), 99]]), tensor([1])
-    assert cross_entropy(scores, VALID, answer).item() == pytest.approx(math.log(4))
+    assert Task().loss(scores, VALID, answer).item() == pytest.approx(math.log(4))
     total, count = hinges(tensor([[0.5, 2, 3, 99]]), VALID, answer)
     assert (total.item(), count.item()) == (0 + 2, 2)
     expected = sum(math.log((1 / 3) / p) / 3 for p in (1 / 8, 2 / 8, 5 / 8))

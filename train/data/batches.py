@@ -15,7 +15,8 @@ from torch import Tensor
 from reelcache.features.annotations import Question, Text
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Absent, Array, Failure, Row
-from reelcache.train.interface import Batch, Input, Shapes, Stages
+from reelcache.features.tasks.interface import Task
+from reelcache.train.interface import Batch, Input, Network, Shapes, Stages
 from reelcache.train.scored import valid_candidates
 
 _BLOCK_BYTES = 16 * 2**20  # of stored rows read at once
@@ -222,6 +223,7 @@ class Batches:
         device: torch.device,
         shapes: Shapes | None = None,
         classes: Sequence[str] = (),
+        task: Task = Network.task,
     ) -> None:
         self.questions, self.classes = questions, classes
         self.device = device
@@ -234,8 +236,8 @@ class Batches:
         self._tables: dict[str, _Table] = {}
         self._gathers: dict[Hashable, Gather] = {}
         self._on_cuda = device.type == "cuda"
-        answers = [-1 if question.answer is None else question.answer for question in questions]
-        self._answers_N = torch.tensor(answers, device=device)
+        self.targets = task.targets(questions, classes)
+        self._answers_N = torch.tensor(self.targets, device=device)
         valid_NK = np.ones((1, len(classes)), bool) if classes else valid_candidates(questions)
         self._valid_NK = torch.tensor(valid_NK, device=device).expand(len(questions), -1)
         self._media = torch.tensor(items["media"].positions, device=device)

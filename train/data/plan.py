@@ -2,8 +2,9 @@
 
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from reelcache.features.annotations import Question
 from reelcache.features.clips import follows_the_video, resampled
@@ -14,28 +15,36 @@ from reelcache.features.gaps import Gaps, describe_gaps, find_gaps, ids_read
 from reelcache.features.store import Dataset, StageRecord
 from reelcache.train.data.batches import Features, stage_of
 from reelcache.train.interface import Input, Stages
-from reelcache.train.model import Model
+from reelcache.train.settings import TrainSettings
 
 _CLIPS = 16  # of a row that follows the video's length, unless a setting or another stage says
+_FORMAT_1_FIELDS = ("id", "split", "text", "media", "choices", "answer", "type", "origin")
+
+
+class Reader(Protocol):
+    """What is needed of a `Model`."""
+
+    @property
+    def settings(self) -> TrainSettings: ...
+    def inputs(self, stages: Stages) -> Mapping[str, Input]: ...
 
 
 class InputPlan:
     """A model sees each stage under its role's name. All that is here has the stored names."""
 
-    def __init__(self, model: Model, stages: Stages, arrays: Sequence[str]) -> None:
+    def __init__(self, model: Reader, stages: Stages, arrays: Sequence[str]) -> None:
         self._roles, clips = model.settings.roles, model.settings.clips or _CLIPS
         wanted = model.inputs(self.by_role(_with_arrays(stages, arrays)))
         self.inputs = {
             name: _fixed_length(self._stored(spec), stages, clips) for name, spec in wanted.items()
         }
-        self.scoring = {name: spec for name, spec in self.inputs.items() if not spec.training_only}
         self.stages = {name: stages[name] for name in stages_read(self.inputs) if name in stages}
         self.arrays = [name for name in arrays if stage_of(name) in self.stages]
         self.index = _with_arrays(self.stages, self.arrays)
         self.shown = self.by_role(self.index)  # the model's `stages`
 
     @classmethod
-    def of(cls, model: Model, data: Dataset) -> "InputPlan":
+    def of(cls, model: Reader, data: Dataset) -> "InputPlan":
         for role, stage in model.settings.roles.items():
             if stage not in data.stages:
                 raise unknown(
@@ -44,6 +53,22 @@ class InputPlan:
         return cls(
             model, data.stages, [f"{s}.{name}" for s in data.stages for name in data.arrays(s)]
         )
+
+    @property
+    def scoring(self) -> dict[str, Input]:
+        return {name: spec for name, spec in self.inputs.items() if not spec.training_only}
+
+    def with_inputs(self, inputs: Mapping[str, Input]) -> "InputPlan":
+        plan = copy(self)
+        plan.inputs = dict(inputs)
+        return plan
+
+    def check_texts(self, questions: Sequence[Question]) -> None:
+        """An input that is made of the words themselves may refuse them."""
+        for spec in self.scoring.values():
+            if spec.convert and spec.per == "text" and spec.ragged and not spec.arrays:
+                for text in (text for question in questions for text in question.texts):
+                    spec.convert(text)
 
     def gaps(
         self, questions: Sequence[Question], inputs: Mapping[str, Input], features: Features
@@ -60,8 +85,7 @@ class InputPlan:
             keys = data.keys(stage)
             ids = (id for question in questions for id in ids_read(question, record.per))
             rows[stage] = [record.fingerprint, digest_json([keys.get(id) for id in ids])]
-        # Later fields count only where they are set, so that the digests of format 1 hold.
-        return digest_json([[[*q[:7], "", *filter(None, q[8:])] for q in questions], rows])
+        return digest_json([list(map(_hashed_fields, questions)), rows])
 
     def check(self, model: str, data: Dataset, store: str) -> None:
         if missing := [stage for stage in stages_read(self.inputs) if stage not in data.stages]:
@@ -98,6 +122,13 @@ class InputPlan:
     def _stored(self, spec: Input) -> Input:
         parts = (name.partition(".") for name in spec.arrays)
         return replace(spec, arrays=tuple(self._roles.get(s, s) + dot + a for s, dot, a in parts))
+
+
+def _hashed_fields(question: Question) -> list[Any]:
+    """Later fields count only where they are set, so that the digests of released runs hold."""
+    fields = question._asdict() | {"origin": ""}
+    first = [fields.pop(name) for name in _FORMAT_1_FIELDS]
+    return first + [value for value in fields.values() if value not in ("", (), None)]
 
 
 def stages_read(inputs: Mapping[str, Input]) -> list[str]:

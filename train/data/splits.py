@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import TypeAlias
 
 import numpy as np
@@ -10,11 +11,11 @@ import numpy as np
 from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.rows import Array
-from reelcache.features.datasets.splitting import hold_out, links
-from reelcache.features.store import Dataset
+from reelcache.features.datasets.splitting import hold_out
 from reelcache.train.settings import TrainSettings
 
-Links: TypeAlias = Callable[[Question], tuple[str, ...]]  # rows that share one belong together
+# Questions that have one of these in common stay on one side of every split.
+SplitGroupsOf: TypeAlias = Callable[[Question], tuple[str, ...]]
 
 # With fewer, the best epoch is mostly the luckiest: on 100, the standard error is 5 points.
 _FEWEST_QUESTIONS, _FEWEST_VIDEOS = 100, 20
@@ -25,19 +26,15 @@ _ENOUGH_HELD_OUT = 2000  # questions; further folds would change no choice
 class Splits:
     training: list[Question]  # all labelled rows of the training split
     train: list[Question]  # those of them that steps are taken on
-    select: list[Question]  # empty when the last epoch is kept
-    scored: dict[str, list[Question]]  # every split but the training one
-    report_split: str
-    trained_on: str  # these two are worded for results
-    selected_on: str
+    select: Sequence[Question] = ()  # empty when the last epoch is kept
+    scored: dict[str, list[Question]] = field(default_factory=dict)  # all but the training split
+    report_split: str = ""
+    trained_on: str = ""  # these two are worded for results
+    selected_on: str = ""
 
 
-def links_in(data: Dataset) -> Links:
-    return lambda question: links(question, data.annotations.media, data.digests)
-
-
-def can_choose(select: Sequence[Question], links: Links) -> bool:
-    videos = {link for question in select for link in links(question)}
+def can_choose(select: Sequence[Question], split_groups: SplitGroupsOf) -> bool:
+    videos = {group for question in select for group in split_groups(question)}
     return len(select) >= _FEWEST_QUESTIONS and len(videos) >= _FEWEST_VIDEOS
 
 
@@ -49,7 +46,7 @@ def by_split(questions: Sequence[Question]) -> dict[str, list[Question]]:
 
 
 def labelled(questions: Sequence[Question]) -> list[Question]:
-    return [question for question in questions if question.answer is not None]
+    return [question for question in questions if question.is_labelled]
 
 
 def check_roles(questions: Sequence[Question], settings: TrainSettings) -> str:
@@ -82,7 +79,10 @@ def check_roles(questions: Sequence[Question], settings: TrainSettings) -> str:
 
 
 def make_splits(
-    questions: Sequence[Question], settings: TrainSettings, report_split: str, links: Links
+    questions: Sequence[Question],
+    settings: TrainSettings,
+    report_split: str,
+    split_groups: SplitGroupsOf,
 ) -> Splits:
     scored = by_split(questions)
     rows = labelled(scored.pop(settings.train_split))
@@ -90,7 +90,8 @@ def make_splits(
         train, select = rows, labelled(scored[settings.select_split])
         selected_on = f"{settings.select_split} ({counted(select)})"
     else:
-        train, select = slice_off(rows, settings.holdout, settings.holdout_seed, links)
+        train, select = slice_off(rows, settings.holdout, settings.holdout_seed, split_groups)
+        train, select = _keeping_every_class(rows, train, select, split_groups)
         selected_on = describe_slice(settings.train_split, select)
     trained_on = f"{settings.train_split} ({counted(train)})"
     if bridges := len(rows) - len(train) - (0 if settings.select_split else len(select)):
@@ -98,6 +99,22 @@ def make_splits(
     if len(train) < 2:
         raise UsageError(f"Training needs at least two labelled questions, not {trained_on}.")
     return Splits(rows, train, select, scored, report_split, trained_on, selected_on)
+
+
+def _keeping_every_class(
+    rows: Sequence[Question],
+    train: list[Question],
+    held: list[Question],
+    split_groups: SplitGroupsOf,
+) -> tuple[list[Question], list[Question]]:
+    """A class that the slice would take whole goes back, with all that belongs with its rows."""
+    lost = {q.label for q in held if not q.text} - {q.label for q in train}
+    returned: set[str] = set()
+    while back := [q for q in held if q.label in lost or not returned.isdisjoint(split_groups(q))]:
+        returned |= {group for question in back for group in split_groups(question)}
+        train, held = [*train, *back], [*filterfalse(set(back).__contains__, held)]
+    kept = {question.id for question in train}
+    return [question for question in rows if question.id in kept], held
 
 
 def counted(rows: Sequence[Question]) -> str:
@@ -112,30 +129,32 @@ def describe_slice(split: str, held: Sequence[Question]) -> str:
 
 
 def slice_off(
-    questions: Sequence[Question], share: float, seed: int, links: Links
+    questions: Sequence[Question], share: float, seed: int, split_groups: SplitGroupsOf
 ) -> tuple[list[Question], list[Question]]:
     """The rest, and about `share` of the questions, with no video or group in both.
 
     A question on one held and one other object is in neither. A tiny set is left whole.
     """
     # Seed 0 has made the val split of a CSV without one, and would find nothing left to draw.
-    sides = hold_out(list(map(links, questions)), share, seed + 1) if share else []
+    sides = hold_out(list(map(split_groups, questions)), share, seed + 1) if share else []
     if sides.count(False) < 2 or True not in sides:
         return list(questions), []
     rest = [question for question, held in zip(questions, sides, strict=True) if held is False]
     return rest, [question for question, held in zip(questions, sides, strict=True) if held]
 
 
-def make_folds(links: Sequence[tuple[str, ...]], folds: int) -> Iterator[tuple[Array, Array]]:
-    """The numbers of the kept rows and of the held ones, which have no link in common."""
-    waiting, count = list(range(len(links))), 0
+def make_folds(
+    split_groups: Sequence[tuple[str, ...]], folds: int
+) -> Iterator[tuple[Array, Array]]:
+    """The numbers of the kept rows and of the held ones, which have no group in common."""
+    waiting, count = list(range(len(split_groups))), 0
     for left in range(folds, 0, -1):
-        rows = [links[row] for row in waiting]
+        rows = [split_groups[row] for row in waiting]
         sides = hold_out(rows, 1 / left, seed=left) if left > 1 and rows else [True] * len(rows)
         held = [row for row, side in zip(waiting, sides, strict=True) if side]
         waiting = [row for row, side in zip(waiting, sides, strict=True) if side is False]
-        taken = {link for row in held for link in links[row]}
-        kept = [row for row, own in enumerate(links) if taken.isdisjoint(own)]
+        taken = {group for row in held for group in split_groups[row]}
+        kept = [row for row, own in enumerate(split_groups) if taken.isdisjoint(own)]
         if held and kept:
             yield np.array(kept), np.array(held)
             if (count := count + len(held)) >= _ENOUGH_HELD_OUT:

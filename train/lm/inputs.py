@@ -14,13 +14,15 @@ from reelcache.features.weights.transformers_files import literal, load_companio
 from reelcache.train.interface import Input, Stages
 from reelcache.train.lm import pretrained
 from reelcache.train.lm.pretrained import LanguageSettings
+from reelcache.train.videoqa.methods.mcr import MOST_KEYWORDS
 
 _USUAL_EVIDENCE = ("image", "appearance", "motion", "audio", captions.STAGE)
+_FEWEST_TEXT_TOKENS = 8
 _CAPTION_ARRAYS = ("utf8", "lengths", "times")
 
 
 class Tokenization:
-    """A text model's tokenizer, and the share of the model's length that each part gets."""
+    """A text model's tokenizer, which lays out a question, its candidate and captions."""
 
     def __init__(self, settings: LanguageSettings) -> None:
         from transformers import AutoTokenizer
@@ -39,11 +41,10 @@ class Tokenization:
         takes_types = "token_type_ids" in tokenizer.model_input_names
         self.candidate_type: int = pair.type_ids[-1] if takes_types else 0
 
-        limit = most_tokens(pretrained.config_of(weights), tokenizer)
+        self.limit = most_tokens(pretrained.config_of(weights), tokenizer)
         specials = len(self.before + self._between + self._after)
-        self._for_text = max(2, min(settings.max_tokens, limit // 2) - specials)
-        self._for_captions = min(settings.caption_tokens, limit * 3 // 8)
-        self.spare = limit - self._for_text - specials - self._for_captions
+        self._cut_at = max(2, min(settings.max_tokens or self.limit, self.limit // 2) - specials)
+        self._cuts = settings.cuts_text
 
     def ids(self, text: Text) -> Array:
         question, candidate = self._parts(text)
@@ -65,20 +66,59 @@ class Tokenization:
         return np.pad(ranges_L2 + shift, ((start, 0), (0, 0)))
 
     def _parts(self, text: Text) -> tuple[list[int], list[int]]:
-        """A long question is cut alike for all its candidates."""
-        question = self._words(text.question)[: self._for_text * 3 // 4]
+        question = self._words(text.question)
         candidate = self._words(self._gap + text.candidate) if text.candidate else []
-        return question, candidate[: self._for_text - len(question)]
+        if not self._cuts:
+            return question, candidate
+        question = question[: self._cut_at * 3 // 4]
+        return question, candidate[: self._cut_at - len(question)]
 
-    def caption_ids(self, _: str, *arrays: Array) -> Array:
+    def caption_ids(self, most: int, *arrays: Array) -> Array:
         """Of too many captions, as many as fit are taken evenly from start to end."""
         found = captions.captions_from_row(dict(zip(_CAPTION_ARRAYS, arrays, strict=True)))
-        parts = [self._words(self._gap + caption.text)[: self._for_captions] for caption in found]
-        for count in range(min(len(parts), self._for_captions), 0, -1):
+        parts = [self._words(self._gap + caption.text)[:most] for caption in found]
+        for count in range(min(len(parts), most), 0, -1):
             kept = [parts[round(place)] for place in np.linspace(0, len(parts) - 1, count)]
-            if sum(map(len, kept)) <= self._for_captions:
+            if sum(map(len, kept)) <= most:
                 return np.array([id for part in kept for id in part], np.int32)
         return np.zeros(0, np.int32)
+
+
+@dataclass(frozen=True)
+class _Budget:
+    """How the model's length is shared. Captions and features come first, and text has the rest."""
+
+    tokens: Tokenization
+    for_text: int
+    for_captions: int  # of each stage
+
+    @classmethod
+    def of(cls, settings: LanguageSettings, stages: Stages) -> "_Budget":
+        tokens, names = tokens_for(settings), evidence_stages(settings, stages)
+        written = sum(f"{name}.utf8" in stages for name in names)
+        for_captions = min(settings.caption_tokens, tokens.limit * 3 // 8)
+        if settings.cuts_text:
+            return cls(tokens, tokens.limit, for_captions)
+        for_captions //= max(1, written)
+        evidence = written * for_captions + (len(names) - written) * settings.feature_tokens
+        if (rest := tokens.limit - evidence - MOST_KEYWORDS) < _FEWEST_TEXT_TOKENS:
+            raise UsageError(
+                f"{settings.lm} reads {tokens.limit:,} tokens, and the evidence would take "
+                f"{evidence:,}. Lower feature_tokens or caption_tokens."
+            )
+        return cls(tokens, min(rest, settings.max_tokens or rest), for_captions)
+
+    def __call__(self, item: Text | str, *caption_arrays: Array) -> Array:
+        """The tokens of a whole text, or of a video's captions."""
+        if isinstance(item, str):
+            return self.tokens.caption_ids(self.for_captions, *caption_arrays)
+        if len(ids := self.tokens.ids(item)) > self.for_text:
+            raise UsageError(
+                f"The text of {item.id} has {len(ids):,} tokens, and lm has room for "
+                f"{self.for_text:,}. Shorten it, or train with more room: without max_tokens, "
+                "with fewer caption_tokens or feature_tokens, or with a longer model for lm."
+            )
+        return ids
 
 
 def tokens_for(settings: LanguageSettings) -> Tokenization:
@@ -90,11 +130,11 @@ def _kept_tokens(settings: LanguageSettings, digest: str) -> Tokenization:
     return Tokenization(settings)
 
 
-def word_inputs(settings: LanguageSettings) -> dict[str, Input]:
-    tokens = tokens_for(settings)
+def word_inputs(settings: LanguageSettings, stages: Stages) -> dict[str, Input]:
+    budget = _Budget.of(settings, stages)
     return {
-        "words": Input((), "text", tokens.ids, ragged=True),
-        "spans": Input((), "text", tokens.spans),
+        "words": Input((), "text", budget, ragged=True),
+        "spans": Input((), "text", budget.tokens.spans),
     }
 
 
@@ -116,12 +156,11 @@ def evidence_inputs(
     settings: LanguageSettings, stages: Stages, names: Iterable[str]
 ) -> dict[str, Input]:
     """Captions come as "captions/STAGE", and vectors as "features/STAGE"."""
-    inputs = {}
+    inputs, budget = {}, _Budget.of(settings, stages)
     for name in names:
         if f"{name}.utf8" in stages:
             arrays = tuple(f"{name}.{array}" for array in _CAPTION_ARRAYS)
-            convert = tokens_for(settings).caption_ids
-            spec = Input(arrays, convert=convert, ragged=True, resized=True, may_be_absent=True)
+            spec = Input(arrays, convert=budget, ragged=True, resized=True, may_be_absent=True)
             inputs[f"captions/{name}"] = spec
         else:
             silent = name == "audio"

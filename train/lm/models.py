@@ -46,7 +46,7 @@ class LM(RawTextBackbone[Evidence, Unread]):
     def derived_settings(
         cls, settings: LMSettings, kind: Kind, training: Sequence[Question], stages: Stages
     ) -> dict[str, Any]:
-        return pretrained.derived_settings(settings, len(training))
+        return pretrained.derived_settings(settings, len(training), settings.batch_size)
 
     @classmethod
     def inputs(
@@ -54,7 +54,7 @@ class LM(RawTextBackbone[Evidence, Unread]):
     ) -> Mapping[str, Input]:
         names = inputs.evidence_stages(settings, stages)
         own = [name for name in names if not (has_clips and name in _CLIP_STAGES)]
-        words = inputs.word_inputs(settings) if has_text else {}
+        words = inputs.word_inputs(settings, stages) if has_text else {}
         return words | inputs.evidence_inputs(settings, stages, own)
 
     @classmethod
@@ -125,7 +125,7 @@ class PairLM(Scorer):
 
     @classmethod
     def derived_settings(cls, settings: Any, questions: int) -> dict[str, Any]:
-        return DEFAULTS | pretrained.derived_settings(settings, questions)
+        return DEFAULTS | pretrained.derived_settings(settings, questions, settings.batch_size)
 
     @classmethod
     def inputs(cls, setup: Setup) -> Mapping[str, Input]:
@@ -137,7 +137,8 @@ class PairLM(Scorer):
                 f"lm would get nothing to tell the objects apart: its evidence is "
                 f"{','.join(stages) or 'none'}, and it may read {','.join(setup.modalities)}."
             )
-        words = inputs.word_inputs(settings) if "question" in setup.modalities else {}
+        is_asked = "question" in setup.modalities
+        words = inputs.word_inputs(settings, setup.stages) if is_asked else {}
         return words | inputs.evidence_inputs(settings, setup.stages, names)
 
     def __init__(self, setup: Setup, shapes: Shapes) -> None:

@@ -37,14 +37,15 @@ class LanguageSettings(Settings):
     lm: str = "sentence-transformers/all-MiniLM-L6-v2"  # a hub name or a folder
     lora: NonNegativeInt = 0  # the adapters' rank; 0 tunes the whole model
     evidence: Annotated[tuple[str, ...] | None, BeforeValidator(_stage_names)] = None
-    max_tokens: int = Field(128, ge=8)  # of a question with one candidate
-    caption_tokens: PositiveInt = 256
+    max_tokens: int | None = Field(None, ge=8)  # of a question with one candidate; all that fit
+    caption_tokens: PositiveInt = 256  # for all stages of captions together
     feature_tokens: PositiveInt = 4  # for each stage, at most
     share_context: bool = True  # read a question and its evidence once for all candidates
 
     # A new run notes these, so that it is never scored on other weights.
     lm_commit: str | None = None
     lm_digest: str | None = None
+    cuts_text: bool = False  # set for runs of version 0.2, which cut what was too long
 
     @field_validator("lm")
     @classmethod
@@ -79,11 +80,11 @@ def locate(settings: LanguageSettings) -> Weights:
     return weights
 
 
-def derived_settings(settings: LanguageSettings, questions: int) -> dict[str, Any]:
+def derived_settings(settings: LanguageSettings, questions: int, batch_size: int) -> dict[str, Any]:
     """The rate falls with the model's width, and a small dataset gets more epochs."""
     weights = locate(settings)
     width = config_of(weights).hidden_size
-    epochs = math.ceil(_FEWEST_STEPS / math.ceil(questions / 16))
+    epochs = math.ceil(_FEWEST_STEPS / math.ceil(questions / batch_size))
     return {
         "lr": _BERT_LR * _BERT_WIDTH / width * (_LORA_SPEED_UP if settings.lora else 1),
         "epochs": min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS),

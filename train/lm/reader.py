@@ -13,7 +13,6 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from reelcache.features.annotations import Text
-from reelcache.features.common.errors import UsageError
 from reelcache.train.interface import Batch, Shapes, Standardise
 from reelcache.train.lm import pretrained
 from reelcache.train.lm.inputs import tokens_for
@@ -63,11 +62,6 @@ class EvidenceReader(nn.Module):
         self.features = sorted(
             name for name in shapes if name not in self._captions and shapes[name]
         )
-        if len(self.features) * settings.feature_tokens > tokens.spare:
-            raise UsageError(
-                f"{settings.lm} has room for {tokens.spare} tokens of features, in all stages "
-                "together. Lower feature_tokens, caption_tokens or max_tokens."
-            )
         self.standardise = nn.ModuleList(Standardise([name], shapes) for name in self.features)
         self.project = nn.ModuleList(_projection(shapes[n][-1], self.width) for n in self.features)
         same = self.width == self.word_width or not self.features

@@ -35,7 +35,7 @@ class TextTuning:
             raise unknown("tune-text setting", stray, _SETTABLE)
         given = LM.defaults(kind, None) | _DEFAULTS | _FIXED | {"lm": name} | dict(values)
         named = LMSettings.parse(given, "tune-text")
-        derived = pretrained.derived_settings(named, len(training))
+        derived = pretrained.derived_settings(named, len(training), named.batch_size)
         self.settings = LMSettings.parse(derived | given, "tune-text")
         self._weights = pretrained.locate(self.settings)
         config = self._weights.json("config.json")

@@ -15,7 +15,8 @@ from reelcache.features.annotations import Annotations, Question
 from reelcache.features.common.rows import Array
 from reelcache.train.pacs.settings import Fusion
 from reelcache.train.pacs.tasks import has_materials, material_class, material_pair
-from reelcache.train.scored import Scored, paired_gain
+from reelcache.train.runs.result import Result
+from reelcache.train.scored import Scored, estimate, paired_gain
 
 TAUS = tuple(step / 10 for step in range(11))
 PAPER_TAU = 0.6
@@ -88,9 +89,9 @@ def effect_outputs(
     }
 
 
-def with_tau(scored: Scored, tau: float) -> Scored:
+def with_tau(scored: Scored, tau: float, factual: str = "factual") -> Scored:
     """The same rows under another τ, which needs no second pass through the network."""
-    scores_NK: Array = scored.outputs["factual"] - tau * scored.outputs["counterfactual"]
+    scores_NK: Array = scored.outputs[factual] - tau * scored.outputs["counterfactual"]
     return replace(scored, outputs={**scored.outputs, "scores": scores_NK})
 
 
@@ -130,7 +131,7 @@ _MINIMUM_ROWS = 10  # the median support of a material pair in PACS's val
 _CASES = 4  # corrected ones, and as many broken ones
 
 
-def material_figures(scored: Scored, data: Annotations) -> dict[str, Any]:
+def material_figures(scored: Scored, data: Annotations) -> Result:
     answers_N = np.array([question.answer for question in scored.questions])
     recalls = [scored.correct[answers_N == answer].mean() for answer in np.unique(answers_N)]
     listed = [
@@ -140,21 +141,17 @@ def material_figures(scored: Scored, data: Annotations) -> dict[str, Any]:
     return {"macro_accuracy": _percent(recalls), "any_material_accuracy": _percent(listed)}
 
 
-def effect_figures(scored: Scored, tau: float, backbone: str | None) -> dict[str, Any]:
+def effect_figures(scored: Scored, tau: float, backbone: str | None) -> Result:
     """τ = 0, which is the paper's "w/o CF", always stands beside the debiased accuracy.
 
     The gain is over the `backbone`: the output of a model that was trained alone, if there is one.
     """
-    rivals = {"without_cf": with_tau(scored, 0)}
+    rival = with_tau(scored, 0)
+    figures: Result = {"tau": tau, "without_cf": estimate([rival])}
     if backbone:
-        rivals["backbone"] = scored.by_output(backbone)
-    return {
-        "tau": tau,
-        **{
-            name: {"accuracy": s.accuracy(), "interval": s.interval()} for name, s in rivals.items()
-        },
-        "gain": paired_gain([scored], [rivals.get("backbone", rivals["without_cf"])]),
-    }
+        rival = scored.by_output(backbone)
+        figures["backbone"] = estimate([rival])
+    return figures | {"gain": paired_gain([scored], [rival])}
 
 
 def analyse_effects(

@@ -8,7 +8,6 @@ from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
 from reelcache.features.datasets import dataset_kind
 from reelcache.train.interface import Input, Network, Shapes, Stages
-from reelcache.train.lm.models import PairLM
 from reelcache.train.loop.schedule import sized_schedule
 from reelcache.train.model import Family, Model
 from reelcache.train.pacs import effects, tasks
@@ -16,10 +15,11 @@ from reelcache.train.pacs.backbones import AudioClip, Clip, LateFusion, TokenTra
 from reelcache.train.pacs.networks import Alone, Branch, Cfpacr, CfpacrApart, OnBranches
 from reelcache.train.pacs.scorers import Scorer, Setup
 from reelcache.train.pacs.settings import CfpacrSettings, PacsSettings, TaskSettings
-from reelcache.train.probe.blend import Blend, blend_inputs, probe_part
+from reelcache.train.probe.blend import BlendableModel, blend_inputs
 from reelcache.train.probe.model import Probe, ProbeSettings
 from reelcache.train.probe.network import ProbeNetwork
-from reelcache.train.scored import Scored
+from reelcache.train.runs.result import Result
+from reelcache.train.scored import Scored, estimate
 
 _OF_THE_PAPER = {"fusion", "alpha", "beta", "gamma"}  # naming one asks for the paper's form
 
@@ -44,13 +44,9 @@ class _OnPairs(Model):
             raise UsageError("This run chooses between two objects: give two videos, no --choice.")
         return question
 
-    def summarise(self, network: Network, scored: Scored, data: Annotations) -> dict[str, Any]:
+    def summarise(self, network: Network, scored: Scored, data: Annotations) -> Result:
         figures = effects.material_figures(scored, data) if self._classes else {}
-        if isinstance(network, Cfpacr) and scored.is_labelled:
-            backbone = "factual" if isinstance(network, CfpacrApart) else None
-            figures |= effects.effect_figures(scored, network.chosen_tau, backbone)
-        blend = network.blend if isinstance(network, OnBranches) else None
-        return figures | (blend.figures(scored) if blend else {})
+        return figures | super().summarise(network, scored, data)
 
 
 class _PairProbeSettings(ProbeSettings, TaskSettings):
@@ -70,13 +66,13 @@ class _PairProbe(_OnPairs, Probe):
         return super().build({**shapes, "classes": (self._classes or 0,)}, stages)
 
 
-class PacsModel(_OnPairs):
+class PacsModel(_OnPairs, BlendableModel):
     """One scorer alone, or CF-PACR's two: the visual one, then the audiovisual."""
 
     settings: PacsSettings
 
     def __init__(self, scorers: Sequence[type[Scorer]], settings: PacsSettings, kind: Kind) -> None:
-        self._kind = kind
+        self.kind = kind
         self.settings = settings
         self._scorers = scorers
 
@@ -85,9 +81,9 @@ class PacsModel(_OnPairs):
         is_fused = isinstance(settings, CfpacrSettings) and settings.form == "paper"
         if is_fused or self._classes or not settings.blend:
             return inputs
-        return inputs | blend_inputs(self._kind, inputs, stages, "question" in settings.inputs)
+        return inputs | blend_inputs(self.kind, inputs, stages, "question" in settings.inputs)
 
-    def build(self, shapes: Shapes, stages: Stages) -> Network:
+    def build_alone(self, shapes: Shapes, stages: Stages) -> OnBranches:
         branches = [
             Branch(scorer(setup, {own: shapes[shared] for own, shared in names.items()}), names)
             for (scorer, setup), names in zip(
@@ -96,16 +92,12 @@ class PacsModel(_OnPairs):
         ]
         if isinstance(self.settings, CfpacrSettings):
             form = Cfpacr if self.settings.form == "paper" else CfpacrApart
-            network: OnBranches = form(branches[0], branches[1], self._classes, self.settings)
-        else:
-            network = Alone(branches[0])
-        if probe_part(shapes):
-            network.blend, network.calibrates = Blend(self._kind, shapes), True
-        return network
+            return form(branches[0], branches[1], self._classes, self.settings)
+        return Alone(branches[0])
 
     def derived_settings(self, training: Sequence[Question], stages: Stages) -> dict[str, Any]:
         derived, backbone = {}, self._scorers[-1]
-        if not dataset_kind(self._kind).is_published:
+        if not dataset_kind(self.kind).is_published:
             own = {} if backbone in FAMILY.backbones.values() else backbone.defaults
             derived = {**sized_schedule(len(training)), "lr": 1e-3, **own}
         for scorer in self._scorers:
@@ -120,6 +112,15 @@ class PacsModel(_OnPairs):
         said = (line for scorer, setup in self._setups(stages) for line in scorer.warnings(setup))
         return list(dict.fromkeys(said))
 
+    def summarise(self, network: Network, scored: Scored, data: Annotations) -> Result:
+        figures = super().summarise(network, scored, data)
+        if isinstance(network, Cfpacr) and scored.is_labelled:
+            backbone = "factual" if isinstance(network, CfpacrApart) else None
+            figures |= effects.effect_figures(scored, network.chosen_tau, backbone)
+            if network.blend:  # without the probe, but with the subtraction
+                figures["alone"] = estimate([effects.with_tau(scored, network.chosen_tau, "alone")])
+        return figures
+
     def analyse(
         self,
         network: Network,
@@ -130,7 +131,6 @@ class PacsModel(_OnPairs):
     ) -> dict[str, Any]:
         if not isinstance(network, Cfpacr):
             return {}
-        select = None if network.blend else select  # its probe was fitted to those rows too
         return effects.analyse_effects(report, select, network.chosen_tau, training, data)
 
     def _setups(self, stages: Stages) -> list[tuple[type[Scorer], Setup]]:
@@ -199,7 +199,6 @@ FAMILY = Family(
         "clip": Clip,
         "audioclip": AudioClip,
         "token-transformer": TokenTransformer,
-        "lm": PairLM,
     },
     backbone_type=Scorer,
     create=_create,

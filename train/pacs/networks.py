@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError
-from reelcache.train.interface import Batch, Network, Rows, Standardise
+from reelcache.train.interface import Batch, Rows, Standardise
 from reelcache.train.pacs import effects
 from reelcache.train.pacs.scorers import Scorer
 from reelcache.train.pacs.settings import CfpacrSettings
-from reelcache.train.probe.blend import Blend
+from reelcache.train.probe.blend import BlendableNetwork
 from reelcache.train.scored import Scored
 
 
@@ -39,14 +39,7 @@ class Branch(nn.Module):
         return scores_BK.float()
 
 
-class OnBranches(Network):
-    def __init__(self) -> None:
-        super().__init__()
-        self.blend: Blend | None = None
-
-    def _blended(self, batch: Batch, scores_BK: Tensor) -> dict[str, Tensor]:
-        return self.blend(batch, scores_BK) if self.blend else {"scores": scores_BK}
-
+class OnBranches(BlendableNetwork):
     def prepare(self, batches: Iterable[Batch]) -> None:
         norms = [
             (branch, module)
@@ -74,15 +67,6 @@ class Alone(OnBranches):
 
     def losses(self, batch: Batch, phase: None) -> dict[str, Tensor]:
         return {"answer": self.branch.scorer.loss(self(batch), batch["answer"])}
-
-    def outputs(self, batch: Batch) -> dict[str, Tensor]:
-        return self._blended(batch, self(batch))
-
-    def calibrate(self, selection: Scored) -> Scored:
-        if self.blend is None:
-            return selection
-        self.blend.calibrate(selection)
-        return selection.by_output("alone")
 
 
 class Cfpacr(OnBranches):
@@ -141,12 +125,11 @@ class CfpacrApart(Cfpacr):
         self, visual: Branch, audiovisual: Branch, classes: int | None, settings: CfpacrSettings
     ) -> None:
         super().__init__(visual, audiovisual, classes, settings)
-        self.calibrates = settings.tau is None
         del self.d  # a constant would cancel from the answer
         self.tau.fill_(effects.CAUTIOUS_TAU if settings.tau is None else settings.tau)
 
     def outputs(self, batch: Batch) -> dict[str, Tensor]:
-        visual_BK, backbone = self.visual(batch), self._blended(batch, self.audiovisual(batch))
+        visual_BK, backbone = self.visual(batch), self.blended(batch, self.audiovisual(batch))
         return backbone | {
             "scores": backbone["scores"] - self.tau * visual_BK,
             "factual": backbone["scores"],

@@ -1,27 +1,31 @@
-"""A network's scores with the probe's added, each weighted as held-out rows bear out.
+"""`blend=true`: a network's scores with a probe's added, weighted as held-out rows bear out.
 
 The two are fitted apart. The network trains as it would alone, and chooses its own epoch.
 """
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import scipy
 import torch
 from torch import Tensor, nn
 
-from reelcache.features.annotations import Kind
+from reelcache.features.annotations import Annotations, Kind
 from reelcache.features.common.rows import Array
+from reelcache.features.datasets import task_of
 from reelcache.train.data.batches import stage_of
-from reelcache.train.interface import Batch, Input, Shapes, Stages
+from reelcache.train.interface import Batch, Input, Network, Shapes, Stages
+from reelcache.train.model import Model, TrainingData
 from reelcache.train.probe.model import Probe
 from reelcache.train.probe.network import TEXT
-from reelcache.train.scored import Scored
+from reelcache.train.runs.folder import PROBE_INPUTS
+from reelcache.train.runs.result import Result
+from reelcache.train.scored import Scored, estimate
 
 PARTS = ("alone", "probe")  # the outputs that are added
-PREFIX = "probe:"  # of the probe's inputs, among a model's
 # Until held-out rows say otherwise: the probe is calibrated, and a network is too sure.
 _USUAL_WEIGHTS = (0.25, 1.0)
 _CONTENDERS = 10  # of a question's candidates; how the others rank does not matter
@@ -44,12 +48,20 @@ def blend_inputs(
         for name, spec in probe.pooled(shown).items()
         if name in shown
     }
-    return {PREFIX + name: spec for name, spec in inputs.items()} if probe.suffice(inputs) else {}
+    return (
+        {PROBE_INPUTS + name: spec for name, spec in inputs.items()}
+        if probe.suffice(inputs)
+        else {}
+    )
 
 
 def probe_part(named: Mapping[str, _Value]) -> dict[str, _Value]:
     """The probe's inputs, shapes or tensors, under its own names for them."""
-    return {name.removeprefix(PREFIX): x for name, x in named.items() if name.startswith(PREFIX)}
+    return {
+        name.removeprefix(PROBE_INPUTS): x
+        for name, x in named.items()
+        if name.startswith(PROBE_INPUTS)
+    }
 
 
 class Blend(nn.Module):
@@ -87,11 +99,51 @@ class Blend(nn.Module):
         scores_NK: Array = np.stack([selection.outputs[name] for name in PARTS], -1) @ found.x
         return scores_NK
 
-    def figures(self, scored: Scored) -> dict[str, Any]:
-        if not scored.is_labelled:
+
+class BlendableNetwork(Network):
+    def __init__(self) -> None:
+        super().__init__()
+        self.blend: Blend | None = None
+
+    def blended(self, batch: Batch, scores_BK: Tensor) -> dict[str, Tensor]:
+        return self.blend(batch, scores_BK) if self.blend else {"scores": scores_BK}
+
+    def outputs(self, batch: Batch) -> dict[str, Tensor]:
+        return self.blended(batch, self(batch))
+
+    def calibrate(self, selection: Scored) -> Scored:
+        if self.blend is None:
+            return selection
+        self.blend.calibrate(selection)
+        return selection.by_output("alone")
+
+
+class BlendableModel(Model):
+    """It asks for a blend by adding `blend_inputs` to its own."""
+
+    kind: Kind
+
+    @abstractmethod
+    def build_alone(self, shapes: Shapes, stages: Stages) -> BlendableNetwork: ...
+
+    def build(self, shapes: Shapes, stages: Stages) -> BlendableNetwork:
+        network = self.build_alone(shapes, stages)
+        network.task = task_of(self.kind)
+        network.blend = Blend(self.kind, shapes) if probe_part(shapes) else None
+        return network
+
+    def initial_network(self, rows: TrainingData, seed: int) -> Network:
+        network = super().initial_network(rows, seed)
+        if isinstance(network.blend, Blend):
+            own = rows.batches(rows.splits.train, probe_part(rows.plan.inputs), torch.device("cpu"))
+            network.blend.probe.solve(own, rows.data.split_groups)
+        return network
+
+    def summarise(self, network: Network, scored: Scored, data: Annotations) -> Result:
+        if not (isinstance(network.blend, Blend) and scored.is_labelled):
             return {}
-        alone, weights = scored.by_output("alone"), self.weights_2.tolist()
+        weights = network.blend.weights_2.tolist()
         return {
-            "alone": {"accuracy": alone.accuracy(), "interval": alone.interval()},
+            "alone": estimate([scored.by_output("alone")]),
             "blend": {name: round(x, 2) for name, x in zip(PARTS, weights, strict=True)},
         }

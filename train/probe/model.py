@@ -1,18 +1,24 @@
-"""The probe as a model: which stages it reads, and how it pools them."""
+"""The probe as a model: which stages it reads, how it pools them, and how it is fitted."""
 
+import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from reelcache.features.annotations import Kind
 from reelcache.features.common.errors import UsageError
+from reelcache.features.common.progress import notify
 from reelcache.features.common.rows import Array
 from reelcache.features.datasets import task_of
 from reelcache.train.data.batches import mean_vector
+from reelcache.train.data.splits import Splits
 from reelcache.train.interface import Input, Shapes, Stages
-from reelcache.train.model import Model
+from reelcache.train.model import Model, TrainingData
 from reelcache.train.probe.network import TEXT, ProbeNetwork
+from reelcache.train.runs.checkpoints import save_epoch
+from reelcache.train.runs.folder import Epoch, Run
 from reelcache.train.settings import TrainSettings, Words
 
 PROBE = "probe"
@@ -34,7 +40,8 @@ class Probe(Model):
     def __init__(self, values: Mapping[str, Any], kind: Kind) -> None:
         fixed = {"epochs": 1, "holdout": 0, "device": "cpu"}
         self.settings = self.settings_type.parse({**values, **fixed}, "probe")
-        self.target, self.has_text = str(task_of(kind).target), task_of(kind).has_text
+        self._task = task = task_of(kind)
+        self.target, self.has_text = str(task.target), task.has_text
 
     def inputs(self, stages: Stages) -> dict[str, Input]:
         if not self.suffice(inputs := self.pooled(stages)):
@@ -70,7 +77,30 @@ class Probe(Model):
     def build(self, shapes: Shapes, stages: Stages) -> ProbeNetwork:
         classes = shapes.get("classes", (0,))[0]
         fitted = min(classes, _MOST_ANSWERS) if self.has_text else classes
-        return ProbeNetwork(shapes, self.target, fitted)
+        return ProbeNetwork(shapes, self._task, self.target, fitted)
+
+    def adapt_splits(self, splits: Splits) -> Splits:
+        selected_on = f"cross-validation by video within {splits.trained_on}"
+        return replace(splits, select=[], selected_on=selected_on)
+
+    def fit(self, rows: TrainingData, seed: int, run: Run | None = None) -> ProbeNetwork:
+        """It takes no steps, and the whole fit counts as one epoch."""
+        started, network = time.perf_counter(), self.build(rows.shapes, rows.plan.shown)
+        found = network.solve(rows.loaded[0], rows.data.split_groups)
+        if run:
+            if found.accuracy is None:
+                notify("Too few videos for cross-validation, so the penalty is the default one.")
+            epoch = Epoch(
+                epoch=1,
+                lr=0,
+                loss=found.loss,
+                losses={"answer": found.loss},
+                accuracy=found.accuracy,
+                seconds=time.perf_counter() - started,
+                data_wait_seconds=rows.train.wait_seconds,
+            )
+            save_epoch(run, network, None, [epoch])
+        return network
 
 
 def _question_and_candidate(_: object, row: Array, spans_22: Array | None = None) -> Array:

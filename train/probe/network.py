@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from reelcache.features.common.rows import Array
+from reelcache.features.tasks.interface import Task
 from reelcache.train.data.batches import Batches
-from reelcache.train.data.splits import Links
+from reelcache.train.data.splits import SplitGroupsOf
 from reelcache.train.interface import Batch, Network, Shapes
 from reelcache.train.probe import solver
 
@@ -65,9 +66,9 @@ class ProbeNetwork(Network):
     gains_S: Tensor
     fitted_K: Tensor
 
-    def __init__(self, shapes: Shapes, target: str, classes: int) -> None:
+    def __init__(self, shapes: Shapes, task: Task, target: str, classes: int) -> None:
         super().__init__()
-        self._target = target
+        self.task, self._target = task, target
         self._media = sorted(shapes.keys() - {TEXT, "classes"})
         media = [shapes[name][-1] for name in self._media]
         text = [shapes[TEXT][-1]] if TEXT in shapes else []
@@ -96,14 +97,9 @@ class ProbeNetwork(Network):
             return rest_BK.index_copy(1, self.fitted_K, wanted_BA)
         return (candidates[0] * wanted_BA[:, None]).sum(-1) + candidates[1] @ self.gains_S
 
-    def losses(self, batch: Batch, phase: None) -> dict[str, Tensor]:
-        raise NotImplementedError("A probe takes no steps: `solve` fits it.")
-
     @torch.no_grad()
-    def solve(self, rows: Batches, links: Links, kept_N: Array | None = None) -> solver.Solution:
-        """On all the rows, or on those with the numbers `kept_N`."""
-        kept_N = np.arange(len(rows.questions)) if kept_N is None else kept_N
-        answers_N = np.array([rows.questions[row].answer for row in kept_N.tolist()])
+    def solve(self, rows: Batches, split_groups: SplitGroupsOf) -> solver.Solution:
+        kept_N, answers_N = np.arange(len(rows.questions)), rows.targets
         if self._target == "class":
             counts_K = np.bincount(answers_N, minlength=len(self.fitted_K))
             fitted_K = np.sort(np.argsort(-counts_K, kind="stable")[: len(self.fitted_K)])
@@ -118,9 +114,8 @@ class ProbeNetwork(Network):
             for batch in rows.in_order(_BATCH, kept_N)
         )
         design = (part.numpy() for part in _end_to_end(parts, len(kept_N)))
-        found = solver.solve(
-            solver.Design(answers_N, *design), [links(rows.questions[row]) for row in kept_N]
-        )
+        groups = [split_groups(rows.questions[row]) for row in kept_N.tolist()]
+        found = solver.solve(solver.Design(self.task, answers_N, *design), groups)
         self.weights_CA.copy_(torch.tensor(found.weights_CA))
         self.gains_S.copy_(torch.tensor(found.gains_S))
         self.strength.fill_(found.strength)
@@ -159,7 +154,7 @@ class ProbeNetwork(Network):
             [block(vectors) for block, vectors in zip(blocks, group, strict=True)]
             for blocks, group in zip(groups, self._vectors(batch), strict=True)
         )
-        context_BC = torch.cat([torch.ones_like(batch["answer"])[:, None].float(), *contexts], -1)
+        context_BC = torch.cat([torch.ones_like(batch["valid"][:, :1]).float(), *contexts], -1)
         if not candidates:
             return [context_BC]
         return [

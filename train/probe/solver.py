@@ -1,4 +1,4 @@
-"""Softmax regression with a ridge penalty, whose strength is chosen by cross-validation.
+"""A linear model under the task's loss, with a ridge penalty that cross-validation chooses.
 
 A candidate's score is `context · weights · candidate + similarities · gains`. Classes are
 candidates without vectors: each has a column of the weights. Where those are so many that
@@ -14,9 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy  # which loads each part on first use
+import torch
 from threadpoolctl import ThreadpoolController
 
 from reelcache.features.common.rows import Array
+from reelcache.features.tasks.interface import Task
 from reelcache.train.data.splits import make_folds
 
 _STRENGTHS = tuple(10 ** (power / 2) for power in range(3, -9, -1))  # from 32 to 0.0001
@@ -29,6 +31,7 @@ _LEAST_SQUARES_STRENGTHS = (100, 30, 10, 3, 1, 0.3, 0.1, 0.01)
 
 
 class Design(NamedTuple):
+    task: Task
     answers_N: Array
     valid_NK: Array
     context_NC: Array
@@ -36,7 +39,7 @@ class Design(NamedTuple):
     similarities_NKS: Array | None = None
 
     def take(self, rows: Array) -> "Design":
-        return Design(*(None if part is None else part[rows] for part in self))  # type: ignore[arg-type]
+        return Design(self.task, *(None if part is None else part[rows] for part in self[1:]))  # type: ignore[arg-type]
 
 
 class Solution(NamedTuple):
@@ -47,11 +50,14 @@ class Solution(NamedTuple):
     accuracy: float | None  # in percent, on those that were held out
 
 
-def solve(design: Design, links: Sequence[tuple[str, ...]]) -> Solution:
-    """Questions that have one of their `links` in common are never on both sides of a fold."""
-    rows = list(make_folds(links, _FOLDS))
-    if rows and design.candidates_NKA is None and len(links) * _size(design) > _MOST_PRODUCTS:
-        if len(links) * _size(design) > _FOLDS * _MOST_PRODUCTS:
+def solve(design: Design, groups: Sequence[tuple[str, ...]]) -> Solution:
+    """Questions that have one of their `groups` in common are never on both sides of a fold."""
+    rows = []
+    for kept, held in make_folds(groups, _FOLDS):
+        fair = held[design.task.can_judge(design.answers_N[kept], design.answers_N[held])]
+        rows += [(kept, fair)] * bool(len(fair))
+    if rows and design.candidates_NKA is None and len(groups) * _size(design) > _MOST_PRODUCTS:
+        if len(groups) * _size(design) > _FOLDS * _MOST_PRODUCTS:
             return _by_least_squares(design, rows)
         del rows[1:]
     folds = [(design.take(kept), design.take(held)) for kept, held in rows]
@@ -122,44 +128,45 @@ def _unpack(design: Design, x: Array) -> tuple[Array, Array]:
     return weights.reshape(_shape(design)), gains_S
 
 
-def _log_probabilities(design: Design, x: Array) -> Array:
+def _scores(design: Design, x: Array) -> Array:
     weights_CA, gains_S = _unpack(design, x)
-    scores_NK = design.context_NC @ weights_CA
+    scores_NK: Array = design.context_NC @ weights_CA
     if design.candidates_NKA is not None and design.similarities_NKS is not None:
         scores_NK = np.einsum("nka,na->nk", design.candidates_NKA, scores_NK)
         scores_NK += np.tensordot(design.similarities_NKS, gains_S, 1)
-    log_p_NK: Array = scipy.special.log_softmax(
-        np.where(design.valid_NK, scores_NK, -np.inf), axis=1
-    )
-    return log_p_NK
+    return scores_NK
+
+
+def _losses(design: Design, scores_NK: torch.Tensor) -> torch.Tensor:
+    return design.task.loss(scores_NK, *map(torch.from_numpy, (design.valid_NK, design.answers_N)))
 
 
 def _judge(design: Design, x: Array) -> Array:
     """(2, N): each question's loss, and whether it is answered rightly."""
-    log_p_NK, answers_N = _log_probabilities(design, x), design.answers_N
-    return np.stack(
-        [-log_p_NK[np.arange(len(answers_N)), answers_N], log_p_NK.argmax(1) == answers_N]
-    )
+    scores_NK = _scores(design, x)
+    said_N = design.task.decide(np.where(design.valid_NK, scores_NK, -np.inf))
+    return np.stack([_losses(design, torch.from_numpy(scores_NK)), said_N == design.answers_N])
 
 
 def _fit(design: Design, strength: float, start: Array) -> Array:
     count = len(design.answers_N)
-    right = np.arange(count), design.answers_N
 
+    @torch.enable_grad()
     def loss_and_gradient(x: Array) -> tuple[float, Array]:
-        log_p_NK = _log_probabilities(design, x)
-        errors_NK = np.exp(log_p_NK.clip(min=-30))  # subnormal numbers are slow to multiply
-        errors_NK[right] -= 1
+        scores_NK = torch.from_numpy(_scores(design, x)).requires_grad_()
+        total = _losses(design, scores_NK).sum(dtype=torch.float64)
+        [slopes_NK] = torch.autograd.grad(total, scores_NK)
+        errors_NK = slopes_NK.hardshrink(1e-13).numpy()  # subnormal numbers are slow to multiply
         errors_NA, by_gain_S = errors_NK, np.empty(0)
         if design.candidates_NKA is not None and design.similarities_NKS is not None:
             errors_NA = np.einsum("nka,nk->na", design.candidates_NKA, errors_NK)
             by_gain_S = np.tensordot(errors_NK, design.similarities_NKS, 2)
         gradient = np.concatenate([(design.context_NC.T @ errors_NA).ravel(), by_gain_S])
-        loss = strength / 2 * (x @ x) - log_p_NK[right].sum(dtype=float)
+        loss = strength / 2 * (x @ x) + total.item()
         return loss / count, (gradient + strength * x) / count
 
     options = {"maxiter": _MOST_STEPS, "ftol": 1e-5, "gtol": 0, "maxcor": 6}
-    with scipy_s_own_blas().limit(limits=1):
+    with rival_thread_pools().limit(limits=1):
         found: Array = scipy.optimize.minimize(
             loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options
         ).x
@@ -167,10 +174,10 @@ def _fit(design: Design, strength: float, start: Array) -> Array:
 
 
 @cache
-def scipy_s_own_blas() -> ThreadpoolController:
-    """Its wheel brings a second one, whose idle threads spin on the cores that NumPy's needs."""
+def rival_thread_pools() -> ThreadpoolController:
+    """SciPy's own BLAS and torch's OpenMP, whose idle threads spin on NumPy's cores."""
     import scipy.optimize  # noqa: F401  loads it
 
     pools = ThreadpoolController()
     paths = [pool["filepath"] for pool in pools.info() if "scipy.libs" in pool["filepath"]]
-    return pools.select(filepath=paths)
+    return pools.select(filepath=paths, user_api="openmp")  # those that match either

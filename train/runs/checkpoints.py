@@ -11,12 +11,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from reelcache.features.common.errors import Error
 from reelcache.features.store.storage import TEMPORARY_PREFIX
-from reelcache.train.interface import Network
 from reelcache.train.runs.folder import CHECKPOINTS, METRICS, Epoch, Run, best_epoch, weights_file
 
 _RESUME = f"{CHECKPOINTS}/resume.safetensors"
@@ -25,7 +24,7 @@ _MOMENTS = {"exp_avg": "mean", "exp_avg_sq": "square", "step": "steps"}  # Adam'
 
 
 def save_epoch(
-    run: Run, network: Network, optimizer: Optimizer | None, history: list[Epoch]
+    run: Run, network: nn.Module, optimizer: Optimizer | None, history: list[Epoch]
 ) -> None:
     """In an order that a kill may cut anywhere. The final epoch needs no `optimizer`."""
     weights = _on_host(network.state_dict())
@@ -52,7 +51,7 @@ def can_resume(run: Run) -> bool:
     return (run.folder / _RESUME).exists()
 
 
-def resume(run: Run, network: Network, optimizer: Optimizer) -> list[Epoch]:
+def resume(run: Run, network: nn.Module, optimizer: Optimizer) -> list[Epoch]:
     """Restore both to the end of the last saved epoch, and return the epochs so far."""
     if not can_resume(run):
         return []
@@ -70,7 +69,7 @@ def resume(run: Run, network: Network, optimizer: Optimizer) -> list[Epoch]:
     return history
 
 
-def load_best(run: Run, network: Network) -> None:
+def load_best(run: Run, network: nn.Module) -> None:
     _load(network, _read(run.weights_path)[0], run.weights_path)
 
 
@@ -112,7 +111,7 @@ def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         raise Error(f"Cannot read {path}: {error}. Copy the run again, or train anew.") from None
 
 
-def _load(network: Network, weights: Mapping[str, Tensor], path: Path) -> None:
+def _load(network: nn.Module, weights: Mapping[str, Tensor], path: Path) -> None:
     try:
         network.load_state_dict(weights)
     except RuntimeError as error:

@@ -6,10 +6,18 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any, NotRequired, Self
+from typing import Annotated, Any, NotRequired, Self, cast
 from urllib.parse import quote
 
-from pydantic import BaseModel, BeforeValidator, PlainSerializer, TypeAdapter, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    GetPydanticSchema,
+    PlainSerializer,
+    TypeAdapter,
+    ValidationError,
+)
+from pydantic_core import core_schema
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from reelcache.features.annotations import Kind
@@ -18,6 +26,8 @@ from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.progress import notify
 from reelcache.features.store import Dataset, StageRecord, Store
 from reelcache.features.store.storage import LocalStorage
+from reelcache.features.tasks.interface import Predictions
+from reelcache.train.runs.result import BLENDED, Result
 from reelcache.train.scored import Scored
 
 FORMAT = 2
@@ -26,7 +36,8 @@ METRICS = "metrics.json"
 RESULT = "result.json"  # written last: a run that has it is finished
 ANALYSIS = "analysis.json"
 EXPLANATIONS = "explanations.json"
-PROBE_PREDICTIONS = "probe.json"
+RIVALS = ("probe",)  # the answers of each are kept in NAME.json
+PROBE_INPUTS = "probe:"  # starts the names of a blend's further inputs
 CHECKPOINTS = "checkpoints"
 PREDICTIONS = "predictions"
 _SEED_FOLDER = re.compile(r"seed-(\d+)")
@@ -46,6 +57,7 @@ class Epoch(TypedDict):
 _HISTORY = TypeAdapter(list[Epoch])
 _Stage = Annotated[
     StageRecord,
+    GetPydanticSchema(lambda *_: core_schema.is_instance_schema(StageRecord)),
     BeforeValidator(lambda value: StageRecord.from_json(value) if type(value) is dict else value),
     PlainSerializer(StageRecord.to_json),
 ]
@@ -127,10 +139,19 @@ class Run:
         return (self.folder / RESULT).exists()
 
     @property
-    def result(self) -> dict[str, Any]:
+    def names(self) -> Result:
+        """What a result says of whose it is."""
+        is_blend = any(name.startswith(PROBE_INPUTS) for name in self.record.shapes)
+        names: Result = {"model": self.model + BLENDED * is_blend}
+        if self.model.startswith("cfpacr+"):
+            names["form"] = self.settings.get("form", "paper")
+        return names
+
+    @property
+    def result(self) -> Result:
         if not self.is_finished:
             raise UsageError(f"{self.folder} is unfinished. Its `train` command resumes it.")
-        return read_json(self.folder / RESULT)
+        return cast(Result, read_json(self.folder / RESULT)) | self.names
 
     @cached_property
     def analysis(self) -> dict[str, Any]:
@@ -141,8 +162,9 @@ class Run:
         return self._optional(EXPLANATIONS)
 
     @property
-    def probe_predictions(self) -> dict[str, int]:
-        return self._optional(PROBE_PREDICTIONS)
+    def rival_predictions(self) -> dict[str, Predictions]:
+        """By name, the answers of the models that were set beside this one."""
+        return {name: said for name in RIVALS if (said := self._optional(f"{name}.json"))}
 
     def scored(self, split: str | None = None) -> Scored:
         """Each question's scores, by default on the reported split."""
@@ -211,7 +233,10 @@ def _read_record(path: Path) -> RunRecord:
             "Upgrade reelcache."
         )
     try:
-        return RunRecord.model_validate(document)
+        record = RunRecord.model_validate(document)
     except ValidationError as error:
         field = error.errors()[0]["loc"][0]
         raise UsageError(f"{path} is damaged or is not reelcache's: see its {field!r}.") from None
+    if "lm" in record.settings:  # version 0.2 cut long texts, and its runs must score as they did
+        record.settings.setdefault("cuts_text", True)
+    return record

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from reelcache.features.common.errors import UsageError
-from reelcache.train.interface import Batch, Network, Shapes, Standardise
-from reelcache.train.probe.blend import Blend
-from reelcache.train.scored import Scored
+from reelcache.train.interface import Batch, Shapes, Standardise
+from reelcache.train.probe.blend import BlendableNetwork
 from reelcache.train.videoqa.backbone import (
     Backbone,
     ClipFeatures,
@@ -22,7 +21,7 @@ from reelcache.train.videoqa.backbone import (
 from reelcache.train.videoqa.inputs import PER_TEXT, UNKNOWN_TAG
 from reelcache.train.videoqa.layers.basic import Classifier, project_frames
 from reelcache.train.videoqa.layers.padding import on_real
-from reelcache.train.videoqa.losses import cross_entropy, hinges
+from reelcache.train.videoqa.losses import hinges
 from reelcache.train.videoqa.settings import VideoQASettings
 
 
@@ -66,7 +65,7 @@ class Prompt(nn.Module):
         self.width, self.vector = width, nn.Parameter(torch.randn(width))
 
     def forward(self, batch: Batch) -> Words:
-        lengths_B1 = torch.ones_like(batch["answer"])[:, None]
+        lengths_B1 = torch.ones_like(batch["valid"][:, :1], dtype=torch.int64)
         return Words(self.vector.expand(len(lengths_B1), 1, 1, -1), lengths_B1)
 
 
@@ -137,7 +136,7 @@ class Texts(NamedTuple):
     question: Encoding  # the candidates again, where nothing reads the question alone
 
 
-class Answerer(Network):
+class Answerer(BlendableNetwork):
     """With "classes" among the shapes there are no candidates, and a head scores the classes."""
 
     def __init__(
@@ -158,7 +157,6 @@ class Answerer(Network):
                 layer.p = min(layer.p * settings.dropout_scale, 0.99)
         names = ("appearance", "motion") if settings.standardise and self.sizes.clips else ()
         self.standardise = nn.ModuleDict({name: Standardise([name], shapes) for name in names})
-        self.blend: Blend | None = None
         self.classifier = None
         if "classes" in shapes:
             self.classifier = Classifier(self.widths.fused, shapes["classes"][0], settings)
@@ -200,15 +198,7 @@ class Answerer(Network):
         by_candidate = {
             name: rows[:, None] * batch["valid"].float() for name, rows in marks.items()
         }
-        scores_BK = self(batch)
-        outputs = self.blend(batch, scores_BK) if self.blend else {"scores": scores_BK}
-        return outputs | by_candidate
-
-    def calibrate(self, selection: Scored) -> Scored:
-        if self.blend is None:
-            return selection
-        self.blend.calibrate(selection)
-        return selection.by_output("alone")
+        return super().outputs(batch) | by_candidate
 
     def clips(self, batch: Batch) -> ClipFeatures:
         if self.sizes.clips:
@@ -250,7 +240,7 @@ class Answerer(Network):
 
     def answer_loss(self, scores_BK: Tensor, batch: Batch) -> Tensor:
         if self.settings.loss == "cross_entropy":
-            return cross_entropy(scores_BK, batch["valid"], batch["answer"]).mean()
+            return self.task.loss(scores_BK, batch["valid"], batch["answer"]).mean()
         sums_B, counts_B = hinges(scores_BK, batch["valid"], batch["answer"])
         if self.settings.loss == "summed_hinge":
             return sums_B.sum()

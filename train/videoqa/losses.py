@@ -1,7 +1,6 @@
 """Losses on scores (B, K), of which only the valid count. Each gives one value a question."""
 
 from torch import Tensor
-from torch.nn import functional
 
 
 def mean_where(losses_B: Tensor, counted_B: Tensor) -> Tensor:
@@ -16,10 +15,6 @@ def candidate_mean(values_BK: Tensor, valid_BK: Tensor) -> Tensor:
 def log_probabilities(scores_BK: Tensor, valid_BK: Tensor) -> Tensor:
     """Padding gets a finite 0, to be left out by the caller."""
     return scores_BK.float().where(valid_BK, float("-inf")).log_softmax(1).where(valid_BK, 0)
-
-
-def cross_entropy(scores_BK: Tensor, valid_BK: Tensor, answer_B: Tensor) -> Tensor:
-    return functional.nll_loss(log_probabilities(scores_BK, valid_BK), answer_B, reduction="none")
 
 
 def hinges(scores_BK: Tensor, valid_BK: Tensor, answer_B: Tensor) -> tuple[Tensor, Tensor]:

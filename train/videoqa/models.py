@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from reelcache.features.annotations import Annotations, Kind, Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
 from reelcache.features.datasets import task_of
 from reelcache.train.interface import Input, Network, Shapes, Stages
-from reelcache.train.lm.models import LM
-from reelcache.train.model import Family, Model
-from reelcache.train.probe.blend import PARTS, Blend, blend_inputs, probe_part
+from reelcache.train.model import Family
+from reelcache.train.probe.blend import PARTS, BlendableModel, blend_inputs
+from reelcache.train.runs.result import Result
 from reelcache.train.scored import Scored
 from reelcache.train.videoqa.answerer import Answerer
 from reelcache.train.videoqa.backbone import Backbone, RawTextBackbone
@@ -33,7 +33,7 @@ from reelcache.train.videoqa.settings import VideoQASettings
 
 
 @dataclass
-class VideoQA(Model):
+class VideoQA(BlendableModel):
     method: str | None
     backbone: type[Backbone[Any, Any]]
     settings: VideoQASettings
@@ -66,16 +66,12 @@ class VideoQA(Model):
     def batch_lengths(self, questions: Sequence[Question]) -> Array | None:
         return self.backbone.batch_lengths(questions) if task_of(self.kind).has_text else None
 
-    def build(self, shapes: Shapes, stages: Stages) -> Network:
+    def build_alone(self, shapes: Shapes, stages: Stages) -> Answerer:
         if self.method == "mcr":
             labels = stages["objects"].info.get("labels", ()) if "objects" in shapes else ()
-            network: Answerer = MCR(self.backbone, shapes, self.settings, labels)
-        else:
-            grounded = self.method == "igv" and self.backbone.reads_video
-            network = (IGV if grounded else Answerer)(self.backbone, shapes, self.settings)
-        if probe_part(shapes):
-            network.blend, network.calibrates = Blend(self.kind, shapes), True
-        return network
+            return MCR(self.backbone, shapes, self.settings, labels)
+        grounded = self.method == "igv" and self.backbone.reads_video
+        return (IGV if grounded else Answerer)(self.backbone, shapes, self.settings)
 
     def warnings(self, stages: Stages) -> list[str]:
         name, found = self.backbone.__name__, []
@@ -95,14 +91,13 @@ class VideoQA(Model):
             found.append("This task has no written choices, so MCR trains only its visual module.")
         return found
 
-    def summarise(self, network: Network, scored: Scored, data: Annotations) -> dict[str, Any]:
-        figures: dict[str, Any] = {
+    def summarise(self, network: Network, scored: Scored, data: Annotations) -> Result:
+        marked = {
             f"questions_{name}": int(rows.any(1).sum())
             for name, rows in scored.outputs.items()
             if name not in ("scores", *PARTS)
         }
-        blend = network.blend if isinstance(network, Answerer) else None
-        return figures | (blend.figures(scored) if blend else {})
+        return cast(Result, marked) | super().summarise(network, scored, data)
 
 
 def create(
@@ -118,7 +113,7 @@ def create(
 
 FAMILY = Family(
     methods=("mcr", "igv"),
-    backbones={"hga": HGA, "b2a": B2A, "hcrn": HCRN, "hme": HME, "blind": Blind, "lm": LM},
+    backbones={"hga": HGA, "b2a": B2A, "hcrn": HCRN, "hme": HME, "blind": Blind},
     backbone_type=Backbone,
     create=create,
 )

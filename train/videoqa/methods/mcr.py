@@ -21,7 +21,7 @@ from reelcache.train.videoqa.backbone import Backbone, ClipFeatures, Sizes, Word
 from reelcache.train.videoqa.layers.basic import MLP, masked_softmax, untracked_statistics
 from reelcache.train.videoqa.layers.padding import on_real
 from reelcache.train.videoqa.layers.recurrent import Recurrent
-from reelcache.train.videoqa.losses import cross_entropy, distance_from_neutral, mean_where
+from reelcache.train.videoqa.losses import distance_from_neutral, mean_where
 from reelcache.train.videoqa.methods.selection import Indicator, Selection, draw, draw_partners
 from reelcache.train.videoqa.settings import VideoQASettings
 
@@ -333,11 +333,11 @@ class MCR(Answerer):
         neutrality_B = distance_from_neutral(others_BK, valid_BK, original_BK)
         return {
             "causal_objects": mean_where(
-                cross_entropy(causal_BK, valid_BK, answer_B), causal.nonempty
+                self.task.loss(causal_BK, valid_BK, answer_B), causal.nonempty
             ),
             "other_objects": mean_where(neutrality_B, others.nonempty),
             "mixed_objects": mean_where(
-                cross_entropy(mixed_BK, valid_BK, answer_B), causal.nonempty
+                self.task.loss(mixed_BK, valid_BK, answer_B), causal.nonempty
             ),
         }
 
@@ -358,10 +358,10 @@ class MCR(Answerer):
         others_BK = rescore(blank(texts.words, keywords.chosen))
         hard_BK = rescore(insert(texts.words, insertion))
         return {
-            "keywords": cross_entropy(keywords_BK, valid_BK, answer_B).mean(),
+            "keywords": self.task.loss(keywords_BK, valid_BK, answer_B).mean(),
             "other_words": distance_from_neutral(others_BK, valid_BK, original_BK).mean(),
             "hard_negatives": mean_where(
-                cross_entropy(hard_BK, valid_BK, answer_B), insertion.length > 0
+                self.task.loss(hard_BK, valid_BK, answer_B), insertion.length > 0
             ),
         }
 
