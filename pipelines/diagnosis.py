@@ -64,7 +64,20 @@ def _devices() -> Iterator[Check]:
             name = torch.cuda.get_device_name(number)
             yield Check(f"gpu {number}", "ok", f"{name}, {decimal(free)} of {decimal(total)} free")
         except RuntimeError as error:
-            yield Check(f"gpu {number}", "problem", str(error).partition("\n")[0])
+            yield Check(f"gpu {number}", "problem", _gpu_fault(number, error))
+
+
+def _gpu_fault(number: int, error: RuntimeError) -> str:
+    import torch
+
+    if "no kernel image" not in str(error):
+        return str(error).partition("\n")[0]
+    card = torch.cuda.get_device_properties(number)
+    return (
+        f"{card.name} is sm_{card.major}{card.minor}, and this build of torch has kernels only for "
+        f"{', '.join(torch.cuda.get_arch_list())}. Install a build that serves the card: "
+        "https://pytorch.org/get-started/locally/"
+    )
 
 
 def _decoder() -> Check:

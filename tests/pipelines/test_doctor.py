@@ -23,3 +23,11 @@ def test_doctor_reports_a_cache_and_a_store_that_cannot_be_used(tmp_path, monkey
     result = reelcache.doctor(tmp_path)
     assert not result["ok"]
     assert by_name(result)["cache"]["status"] == by_name(result)["store"]["status"] == "problem"
+
+
+def test_doctor_names_a_card_that_torch_has_no_kernels_for(simulated):
+    assert by_name(reelcache.doctor())["gpu 0"]["status"] == "ok"
+    simulated.machine.capability = (6, 1)
+    check = by_name(reelcache.doctor())["gpu 0"]
+    assert check["status"] == "problem"
+    assert "is sm_61" in check["detail"] and "sm_90" in check["detail"]

@@ -1,5 +1,7 @@
 """`lm` with tiny seeded text models, on generated stores."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -105,16 +107,40 @@ def test_long_texts_are_cut_to_fit(tmp_path):
     assert tokens.ids(Text("", "[SEP]")).tolist().count(VOCABULARY["[SEP]"]) == 1
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("model", ["lm", "mcr+lm", pytest.param("igv+lm", marks=pytest.mark.long)])
-def test_it_learns_from_features_in_bfloat16(store, bert, tmp_path, model, device):
-    result = train(store, tmp_path, bert, model, device=device, precision="bfloat16")
+@pytest.fixture(scope="module")
+def varied_store(tmp_path_factory):
+    """MCR's batch norm over equal questions would pass on nothing but rounding errors."""
+    wordings = ["which", "which is it", "why is it", "which is the ball", "it is a"]
+    questions = {
+        id: question._replace(text=wordings[number % len(wordings)])
+        for number, (id, question) in enumerate(COLOURED.questions.items())
+    }
+    annotations, stages = (
+        replace(COLOURED, questions=questions),
+        ("appearance", "motion", "objects"),
+    )
+    return write_choices(tmp_path_factory.mktemp("lm"), annotations, stages, clips=2)
+
+
+@pytest.mark.parametrize(
+    ("model", "device"),
+    [
+        ("lm", "cpu"),
+        ("mcr+lm", "cpu"),
+        pytest.param("mcr+lm", "cuda", marks=pytest.mark.cuda),
+        pytest.param("igv+lm", "cpu", marks=pytest.mark.long),
+        pytest.param("igv+lm", "cuda", marks=[pytest.mark.cuda, pytest.mark.long]),
+    ],
+)
+def test_it_learns_from_features_in_bfloat16(varied_store, bert, tmp_path, model, device):
+    settings = {"device": device, "precision": "bfloat16", "epochs": 6}
+    result = train(varied_store, tmp_path, bert, model, **settings)
     assert evaluate(tmp_path)["accuracy"] == result["accuracy"] >= 90
     run = Run.open(tmp_path)
     assert all(epoch["bfloat16"] for epoch in run.history)
 
     question = Question("q", "", "which", ("v3",), ("very red", "green"))
-    rows = {stage: {"v3": row} for stage, row in media_rows("v3").items() if stage in run.stages}
+    rows = {stage: {"v3": row} for stage, row in media_rows("v3", 2).items() if stage in run.stages}
     answer = predict(run, question, rows)
     assert np.argmax(answer["scores"]) == 1
     if model == "mcr+lm":

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from reelcache.pipelines.training import evaluate
-from reelcache.train.loop import graphs, steps
+from reelcache.train.loop import steps
 from reelcache.train.pacs.networks import CfpacrApart
 from reelcache.train.runs.folder import Run
 from tests.train.pairs import built, outcome, stopped_after, train, write_pairs
@@ -59,21 +59,19 @@ def test_gradients_in_bfloat16_are_near_float32_s(store, gpu, name, values):
     network, questions, batch_of = built(store, name, {**values, "dropout": 0})
     batch = {name: tensor.to(gpu) for name, tensor in batch_of(questions).items()}
     network.to(gpu)
-    whole, half = (steps.trial_step(network, batch, None, half) for half in (False, True))
+    whole, half = (steps.loss_and_gradients(network, batch, None, half) for half in (False, True))
     assert half[0] == pytest.approx(whole[0], rel=0.02)
-    assert 0 < steps.distance(half[1], whole[1]) < 0.15
+    assert 0 < steps.relative_distance(half[1], whole[1]) < 0.15
 
 
-@pytest.mark.parametrize(("has_units", "least"), [(True, 1), (True, 1e10), (False, 1)])
-def test_a_cpu_uses_its_bfloat16_units_for_heavy_steps(
-    store, tmp_path, monkeypatch, capsys, has_units, least
+@pytest.mark.parametrize(("has_units", "width"), [(True, 2**11), (True, 16), (False, 2**11)])
+def test_a_cpu_uses_its_bfloat16_units_for_large_networks(
+    store, tmp_path, monkeypatch, has_units, width
 ):
     monkeypatch.setattr(steps, "has_bfloat16_units", lambda: has_units)
-    monkeypatch.setattr(steps, "_HEAVY_OPERATIONS", least)
-    train(store, tmp_path, MODEL, device="cpu", epochs=2)
-    used = [epoch.get("bfloat16", False) for epoch in Run.open(tmp_path).history]
-    assert used == [has_units and least == 1] * 2
-    assert "Training goes" not in capsys.readouterr().err
+    train(store, tmp_path, MODEL, width=width, epochs=1, batch_size=128)
+    [epoch] = Run.open(tmp_path).history
+    assert epoch.get("bfloat16") == (True if has_units and width > 16 else None)
 
 
 def test_the_check_leaves_no_trace(store):
@@ -95,31 +93,32 @@ def _steep(network):
     return 1e3 * (weight - weight.detach()).sum()
 
 
-@pytest.mark.parametrize("from_epoch", [0, 1])
 @pytest.mark.parametrize(
-    ("fault", "said"),
-    [(_raise, "cannot be converted"), (_steep, "gradients are"), (lambda _: 9, "its loss is")],
+    ("fault", "from_epoch", "said"),
+    [
+        (_steep, 0, "gradients are"),
+        (lambda _: 9, 0, "its loss is"),
+        (_raise, 0, "cannot be converted"),
+        (_raise, 1, "cannot be converted"),
+        (lambda _: float("nan"), 1, "loss is not finite"),
+    ],
 )
-def test_bfloat16_that_differs_is_dropped(
-    store, tmp_path, monkeypatch, capsys, gpu, fault, said, from_epoch
+def test_bfloat16_that_fails_is_dropped(
+    store, tmp_path, monkeypatch, capsys, gpu, fault, from_epoch, said
 ):
     spoil_losses(monkeypatch, lambda n, e: fault(n) if is_half(n) and e >= from_epoch else None)
-    train(store, tmp_path / "half", MODEL, device=gpu, epochs=3)
+    result = train(store, tmp_path / "half", MODEL, device=gpu, epochs=4)
     notices = capsys.readouterr().err
     assert notices.count("goes on in float32") == 1 and said in notices
     kept = [epoch["bfloat16"] for epoch in Run.open(tmp_path / "half").history]
-    assert kept == [from_epoch > 0, False, False]
-    if from_epoch == 0:
-        train(store, tmp_path / "whole", MODEL, device=gpu, precision="float32", epochs=3)
-        assert outcome(tmp_path / "half") == outcome(tmp_path / "whole")
+    assert kept == [from_epoch > 0, False, False, False] and result["accuracy"] == 100
 
 
-@pytest.mark.parametrize("fault", [_raise, lambda _: float("nan")])
-def test_bfloat16_that_fails_after_its_check_is_dropped(store, tmp_path, monkeypatch, fault):
-    steps = iter(range(8))  # the second epoch's check passes, and one of its steps
-    spoil_losses(monkeypatch, lambda n, _: is_half(n) and next(steps, 9) == 9 and fault(n))
-    assert train(store, tmp_path, MODEL, precision="bfloat16", epochs=8)["accuracy"] == 100
-    assert [epoch["bfloat16"] for epoch in Run.open(tmp_path).history][:3] == [True, False, False]
+def test_a_failed_check_changes_nothing_of_the_float32_run(store, tmp_path, monkeypatch):
+    spoil_losses(monkeypatch, lambda network, _: 9 if is_half(network) else None)
+    for precision in ("bfloat16", "float32"):
+        train(store, tmp_path / precision, MODEL, precision=precision)
+    assert outcome(tmp_path / "bfloat16") == outcome(tmp_path / "float32")
 
 
 @pytest.mark.parametrize("dropped", [False, True])
@@ -137,12 +136,8 @@ def test_a_bfloat16_run_resumes_to_the_same_bits(store, tmp_path, monkeypatch, d
 @pytest.mark.parametrize("memory_gb", [0, 1])
 @pytest.mark.parametrize("model", ["late-fusion", "audioclip", "token-transformer"])
 def test_graph_steps_equal_plain_steps(store, tmp_path, monkeypatch, gpu, model, memory_gb):
-    captures, capture = [], graphs.CudaRecorder.capture
-    monkeypatch.setattr(
-        graphs.CudaRecorder,
-        "capture",
-        lambda *given: captures.append(capture(*given)) or captures[-1],
-    )
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     settings = {
         "device": gpu,
         "precision": "float32",
@@ -155,7 +150,7 @@ def test_graph_steps_equal_plain_steps(store, tmp_path, monkeypatch, gpu, model,
     for wanted in (False, True):
         train(store, tmp_path / str(wanted), f"cfpacr+{model}", cuda_graphs=wanted, **settings)
         curves.append([epoch["loss"] for epoch in Run.open(tmp_path / str(wanted)).history])
-    assert captures and curves[1] == pytest.approx(curves[0], rel=1e-3)
+    assert replays and curves[1] == pytest.approx(curves[0], rel=1e-3)
 
 
 @pytest.mark.parametrize("from_epoch", [0, 2])

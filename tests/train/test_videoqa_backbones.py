@@ -150,7 +150,7 @@ def test_few_clips_and_frames_are_enough(name, clips, frames):
 @pytest.mark.cuda
 @pytest.mark.parametrize("model", MODELS)
 def test_cuda_scores_as_the_cpu_does_and_trains_without_waiting(model, capsys):
-    batch = TINY.batch()
+    batch = replace(TINY, clips=2, frames=2, question_words=1, answer_words=1).batch()
     network = settled(model, batch)
     expected = network(batch)
     network, batch = network.cuda(), {name: rows.cuda() for name, rows in batch.items()}

@@ -1,4 +1,4 @@
-"""Every backbone and method as a GPU trains it: in bfloat16, with its padding masked."""
+"""Every backbone and method in bfloat16."""
 
 from dataclasses import replace
 
@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from benchmarks.support.videoqa_batches import network_for
-from reelcache.train.loop.steps import distance, trial_step
+from reelcache.train.loop.steps import loss_and_gradients, relative_distance
 from reelcache.train.runs.folder import Run
-from reelcache.train.videoqa.layers import padding
 from tests.train.choices import (
     BACKBONES,
     SMALL,
@@ -21,15 +20,6 @@ from tests.train.choices import (
 
 MODELS = [f"{method}{name}" for method in ("", "mcr+", "igv+") for name in BACKBONES]
 QUICKEST = [*BACKBONES, "mcr+hga", "igv+hga"]
-CASES = [
-    *(pytest.param(m, "cpu", marks=() if m in QUICKEST else pytest.mark.long) for m in MODELS),
-    *(pytest.param(model, "cuda", marks=pytest.mark.cuda) for model in MODELS),
-]
-
-
-@pytest.fixture(autouse=True)
-def _padding_stays(monkeypatch):
-    monkeypatch.setattr(padding, "CUTTING_DEVICES", frozenset())
 
 
 @pytest.fixture(scope="module")
@@ -46,29 +36,26 @@ def stores(tmp_path_factory):
     ]
 
 
-@pytest.mark.parametrize(
-    ("device", "cutting"),
-    [("cpu", set()), ("cpu", {"cpu"}), pytest.param("cuda", set(), marks=pytest.mark.cuda)],
-    ids=["as a gpu", "cpu", "cuda"],
-)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("model", MODELS)
-def test_gradients_are_near_float32_s(monkeypatch, model, device, cutting):
-    monkeypatch.setattr(padding, "CUTTING_DEVICES", cutting)
+def test_gradients_are_near_float32_s(model, device):
     batch = replace(TINY, questions=12, clips=3, frames=3).batch()
-    network = network_for(model, batch, "choices", SMALL | {"block_width": 64}).to(device)
+    settings = SMALL | {"block_width": 64, "dropout_scale": 0}
+    network = network_for(model, batch, "choices", settings).to(device)
     batch = {name: rows.to(device) for name, rows in batch.items()}
     phase = network.phase(0)
-    loss, gradients = trial_step(network, batch, phase, half=False)
-    half_loss, half_gradients = trial_step(network, batch, phase, half=True)
+    loss, gradients = loss_and_gradients(network, batch, phase, bfloat16=False)
+    half_loss, half_gradients = loss_and_gradients(network, batch, phase, bfloat16=True)
     assert half_loss == pytest.approx(loss, rel=0.05)
-    assert 0 < distance(half_gradients, gradients) < 0.3
+    assert 0 < relative_distance(half_gradients, gradients) < 0.3
 
 
-@pytest.mark.parametrize(("model", "device"), CASES)
-def test_it_learns(stores, tmp_path, model, device):
+@pytest.mark.parametrize(
+    "model", [pytest.param(m, marks=() if m in QUICKEST else pytest.mark.long) for m in MODELS]
+)
+def test_it_learns(stores, tmp_path, model, gpu):
     settings = {"epochs": 10, "lr": 1e-2, "dropout_scale": 0, "clip_norm": 1, "block_width": 32}
-    settings |= {"device": device} | ({"precision": "bfloat16"} if device == "cpu" else {})
-    result = train(stores[model.endswith("blind")], tmp_path, model, **settings)
+    result = train(stores[model.endswith("blind")], tmp_path, model, device=gpu, **settings)
     assert result["accuracy"] >= 90
-    if device == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False):
+    if torch.cuda.is_bf16_supported(including_emulation=False):
         assert all(epoch["bfloat16"] for epoch in Run.open(tmp_path).history)

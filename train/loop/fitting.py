@@ -15,8 +15,9 @@ from reelcache.features.common.progress import Advance, notify, progress
 from reelcache.features.common.rows import Array
 from reelcache.train.data.batches import Batches
 from reelcache.train.interface import Network
+from reelcache.train.loop.machine import is_out_of_memory, one_line
 from reelcache.train.loop.schedule import epoch_batches, learning_rate, rate_shares, seed_epoch
-from reelcache.train.loop.steps import Stepper
+from reelcache.train.loop.steps import Stepper, bfloat16_fault
 from reelcache.train.runs import checkpoints
 from reelcache.train.runs.folder import Epoch, Run, best_epoch, weights_file
 from reelcache.train.scored import Scored
@@ -24,7 +25,7 @@ from reelcache.train.settings import TrainSettings
 
 _STEPS_BETWEEN_CHECKS = 200  # looking at the loss waits for the device
 _GRAPH_LENGTH_STEP = 8  # few distinct shapes mean few graphs
-_WITHOUT_GRADIENTS = 4  # times as many questions fit in a batch
+_SCORING_BATCH_FACTOR = 4  # without gradients, so many times as many questions fit
 
 
 class NonFiniteError(Error):
@@ -33,8 +34,8 @@ class NonFiniteError(Error):
     exit_status = 1
 
 
-class _HalfOverflowError(Exception):
-    """The same in bfloat16, which float32 may cure."""
+class _Bfloat16Error(Exception):
+    """A failure that float32 may cure."""
 
 
 def fit(
@@ -51,14 +52,14 @@ def fit(
     `build` gives the network before its first step, and `select` its accuracy after an epoch.
     """
 
-    def attempt(may_halve: bool) -> tuple[Network, list[Epoch]]:
+    def attempt(allow_bfloat16: bool) -> tuple[Network, list[Epoch]]:
         network = build()
         stepper = Stepper(network, settings, train.device)
         history = _resume(run, network, stepper) if run else []
         if not history:
             network.prepare(train.in_order(settings.batch_size))
-        asked_for_half = stepper.half
-        stepper.half &= may_halve and all(epoch.get("bfloat16", True) for epoch in history)
+        wanted_bfloat16 = stepper.bfloat16
+        stepper.bfloat16 &= allow_bfloat16 and all(epoch.get("bfloat16", True) for epoch in history)
         count = len(train.questions)
         total = (settings.epochs - len(history)) * count
         with progress(f"Seed {settings.seed}", total, "questions") as advance:
@@ -69,13 +70,21 @@ def fit(
                 rates = (rate * rate_shares(settings, epoch, len(batch_rows))).tolist()
                 try:
                     phase = network.train().phase(epoch)
+                    if stepper.bfloat16 and not any("bfloat16" in done for done in history):
+                        [batch] = train.load(batch_rows[:1], with_answers=True)
+                        if fault := bfloat16_fault(network, batch, phase):
+                            raise _Bfloat16Error(fault)
                     losses = _train_epoch(stepper, train, batch_rows, rates, phase, advance)
                     _check_weights(network)
                     accuracy = select(network) if select else None
                 except NonFiniteError as error:
-                    if stepper.half:
-                        raise _HalfOverflowError(str(error)) from None
+                    if stepper.bfloat16:
+                        raise _Bfloat16Error(str(error)) from None
                     raise _stopped(run, history, error) from None
+                except RuntimeError as error:
+                    if stepper.bfloat16 and not is_out_of_memory(error):
+                        raise _Bfloat16Error(one_line(error)) from None
+                    raise
                 history.append(
                     Epoch(
                         epoch=epoch + 1,
@@ -87,25 +96,24 @@ def fit(
                         data_wait_seconds=train.wait_seconds - waited,
                     )
                 )
-                if asked_for_half:
-                    history[-1]["bfloat16"] = stepper.half
+                if wanted_bfloat16:
+                    history[-1]["bfloat16"] = stepper.bfloat16
                 if run:
                     optimizer = stepper.optimizer if len(history) < settings.epochs else None
                     checkpoints.save_epoch(run, network, optimizer, history)
         return network, history
 
     try:
-        return attempt(may_halve=True)
-    except _HalfOverflowError as error:
-        notify(f"Training goes back to redo this in float32: in bfloat16 {error}.")
-    return attempt(may_halve=False)
+        return attempt(allow_bfloat16=True)
+    except _Bfloat16Error as error:
+        notify(f"Training goes on in float32: bfloat16 failed ({error}).")
+    return attempt(allow_bfloat16=False)
 
 
 def _resume(run: Run, network: Network, stepper: Stepper) -> list[Epoch]:
     history = checkpoints.resume(run, network, stepper.optimizer)
     if history:
         notify(f"Resuming {run.folder} after epoch {len(history)}.")
-    stepper.checked = {network.phase(e["epoch"] - 1) for e in history if e.get("bfloat16")}
     return history
 
 
@@ -123,7 +131,7 @@ def score(
     network: Network, batches: Batches, kind: Kind, batch_size: int, lengths_N: Array | None = None
 ) -> Scored:
     """Without half precision, and without labels. `lengths_N` lets like lengths share a batch."""
-    count, size = len(batches.questions), _WITHOUT_GRADIENTS * batch_size
+    count, size = len(batches.questions), _SCORING_BATCH_FACTOR * batch_size
     order_N = np.arange(count) if lengths_N is None else np.argsort(lengths_N, kind="stable")
     network.eval()
     pieces: dict[str, list[Tensor]] = defaultdict(list)

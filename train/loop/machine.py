@@ -11,6 +11,12 @@ import torch
 from reelcache.features.common.errors import Error, UsageError
 
 
+class DeviceError(Error):
+    """The device ran out of memory, or torch cannot use it."""
+
+    exit_status = 1
+
+
 def find_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -24,14 +30,19 @@ def find_device(name: str) -> torch.device:
 
 @contextmanager
 def on_device(device: torch.device, hint: str = "") -> Iterator[None]:
-    """Makes `device` the one that streams and graphs belong to, and words a lack of memory."""
+    """Makes `device` the one that streams and graphs belong to, and words its failures."""
     try:
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             yield
     except Exception as error:
+        if "no kernel image" in str(error):
+            raise DeviceError(
+                f"This build of torch has no kernels for {device}. `reelcache doctor` says which "
+                "cards it serves; until then, use --set device=cpu."
+            ) from None
         if not is_out_of_memory(error):
             raise
-        raise Error(
+        raise DeviceError(
             f"{device} ran out of memory. {hint}Use another device, or train with --set "
             "memory_gb=0, which resumes, or into a new --out with a smaller batch_size."
         ) from None

@@ -12,14 +12,14 @@ from reelcache.train.runs.folder import Epoch
 from reelcache.train.settings import TrainSettings
 
 _BATCHES_PER_POOL = 50
-_FEWEST_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 600, 8, 100
+_MIN_STEPS, _MIN_EPOCHS, _MAX_EPOCHS = 600, 8, 100
 
 
 def sized_schedule(count: int) -> dict[str, Any]:
     """Settings for `count` training questions: a small set gets small batches and many epochs."""
     batch_size = int(np.clip(2 ** round(math.log2(count) / 2), 8, 64))
-    epochs = math.ceil(_FEWEST_STEPS / math.ceil(count / batch_size))
-    epochs = min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS)
+    epochs = math.ceil(_MIN_STEPS / math.ceil(count / batch_size))
+    epochs = min(max(epochs, _MIN_EPOCHS), _MAX_EPOCHS)
     return {"batch_size": batch_size, "epochs": epochs, "warmup": 0.05, "anneal": True}
 
 
