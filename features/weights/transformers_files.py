@@ -75,13 +75,6 @@ def load_model(weights: Weights, mapping: Any = None, precision: str = "float32"
     return model
 
 
-def avoid_cudnn_attention() -> None:
-    """For this process. torch prefers it on Hopper, where it plans anew for each length of text."""
-    import torch
-
-    torch.backends.cuda.enable_cudnn_sdp(False)
-
-
 def _without_numbers(key: str) -> str:
     return ".".join(step for step in key.split(".") if not step.isdigit())
 
@@ -127,16 +120,15 @@ def load_text_model(weights: Weights) -> tuple[Any, Any, int]:
     """The part of a model that encodes tokens, its tokenizer, and the most tokens that it takes."""
     from transformers import AutoTokenizer
 
-    avoid_cudnn_attention()
     model, tokenizer = load_model(weights), load_companion(AutoTokenizer, weights)
     model = model.get_encoder() if model.config.is_encoder_decoder else model
     model = getattr(model, "text_model", model)
     if hasattr(model, "pooler"):
         model.pooler = None
-    return model, tokenizer, most_tokens(model.config, tokenizer)
+    return model, tokenizer, max_tokens(model.config, tokenizer)
 
 
-def most_tokens(config: Any, tokenizer: Any) -> int:
+def max_tokens(config: Any, tokenizer: Any) -> int:
     positions = getattr(config, "max_position_embeddings", None) or -1
     return int(min(tokenizer.model_max_length, positions if positions > 0 else 512))
 

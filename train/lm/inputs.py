@@ -10,7 +10,7 @@ from reelcache.features import captions
 from reelcache.features.annotations import Question, Text
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
-from reelcache.features.weights.transformers_files import literal, load_companion, most_tokens
+from reelcache.features.weights.transformers_files import literal, load_companion, max_tokens
 from reelcache.train.interface import Input, Stages
 from reelcache.train.lm import pretrained
 from reelcache.train.lm.pretrained import LanguageSettings
@@ -41,7 +41,7 @@ class Tokenization:
         takes_types = "token_type_ids" in tokenizer.model_input_names
         self.candidate_type: int = pair.type_ids[-1] if takes_types else 0
 
-        self.limit = most_tokens(pretrained.config_of(weights), tokenizer)
+        self.limit = max_tokens(pretrained.config_of(weights), tokenizer)
         specials = len(self.before + self._between + self._after)
         self._cut_at = max(2, min(settings.max_tokens or self.limit, self.limit // 2) - specials)
         self._cuts = settings.cuts_text

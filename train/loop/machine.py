@@ -7,8 +7,12 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from reelcache.features.common.errors import Error, UsageError
+
+# Not cuDNN's, which torch prefers on Hopper: it makes a plan for each new length of text.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class DeviceError(Error):
@@ -32,7 +36,8 @@ def find_device(name: str) -> torch.device:
 def on_device(device: torch.device, hint: str = "") -> Iterator[None]:
     """Makes `device` the one that streams and graphs belong to, and words its failures."""
     try:
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+        with current, sdpa_kernel(_ATTENTION):
             yield
     except Exception as error:
         if "no kernel image" in str(error):

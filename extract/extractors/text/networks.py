@@ -19,7 +19,7 @@ from reelcache.features.weights.transformers_files import (
     load_companion,
     load_model,
     load_text_model,
-    most_tokens,
+    max_tokens,
 )
 
 
@@ -76,7 +76,7 @@ class TextTower(nn.Module):
     def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__()
         self.model, self.tokenizer = model.text_model, tokenizer
-        self.most_tokens = most_tokens(model.text_model.config, tokenizer)
+        self.most_tokens = max_tokens(model.text_model.config, tokenizer)
         self.is_siglip = model.config.model_type.startswith("siglip")
         self.projection = None if self.is_siglip else model.text_projection
 
