@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from reelcache.features.adapters import torch_dataset as torch_dataset
     from reelcache.features.store import Store
     from reelcache.features.store.copying import copy as copy
+    from reelcache.features.store.erasure import erase as erase
     from reelcache.features.store.listing import ls as ls
     from reelcache.features.store.removal import gc as gc
     from reelcache.features.store.verification import verify as verify
@@ -52,6 +53,7 @@ _MODULES = {
     "debias": "pipelines.debias",
     "demo": "pipelines.demo",
     "doctor": "pipelines.diagnosis",
+    "erase": "features.store.erasure",
     "evaluate": "pipelines.training",
     "export_features": "pipelines.exchange",
     "extract_features": "pipelines.extraction.command",

@@ -14,7 +14,7 @@ from reelcache.features.store.feature import Feature
 from reelcache.features.store.history import History
 from reelcache.features.store.legacy.models import check_models
 from reelcache.features.store.records import StageRecord
-from reelcache.features.store.run_references import add_hold
+from reelcache.features.store.run_references import add_run_reference
 from reelcache.features.store.stage_rows import StageRows
 
 
@@ -154,7 +154,9 @@ class Dataset:
 
     def protect(self, run: Path) -> None:
         """Tell `gc` that the run in this folder needs the dataset and its rows."""
-        add_hold(self._storage, run, self.name, {r.fingerprint for r in self.stages.values()})
+        add_run_reference(
+            self._storage, run, self.name, {r.fingerprint for r in self.stages.values()}
+        )
 
     def _known(self, stage: str) -> str:
         if stage not in self.stages:

@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,8 @@ from reelcache.features.common.hashing import canonical_json
 from reelcache.features.store.dataset import Dataset
 from reelcache.features.store.history import History
 from reelcache.features.store.layout import FORMAT, METADATA, stage_folder
-from reelcache.features.store.parts import Part, finished_parts, read_part
+from reelcache.features.store.parts import Part, finished_parts, read_parts
 from reelcache.features.store.records import QUESTIONS
-from reelcache.features.store.storage import map_reads
 from reelcache.features.store.store import Store
 
 
@@ -25,6 +23,7 @@ def ls(store: str | Path) -> dict[str, Any]:
     histories = (History(opened.storage, name) for name in opened.datasets)
     datasets = {history.name: _dataset(history) for history in histories if history}
     fingerprints = [_fingerprint(opened, *folder, datasets) for folder in opened.fingerprints()]
+    fingerprints = [entry for entry in fingerprints if entry["parts"] or entry["datasets"]]
     return {"format": FORMAT, "datasets": datasets, "fingerprints": fingerprints}
 
 
@@ -71,8 +70,7 @@ def _fingerprint(
 ) -> dict[str, Any]:
     folder = stage_folder(stage, fingerprint)
     parts = finished_parts(store.storage, folder)
-    read = map_reads(store.storage, partial(read_part, store.storage), list(parts))
-    filled = [part for part in read if part and part.keys]
+    filled = [part for part in read_parts(store.storage, folder).values() if part and part.keys]
     provenances = _provenances(filled)
     identity = None
     with suppress(FileNotFoundError, ValueError, TypeError, KeyError):  # `verify` reports it

@@ -7,11 +7,11 @@ import json
 import math
 import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -23,10 +23,11 @@ from reelcache.features.common.hashing import (
     canonical_json,
     digest_blocks,
     digest_bytes,
+    digest_json,
 )
 from reelcache.features.common.rows import Array, Row
 from reelcache.features.store.layout import METADATA, damaged, group_metadata, is_digest, is_name
-from reelcache.features.store.storage import FileDigest, ReadAt, Storage
+from reelcache.features.store.storage import FileDigest, ReadAt, Storage, map_reads
 
 DTYPES = frozenset(
     {"bool", "float16", "float32", "float64"}
@@ -195,6 +196,7 @@ class ShardReader:
         return out
 
 
+ERASED = "it was erased"  # why a key is absent whose row `erase` took
 _MARKER_PREFIX = "bad-"
 _BLANK_CHECKSUM = "0" * DIGEST_LENGTH
 # The checksum sorts first among the attributes, so it always lies at the same bytes.
@@ -241,14 +243,15 @@ def write_part(
     rows: Mapping[str, Row],
     absent: Mapping[str, str],
     provenance: Mapping[str, Any],
+    name: str | None = None,
 ) -> None:
     """Store rows by key under a new name: the data first, and the manifest once that is durable."""
-    folder = f"{stage_folder}/{secrets.token_hex(8)}"
+    folder = f"{stage_folder}/{name or secrets.token_hex(8)}"
     layouts, files = [], {}
     try:
-        for name in next(iter(rows.values()), {}):
-            items = [row[name] for row in rows.values()]
-            layouts.append(ArrayLayout.of(name, items))
+        for array in next(iter(rows.values()), {}):
+            items = [row[array] for row in rows.values()]
+            layouts.append(ArrayLayout.of(array, items))
             for path, blocks in encode_array(layouts[-1], items).items():
                 files[path] = _write_file(storage, f"{folder}/{path}", blocks)._asdict()
     except StoreError:
@@ -265,6 +268,36 @@ def write_part(
     manifest = bytearray(group_metadata({"checksum": _BLANK_CHECKSUM, "part": contents}))
     manifest[_CHECKSUM] = digest_bytes(bytes(manifest)).encode()
     storage.write(f"{folder}/{METADATA}", [bytes(manifest)])
+
+
+def replace_part(
+    storage: Storage, part: Part, dropped: Container[str], absent: Mapping[str, str]
+) -> None:
+    """Put in its place a part without the `dropped` rows, and with just these keys as absent.
+
+    Killed at any point, it has lost no other row, and doing it again finishes it.
+    """
+    sizes = storage.sizes(part.folder)
+    lost = part.keys if part.incomplete_files(sizes) else marked_keys(storage, part.folder, sizes)
+    usable = set(part.keys).difference(lost)
+    kept = {key: i for i, key in enumerate(part.keys) if key in usable and key not in dropped}
+    rows: dict[str, dict[str, Array]] = {key: {} for key in kept}
+    for array, layout in part.arrays.items():
+        lengths = layout.lengths()
+        for key, item in kept.items():
+            rows[key][array] = np.empty((lengths[item], *layout.inner_shape), layout.dtype)
+        if kept and layout.chunk_count:
+            with part.open(storage, array) as shard:
+                for key, item in kept.items():
+                    shard.read_into(item, rows[key][array].reshape(-1).view(np.uint8))
+    if rows or absent:
+        # It sorts where the old name did, which decides between two copies of a row.
+        name = part.name[:16] + digest_json([part.name, list(rows), absent])[:8]
+        write_part(storage, part.folder.rpartition("/")[0], rows, absent, part.provenance, name)
+    for path, file in part.files.items():  # the manifest last, as it tells what they hold
+        storage.remove(f"{part.folder}/{path}")
+        storage.forget(file)
+    storage.remove(part.folder)
 
 
 def _write_file(storage: Storage, path: str, blocks: list[memoryview]) -> FileDigest:
@@ -312,6 +345,12 @@ def list_parts(storage: Storage, stage_folder: str) -> dict[str, dict[str, int]]
 
 def finished_parts(storage: Storage, stage_folder: str) -> dict[str, dict[str, int]]:
     return {n: sizes for n, sizes in list_parts(storage, stage_folder).items() if METADATA in sizes}
+
+
+def read_parts(storage: Storage, stage_folder: str) -> dict[str, Part | None]:
+    """Every part folder with its manifest, if that is there and intact."""
+    folders = list(list_parts(storage, stage_folder))
+    return dict(zip(folders, map_reads(storage, partial(read_part, storage), folders), strict=True))
 
 
 def mark_bad(storage: Storage, folder: str, keys: set[str]) -> None:

@@ -1,17 +1,20 @@
 """`gc`: removing the datasets and fingerprints that are named, and what writers abandoned."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from reelcache.features.common.errors import UsageError, some, unknown
+from reelcache.features.common.progress import notify
 from reelcache.features.store.history import History
-from reelcache.features.store.layout import DATASETS, dataset_folder, stage_folder
+from reelcache.features.store.layout import DATASETS, DamageError, dataset_folder, stage_folder
 from reelcache.features.store.legacy.format_1 import OldSnapshot
-from reelcache.features.store.parts import finished_parts
-from reelcache.features.store.run_references import Hold, read_holds
+from reelcache.features.store.parts import ERASED, Part, finished_parts, read_parts, replace_part
+from reelcache.features.store.run_references import describe_runs, read_run_references
+from reelcache.features.store.selection import keys_of_every_version
 from reelcache.features.store.storage import TEMPORARY_PREFIX
 from reelcache.features.store.store import Store
 
@@ -19,61 +22,146 @@ ABANDONED_SECONDS = 24 * 3600
 _SHORTEST_PREFIX = 6
 
 
+class _Unused(NamedTuple):
+    """What nothing needs of one part."""
+
+    part: Part
+    rows: set[str]
+    absent: set[str]
+
+    @property
+    def nbytes(self) -> int:
+        """Estimated by the share of the rows."""
+        size = sum(file.size for file in self.part.files.values())
+        return size * len(self.rows) // max(len(self.part.keys), 1)
+
+
 def gc(
     store: str | Path,
     *,
     datasets: Sequence[str] = (),
     fingerprints: Sequence[str] = (),
+    orphans: bool = False,
     ignore_runs: bool = False,
     yes: bool = False,
 ) -> dict[str, Any]:
-    """List the named datasets and fingerprints, and old leftovers. With `yes`, remove them."""
+    """List the named datasets and fingerprints, and old leftovers. With `yes`, remove them.
+
+    A dataset's rows go with it, unless some version of another dataset uses them. With `orphans`,
+    so do the rows that no dataset uses.
+    """
     opened = Store.open(store)
-    for name in set(datasets) - set(opened.datasets):
-        raise unknown("dataset", name, opened.datasets)
-    named = [folder for prefix in fingerprints for folder in _find(opened, prefix)]
+    storage = opened.storage
+    datasets, named = _existing(opened, datasets, fingerprints)
+    remaining = set(opened.datasets) - set(datasets)
     if named:
-        _check_unused(opened, set(named), set(opened.datasets) - set(datasets))
+        _check_unused(opened, set(named), remaining)
     removed = {folder.rpartition("/")[2] for folder in named}
-    holds = [
-        hold
-        for hold in read_holds(opened.storage)
-        if hold.dataset in datasets or removed.intersection(hold.fingerprints)
+    references = [
+        reference
+        for reference in read_run_references(storage)
+        if reference.dataset in datasets or removed.intersection(reference.fingerprints)
     ]
-    if not ignore_runs:
-        _check_no_runs(holds)
+    if not ignore_runs and (runs := describe_runs(references)):
+        raise UsageError(
+            f"Runs were trained on this, and could no longer be evaluated: {some(runs)}. "
+            "Delete them first, or give --ignore-runs."
+        )
     paths = dict.fromkeys(map(dataset_folder, datasets), "named dataset")
     paths |= dict.fromkeys(named, "named fingerprint")
     for path in paths.keys() & _of_format_1(opened) if paths else ():
         paths[path] += "; a run that reelcache 0.1 trained may need it, and left no note"
-    paths |= dict.fromkeys(_abandoned(opened, named), "unfinished, and untouched for a day")
+    abandoned = list(_abandoned(opened, named))
+    paths |= dict.fromkeys(abandoned, "unfinished, and untouched for a day")
     entries = [
-        {"path": path, "reason": reason, "bytes": sum(opened.storage.sizes(path).values())}
+        {"path": path, "reason": reason, "bytes": sum(storage.sizes(path).values())}
         for path, reason in paths.items()
     ]
-    if yes:
-        for name in datasets:
-            # Heads last: if this is interrupted, no older version must take their place.
-            snapshots = History(opened.storage, name).snapshots.values()
-            for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.depth):
-                opened.storage.remove(snapshot.path)
-        for path in (*paths, *(hold.path for hold in holds if hold.dataset in datasets)):
-            opened.storage.remove(path)
-    return {"entries": entries, "removed": yes}
+    unused = _unused_rows(opened, datasets, remaining, orphans, named)
+    for folder, parts in unused.items():
+        reason = f"{sum(len(part.rows) for part in parts):,} rows that nothing else uses"
+        entries.append({"path": folder, "reason": reason, "bytes": sum(p.nbytes for p in parts)})
+    if not yes:
+        return {"entries": entries, "removed": False}
+
+    # Datasets go last, since they tell a rerun which rows were theirs.
+    for path in (*abandoned, *named):
+        storage.remove(path)
+    every_part = (part for parts in unused.values() for part in parts)
+    # Those with the least to rewrite first, which makes room on a full disk.
+    for part, rows, absent in sorted(every_part, key=lambda p: len(p.part.keys) - len(p.rows)):
+        replace_part(storage, part, rows, {k: v for k, v in part.absent.items() if k not in absent})
+    for reference in references:
+        if reference.dataset in datasets:
+            storage.remove(reference.path)
+    for name in datasets:
+        # Heads last: if this is interrupted, no older version must take their place.
+        snapshots = History(storage, name).snapshots.values()
+        for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.depth):
+            storage.remove(snapshot.path)
+        storage.remove(dataset_folder(name))
+    return {"entries": entries, "removed": True}
+
+
+def _existing(
+    store: Store, datasets: Sequence[str], fingerprints: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """The datasets and fingerprints' folders. Some may be gone, after a `gc` that was killed."""
+    known, folders = store.datasets, {prefix: _find(store, prefix) for prefix in fingerprints}
+    shown = [stage_folder(stage, full[:12]) for stage, full in store.fingerprints()]
+    errors = [unknown("dataset", name, known) for name in datasets if name not in known]
+    errors += [unknown("fingerprint", name, shown) for name in fingerprints if not folders[name]]
+    for error in errors:
+        if len(errors) == len(datasets) + len(fingerprints):
+            raise error
+        notify(f"Passed over: {error}")
+    named = dict.fromkeys(folder for found in folders.values() for folder in found)
+    return [name for name in known if name in datasets], list(named)
 
 
 def _find(store: Store, prefix: str) -> list[str]:
     """The folders that a fingerprint names. It may be shortened, and may follow `stage/`."""
     stage, _, digits = prefix.rpartition("/")
-    known = list(store.fingerprints())
     found = [
-        (name, full) for name, full in known if full.startswith(digits) and stage in ("", name)
+        (name, full)
+        for name, full in store.fingerprints()
+        if full.startswith(digits) and stage in ("", name)
     ]
-    if not found:
-        raise unknown("fingerprint", prefix, (stage_folder(name, f[:12]) for name, f in known))
-    if len(digits) < _SHORTEST_PREFIX or len({full for _, full in found}) > 1:
+    if found and (len(digits) < _SHORTEST_PREFIX or len({full for _, full in found}) > 1):
         raise UsageError(f"Give more digits of fingerprint {prefix!r}, as `reelcache ls` shows it.")
     return [stage_folder(*pair) for pair in found]
+
+
+def _unused_rows(
+    store: Store,
+    datasets: Collection[str],
+    remaining: Collection[str],
+    orphans: bool,
+    skipped: Collection[str],
+) -> dict[str, list[_Unused]]:
+    """By stage folder. The note that a row was erased is kept, so that it stays erased."""
+    theirs: dict[str, set[str]] = defaultdict(set)  # fingerprint -> keys
+    for name in datasets:
+        with suppress(DamageError):  # a damaged dataset can still be removed
+            for _, record, keys in keys_of_every_version(History(store.storage, name)):
+                theirs[record.fingerprint] |= keys
+    used: dict[str, set[str]] = defaultdict(set)
+    for name in remaining if theirs or orphans else ():
+        history = History(store.storage, name)
+        for error in history.damaged.values():
+            raise error
+        for _, record, keys in keys_of_every_version(history):
+            used[record.fingerprint] |= keys
+    found = defaultdict(list)
+    for stage, fingerprint in store.fingerprints():
+        folder = stage_folder(stage, fingerprint)
+        if folder in skipped or not (orphans or fingerprint in theirs):
+            continue
+        for part in filter(None, read_parts(store.storage, folder).values()):
+            keys = {*part.keys, *(key for key, reason in part.absent.items() if reason != ERASED)}
+            if keys := (keys if orphans else keys & theirs[fingerprint]) - used[fingerprint]:
+                found[folder].append(_Unused(part, keys & {*part.keys}, keys & {*part.absent}))
+    return found
 
 
 def _check_unused(store: Store, folders: set[str], remaining: set[str]) -> None:
@@ -89,14 +177,6 @@ def _check_unused(store: Store, folders: set[str], remaining: set[str]) -> None:
                 f"Dataset {name!r} uses {some(sorted(used & folders))}. Name the dataset too, or "
                 "point it at other features with `extract --replace`."
             )
-
-
-def _check_no_runs(holds: Sequence[Hold]) -> None:
-    if runs := sorted({f"{hold.run} on {hold.host}" for hold in holds if not hold.is_deleted}):
-        raise UsageError(
-            f"Runs were trained on this, and could no longer be evaluated: {some(runs)}. "
-            "Delete them first, or give --ignore-runs."
-        )
 
 
 def _of_format_1(store: Store) -> Iterator[str]:

@@ -16,7 +16,7 @@ from reelcache.features.store.storage import Storage
 _FOLDER = f"{DATASETS}/.runs"
 
 
-class Hold(NamedTuple):
+class RunReference(NamedTuple):
     run: str  # its folder
     host: str
     dataset: str
@@ -36,13 +36,22 @@ class Hold(NamedTuple):
         return False
 
 
-def add_hold(storage: Storage, run: Path, dataset: str, fingerprints: Iterable[str]) -> None:
-    hold = Hold(str(run.resolve()), socket.gethostname(), dataset, sorted(fingerprints))
+def add_run_reference(
+    storage: Storage, run: Path, dataset: str, fingerprints: Iterable[str]
+) -> None:
+    reference = RunReference(
+        str(run.resolve()), socket.gethostname(), dataset, sorted(fingerprints)
+    )
     with suppress(StoreError, OSError):  # a read-only store trains too
-        ensure_file(storage, hold.path, canonical_json(hold._asdict()))
+        ensure_file(storage, reference.path, canonical_json(reference._asdict()))
 
 
-def read_holds(storage: Storage) -> Iterator[Hold]:
+def read_run_references(storage: Storage) -> Iterator[RunReference]:
     for name in filter(is_digest, storage.children(_FOLDER)):
         with suppress(FileNotFoundError, ValueError, TypeError):
-            yield Hold(**json.loads(storage.read(f"{_FOLDER}/{name}")))
+            yield RunReference(**json.loads(storage.read(f"{_FOLDER}/{name}")))
+
+
+def describe_runs(references: Iterable[RunReference]) -> list[str]:
+    """Those that may still exist."""
+    return sorted({f"{each.run} on {each.host}" for each in references if not each.is_deleted})

@@ -1,5 +1,6 @@
-"""Commands that look after a store: ls, verify, copy, gc, and doctor."""
+"""Commands that look after a store: ls, verify, copy, gc, erase and doctor."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -148,11 +149,14 @@ def copy(
 def gc(
     store: StoreArgument,
     dataset: Annotated[
-        list[str] | None, typer.Option(help="Remove this dataset's name; its features stay.")
+        list[str] | None, typer.Option(help="Remove this dataset, and the rows that only it uses.")
     ] = None,
     fingerprint: Annotated[
         list[str] | None, typer.Option(help="Remove these features, as `ls` names them.")
     ] = None,
+    orphans: Annotated[
+        bool, typer.Option("--orphans", help="Remove the rows that no dataset uses, as predict's.")
+    ] = False,
     ignore_runs: Annotated[
         bool, typer.Option("--ignore-runs", help="Remove them even if runs were trained on them.")
     ] = False,
@@ -166,6 +170,7 @@ def gc(
         store,
         datasets=dataset or (),
         fingerprints=fingerprint or (),
+        orphans=orphans,
         ignore_runs=ignore_runs,
         yes=yes,
     )
@@ -177,6 +182,44 @@ def gc(
         say("Removed." if yes else "Nothing was removed. Add --yes to go ahead.")
     else:
         say("There is nothing to remove.")
+
+
+@app.command()
+def erase(
+    store: StoreArgument,
+    dataset: Annotated[Names, typer.Option(help="The dataset that --id is of.")] = None,
+    id: Annotated[Names, typer.Option(help="The video's id there.")] = None,
+    file: Annotated[list[Path] | None, typer.Option(help="Or else the video's file.")] = None,
+    digest: Annotated[Names, typer.Option(help="Or else the digest of that file.")] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Erase, rather than list.")] = False,
+    json: Json = False,
+) -> None:
+    """Erase a video's rows for good: of every stage, segment, dataset and version."""
+    from reelcache.features.store import erasure
+
+    result = erasure.erase(
+        store, datasets=dataset or (), ids=id or (), files=file or (), digests=digest or (), yes=yes
+    )
+    if json:
+        return print_json(result)
+    for name, ids in result["items"].items():
+        say(f"In {name}: {some(ids, 20)}")
+    for folder, count in result["rows"].items():
+        say(f"{folder}: {count:,} rows")
+    for path in result["unreadable_parts"]:
+        say(f"{path}: an unfinished or damaged part, which may have some")
+    if not (result["rows"] or result["unreadable_parts"]):
+        say("The store has no rows of it to erase.")
+    else:
+        say("Erased." if yes else "Nothing was erased. Add --yes to go ahead; it cannot be undone.")
+    if shared := result["shared_with"]:
+        say(f"Some imported rows stay, since {some(shared)} have them too. Name those as well.")
+    if result["runs"]:
+        say(f"Runs on these datasets: {some(result['runs'], 20)}")
+    say("This does not reach:")
+    for line in result["out_of_reach"]:
+        say(f"  - {line}")
+    return None
 
 
 @app.command()

@@ -143,6 +143,16 @@ def test_a_profile_gives_the_credentials_the_region_and_the_server(bucket, tmp_p
     assert signatures == {("of-the-lab", "eu-west-3")}
 
 
+def test_erasing_on_s3_also_empties_this_machines_cache(bucket, tmp_path):
+    fill(bucket, "ab")
+    assert served(bucket, "ab") == set("ab")
+    reelcache.erase(bucket, datasets=["clips"], ids=["a"], yes=True)
+    storage, row = reelcache.open(bucket).storage, true_row("a")["features"].tobytes()
+    stored = [storage.read(f"motion/{path}") for path in storage.sizes("motion")]
+    assert not any(row in content for content in [*stored, *files_of(tmp_path).values()])
+    assert served(bucket, "ab") == {"b"} and reelcache.verify(bucket)["ok"]
+
+
 def read_epochs(store, ids):
     feature = reelcache.open(store).dataset("clips")["motion"]
     for id in ids * 3:

@@ -1,7 +1,9 @@
-"""ls, copy and gc."""
+"""ls, copy, gc and erase."""
 
+import itertools
 import json
 import os
+import shutil
 import time
 from functools import partial
 
@@ -12,7 +14,9 @@ from reelcache.features.annotations import Annotations, Media, Question
 from reelcache.features.common.errors import StoreError, UsageError
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.features.store.storage import LocalStorage
-from tests.features.stores import files_of, fill, flip_bit, part_folders, served, true_row
+from tests.conftest import ROOT
+from tests.features.stores import files_of, fill, flip_bit, media, part_folders, served, true_row
+from tests.pipelines.toy import check_rows, true_features, write_files, write_recipe
 
 
 @pytest.fixture
@@ -201,3 +205,175 @@ def test_ls_shows_each_way_in_which_a_stages_rows_were_made(source, cli):
     assert "1 rows made with: batch_size=3" in shown and "3 rows made with: batch_size=5" in shown
     assert f"reelcache={reelcache.__version__}" in shown
     assert cli("--version").stdout == f"reelcache {reelcache.__version__}\n"
+
+
+def has_bytes(store, array):
+    return any(array.tobytes()[:64] in content for content in files_of(store).values())
+
+
+def test_gc_frees_a_datasets_rows_but_those_of_any_version_of_another(source):
+    fill(source, "cq", name="third")
+    pin = reelcache.open(source).dataset("third").pin()
+    fill(source, "cq", name="third", version=1, replace=True)
+    before = files_of(source)
+    reasons = [entry["reason"] for entry in reelcache.gc(source, datasets=["clips"])["entries"]]
+    assert [reason.split(" that")[0] for reason in reasons] == ["named dataset", "2 rows", "1 rows"]
+    assert files_of(source) == before
+
+    reelcache.gc(source, datasets=["clips"], yes=True)
+    assert [id for id in "abcz" if has_bytes(source, true_row(id)["features"])] == [*"acz"]
+    assert served(source, "az", name="other") == set("az")
+    old = reelcache.open(source).dataset("third", pin)["motion"]
+    assert (old["c"] == true_row("c")["features"]).all()
+    assert reelcache.verify(source)["ok"]
+    assert [entry["stage"] for entry in reelcache.ls(source)["fingerprints"]] == ["motion"]
+
+
+def test_rows_of_no_dataset_go_only_as_orphans(source):
+    store = Store.open(source)
+    writer = store.part_writer("motion", store.dataset("other").stages["motion"].fingerprint)
+    writer.add("of an extraction that is running", true_row("y"))
+    writer.flush()
+    reelcache.gc(source, datasets=["other"], yes=True)
+    assert has_bytes(source, true_row("y")["features"])
+    reelcache.gc(source, orphans=True, yes=True)
+    assert not has_bytes(source, true_row("y")["features"])
+    assert served(source, "abc") == set("abc")
+
+
+def test_gc_frees_nothing_while_it_cannot_tell_what_another_dataset_uses(source):
+    [snapshot] = (source / "datasets" / "other").glob("*.snapshot")
+    flip_bit(snapshot, 5)
+    before = files_of(source)
+    with pytest.raises(StoreError, match="verify --repair"):
+        reelcache.gc(source, datasets=["clips"], yes=True)
+    assert files_of(source) == before
+    reelcache.gc(source, datasets=["other"], yes=True)
+    assert served(source, "abc") == set("abc")
+
+
+def killed_copies(store, command, monkeypatch):
+    """Copies of the store, on which the command was stopped before each of its changes in turn."""
+    for allowed in itertools.count():
+        copy, changes = shutil.copytree(store, f"{store}-{allowed}"), itertools.count(-allowed)
+
+        def dying(change, *arguments, changes=changes):
+            if next(changes) >= 0:
+                raise KeyboardInterrupt
+            change(*arguments)
+
+        with monkeypatch.context() as patch:
+            for name in ("write", "remove"):
+                change = getattr(LocalStorage, name)
+                patch.setattr(LocalStorage, name, lambda *given, f=change: dying(f, *given))
+            try:
+                command(copy)
+            except KeyboardInterrupt:
+                pass
+            else:
+                assert allowed > 5
+                return
+        yield copy
+
+
+def test_a_killed_gc_loses_nothing_else_and_can_be_run_again(source, monkeypatch):
+    fill(source, "q", name="third")
+    audio = reelcache.open(source).dataset("clips").stages["audio"].fingerprint
+    gc = partial(reelcache.gc, datasets=["clips", "third"], fingerprints=[audio], yes=True)
+    for store in killed_copies(source, gc, monkeypatch):
+        assert served(store, "az", name="other") == set("az")
+        gc(store)
+        assert reelcache.open(store).datasets == ["other"] and reelcache.verify(store)["ok"]
+        assert served(store, "az", name="other") == set("az")
+        assert [id for id in "abcqz" if has_bytes(store, true_row(id)["features"])] == [*"az"]
+    with pytest.raises(UsageError, match="Did you mean 'clips'"):
+        reelcache.gc(source, datasets=["clip"], yes=True)
+
+
+@pytest.fixture
+def extract(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_files(tmp_path / "clips", "abc")
+    return partial(
+        reelcache.extract_features, store="store", recipe=write_recipe(tmp_path), gpus="none"
+    )
+
+
+def test_erase_takes_a_video_from_every_stage_segment_dataset_and_version(extract, tmp_path, cli):
+    store, table = tmp_path / "store", tmp_path / "clips" / "cuts.csv"
+    extract("clips")
+    shutil.copy("clips/a.mp4", "clips/twin.mp4")
+    table.write_text("video,start,end\ntwin.mp4,0,5\ntwin.mp4,5,9\nb.mp4,0,5\n")
+    extract(table)
+    table.write_text("video,start,end\nb.mp4,0,5\n")
+    extract(table)
+    (tmp_path / "clips" / "twin.mp4").unlink()
+    reelcache.copy(store, "backup")
+    (tmp_path / "run").mkdir()
+    reelcache.open(store).dataset("cuts").protect(tmp_path / "run")
+    rows = [true_features(b"a"), -true_features(b"a"), true_features(b"a", 3.0)]
+    before, command = files_of(store), ["erase", store, "--dataset", "clips", "--id", "a.mp4"]
+    shown = cli(*command).stdout
+    assert "twin.mp4#t=5,9" in shown and str(tmp_path / "run") in shown and "backups" in shown
+    assert files_of(store) == before and all(has_bytes(store, row) for row in rows)
+
+    assert list(json.loads(cli(*command, "--yes", "--json").stdout)["rows"].values()) == [3] * 3
+    assert reelcache.verify(store)["ok"]
+    assert extract("clips")["stages"]["bytes"].items() >= {"computed": 0, "absent": 1}.items()
+    reelcache.gc(store, orphans=True, yes=True)
+    reelcache.copy("backup", store)
+    assert not any(has_bytes(store, row) for row in rows)
+    assert check_rows(store) == {"b.mp4", "c.mp4"}
+    with pytest.raises(reelcache.Error, match="it was erased"):
+        reelcache.open(store).dataset("clips")["other"]["a.mp4"]
+
+
+def test_an_id_that_stood_for_two_files_is_refused_and_each_can_be_named(extract, tmp_path):
+    extract("clips", stages=["bytes"])
+    (tmp_path / "clips" / "a.mp4").write_bytes(b"another person")
+    extract("clips", stages=["bytes"])
+    with pytest.raises(UsageError, match="several files") as refusal:
+        reelcache.erase("store", datasets=["clips"], ids=["a.mp4"], yes=True)
+    reelcache.erase(
+        "store", digests=[str(refusal.value).split("--digest ")[1].split()[0]], yes=True
+    )
+    assert not has_bytes("store", true_features(b"a"))
+    assert has_bytes("store", true_features(b"another person"))
+    reelcache.erase("store", files=["clips/a.mp4"], yes=True)
+    assert not has_bytes("store", true_features(b"another person"))
+    for wrong in ({}, {"ids": ["b.mp4"]}, {"datasets": ["clips"], "ids": ["d"]}, {"files": ["d"]}):
+        with pytest.raises(UsageError):
+            reelcache.erase("store", **wrong, yes=True)
+
+
+def test_a_killed_erase_of_imported_rows_can_be_run_again(source, monkeypatch):
+    erase = partial(reelcache.erase, datasets=["clips"], ids=["a"], yes=True)
+    for store in killed_copies(source, erase, monkeypatch):
+        assert served(store, "bc") == set("bc")
+        erase(store)
+        assert not has_bytes(store, true_row("a")["features"])
+        assert served(store, "abc") == set("bc") and served(store, "az", name="other") == {"z"}
+        assert reelcache.verify(store)["ok"]
+
+
+def test_an_imported_row_that_another_video_has_too_stays_until_both_are_named(tmp_path):
+    with DatasetWriter(Store.create(tmp_path), "clips", media("ab")) as writer:
+        writer.add_stage("captions", {})
+        for id in "ab":
+            writer.add("captions", id, true_row("a dog"))
+    result = reelcache.erase(tmp_path, datasets=["clips"], ids=["a"], yes=True)
+    assert (result["rows"], result["shared_with"]) == ({}, ["b in clips"])
+    reelcache.erase(tmp_path, datasets=["clips"], ids=["a", "b"], yes=True)
+    assert not has_bytes(tmp_path, true_row("a dog")["features"])
+
+
+@pytest.mark.parametrize("release", ["format-1", "format-2"])
+def test_a_video_can_be_erased_from_a_released_store(release, tmp_path):
+    store = shutil.copytree(ROOT / "tests" / "fixtures" / release / "store", tmp_path / "store")
+    before = reelcache.open(store).dataset("My clips")["audio"]
+    first, *others = before.ids
+    row, kept = before[first], before.batch(others)
+    reelcache.erase(store, datasets=["My clips"], ids=[first], yes=True)
+    after = reelcache.open(store).dataset("My clips")["audio"]
+    assert not has_bytes(store, row) and (after.batch(others) == kept).all()
+    assert reelcache.verify(store)["ok"]
