@@ -11,9 +11,9 @@ from reelcache.features.annotations import Source
 from reelcache.features.captions import STAGE as CAPTIONS
 from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.common.user_code import trusted_files
-from reelcache.features.corrections import check_rows
 from reelcache.features.store import StageRecord, Store
 from reelcache.features.store.commits import changed_settings
+from reelcache.features.store.legacy.models import check_models
 from reelcache.pipelines.cluster import open_cluster
 from reelcache.pipelines.cluster.local import ThisProcess, local_devices
 from reelcache.pipelines.extraction.plan import recorded_revisions, stage_records
@@ -67,12 +67,12 @@ def _rebuild_stages(
 ) -> dict[str, Stage]:
     """The stages that made the run's features. Equal fingerprints prove that they are the same."""
     known = run.stages | run.record.upstream
-    check_rows(run.dataset, known, names)
+    check_models(run.dataset, known, names)
     records: dict[str, StageRecord] = {}
     pending = list(names)
     while pending:
         name = pending.pop()
-        if name not in known or not known[name].recipe:
+        if name not in known or known[name].origin == "imported":
             raise UsageError(
                 f"The run's {name} features were imported, so they cannot be computed for a new "
                 "video. "

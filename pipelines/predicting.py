@@ -177,7 +177,7 @@ def _is_prediction_file(path: Path) -> bool:
 def _captions(
     run: Run, table: str | Path | None, columns: Mapping[str, str] | None, found: Annotations
 ) -> dict[str, Row | Absent | Failure]:
-    is_needed = CAPTIONS in run.scoring_stages and not run.stages[CAPTIONS].recipe
+    is_needed = CAPTIONS in run.scoring_stages and run.stages[CAPTIONS].origin == "imported"
     if is_needed != bool(table):
         raise UsageError(
             "This run reads imported captions. Give a table of the new items' with --captions."

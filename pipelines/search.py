@@ -10,7 +10,7 @@ from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.common.progress import notify, progress
 from reelcache.features.common.rows import Array
 from reelcache.features.store import Dataset, Feature, Store
-from reelcache.pipelines.similarity import directions, holds_vectors, scan
+from reelcache.pipelines.similarity import directions, has_vectors, scan
 
 
 def search(
@@ -87,7 +87,7 @@ def _stage_for_text(data: Dataset) -> str:
 
 def _stage_for_example(data: Dataset, id: str) -> str:
     for stage in _by_preference(data):
-        if id in data[stage] and holds_vectors(_moments(data, stage)):
+        if id in data[stage] and has_vectors(_moments(data, stage)):
             return stage
     if id not in data.catalog.media:
         raise unknown("item", str(id), data.catalog.media)
@@ -103,17 +103,14 @@ def _by_preference(data: Dataset) -> list[str]:
 def _check_stage(data: Dataset, stage: str, feature: Feature) -> None:
     record = data.stages[stage]
     if (
-        not (len(feature) and holds_vectors(feature))
+        not (len(feature) and has_vectors(feature))
         or record.recipe.get("extractor") == "detections"
     ):
         raise UsageError(f"The stage {stage} holds no feature vectors. Name another with --stage.")
     if record.info.get("random_weights"):
         notify(f"{stage} is from RANDOM WEIGHTS, so its matches mean little.")
-    if record.recipe and not record.sources:  # extracted by 0.1
-        from reelcache.features.corrections import check_rows
-
-        for caution in check_rows(data.name, data.stages, [stage]):
-            notify(caution)
+    for warning in data.check_rows([stage]):
+        notify(warning)
 
 
 def _scores(feature: Feature, ids: list[str], query_D: Array, also_whole: bool) -> Array:

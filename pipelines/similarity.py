@@ -23,7 +23,7 @@ class Batch(NamedTuple):
     cosines_M: Array  # with the query, if there is one
 
 
-def holds_vectors(feature: Feature) -> bool:
+def has_vectors(feature: Feature) -> bool:
     return feature.dtype.kind == "f" and bool(feature.shape[-1])
 
 

@@ -1,6 +1,5 @@
 """Puts texts into the space of a stage's rows, by the text tower of that stage's own model."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,10 +18,7 @@ _EMBEDDING = ("appearance", "image", "audio")  # the extractors whose rows are a
 def has_text_tower(record: StageRecord) -> bool:
     if record.identity.get("extractor") not in _EMBEDDING or "source" in record.identity:
         return False
-    if record.info.get("checked"):
-        return bool(record.info.get("text_tower")) and not record.info.get("random_weights")
-    # Version 0.1 recorded only the model's name. timm has its picture towers alone.
-    return bool(re.match("(?!timm/).*(clip|siglip|clap)", str(record.recipe.get("model")).lower()))
+    return bool(record.info.get("text_tower")) and not record.info.get("random_weights")
 
 
 def locate_text_tower(stage: Stage) -> Weights:
@@ -44,7 +40,7 @@ def embed_texts(
     revisions = recorded_revisions([record])
     recipe = {**record.recipe, "weights": str(moved_to)} if moved_to else record.recipe
     stage = resolve_stages({name: recipe}, revisions, own_code=False)[name]
-    if record.fingerprint not in (stage.fingerprint, stage.info.get("corrects")):
+    if record.fingerprint != stage.fingerprint:
         raise UsageError(
             f"The files of {model} are not those that the rows were extracted with. Restore them, "
             "or extract again with --replace."

@@ -202,8 +202,6 @@ class Engine:
             steps = stack.enter_context(closing(Intake(self._pool).steps(map(self._start, jobs))))
             yield from filter(None, self._run_tasks(self._tasks(steps)))
 
-    run_in_lots = run_in_batches
-
     def provenance(self, stage: str) -> Provenance:
         on_gpu = self.device.type == "cuda"
         device = torch.cuda.get_device_name(self.device) if on_gpu else self.device.type

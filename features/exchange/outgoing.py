@@ -96,7 +96,7 @@ class Export:
         """What an import must still know, such as that the weights were random."""
         infos = {stage: self.data.stages[stage].info for stage in stages}
         return {
-            stage: {key: info[key] for key in _CARRIED_INFO if key in info}
+            stage: {key: value for key, value in info.items() if key in _CARRIED_INFO}
             for stage, info in infos.items()
         }
 

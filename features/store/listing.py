@@ -49,7 +49,7 @@ def _stage(data: Dataset, stage: str) -> dict[str, Any]:
         "items": _count_items(data, stage),
         "failed": len(data.failures(stage)),
         "settings": record.recipe or record.identity,
-        "imported": not record.recipe,
+        "imported": record.origin == "imported",
         "random_weights": bool(record.info.get("random_weights")),
         "tuned_on": record.info.get("tuned_on"),
     }

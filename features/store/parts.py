@@ -5,7 +5,6 @@ A row's place follows from its number, so reading needs neither zarr nor the sha
 
 import json
 import math
-import re
 import secrets
 from collections.abc import Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -216,12 +215,6 @@ class Part:
     @property
     def name(self) -> str:
         return self.folder.rpartition("/")[2]
-
-    @property
-    def is_suspect(self) -> bool:
-        """Whether it was made with transformers 5.0 to 5.3, which ran some text models wrongly."""
-        version = self.provenance.get("libraries", {}).get("transformers", "")
-        return bool(re.match(r"5\.[0-3]\.", version))
 
     def incomplete_files(self, sizes: Mapping[str, int]) -> list[str]:
         return [path for path, file in self.files.items() if sizes.get(path) != file.size]

@@ -170,7 +170,7 @@ def _check_unused(store: Store, folders: set[str], remaining: set[str]) -> None:
         history.require_sound_heads()
         stages = [item for head in history.heads for item in history.snapshots[head].stages.items()]
         used = {stage_folder(stage, record.fingerprint) for stage, record in stages}
-        extracted = {record.fingerprint for _, record in stages if record.recipe}
+        extracted = {record.fingerprint for _, record in stages if record.origin == "extracted"}
         used |= {folder for folder in folders if folder.rpartition("/")[2] in extracted}
         if used & folders:
             raise UsageError(

@@ -133,7 +133,8 @@ class _Check:
         for stage, record in catalog.version.stages.items():
             if self.repair:
                 self.store.add_stage(stage, record)
-            folders = stage_folders(self.storage, stage, record.fingerprint, bool(record.recipe))
+            any_name = record.origin == "extracted"
+            folders = stage_folders(self.storage, stage, record.fingerprint, any_name)
             intact = set().union(*(self._intact.get(folder, ()) for folder in folders))
             lacking = [id for id, key in catalog.keys(stage).items() if key not in intact]
             for id in catalog.expected(stage, lacking) if lacking else ():

@@ -35,7 +35,7 @@ class RowWriter:
         self._pending: deque[Future[None]] = deque()
 
     def add(self, outcomes: Sequence[Outcome]) -> None:
-        """Waits only if the store is a whole wave behind."""
+        """Waits only if the store is a whole item batch behind."""
         self._pending.append(self._thread.submit(self._write, outcomes))
         while self._pending and (
             len(self._pending) > len(self._parts) + 1 or self._pending[0].done()
@@ -153,9 +153,9 @@ class _Worker:
         }
         with (
             RowWriter(self._stages, parts, note) as writer,
-            closing(self._engine.run_in_lots(self._with_inputs(jobs))) as lots,
+            closing(self._engine.run_in_batches(self._with_inputs(jobs))) as batches,
         ):
-            for outcomes in lots:
+            for outcomes in batches:
                 writer.add(outcomes)
                 if stopping.is_set():
                     break
