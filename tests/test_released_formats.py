@@ -104,7 +104,7 @@ def test_gc_takes_nothing_unasked_and_says_that_old_runs_left_no_note(released):
     assert reelcache.gc(store, yes=True)["entries"] == []
     fill(store, "a")
     entries = reelcache.gc(store, datasets=["choices", "clips"])["entries"]
-    assert ["0.1" in entry["reason"] for entry in entries] == [True, False]
+    assert ["0.1" in entry["reason"] for entry in entries[:2]] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -69,10 +69,10 @@ def erase(
                 holding.append((part, found))
                 counts[folder] = counts.get(folder, 0) + len(found)
     if yes:
+        for path in unreadable:  # first, since one may be the replacement that a killed run began
+            storage.remove(path)
         for part, found in holding:
             replace_part(storage, part, found, part.absent | dict.fromkeys(sorted(found), ERASED))
-        for path in unreadable:
-            storage.remove(path)
     references = (each for each in read_run_references(storage) if each.dataset in videos.items)
     return {
         "items": {name: sorted(found) for name, found in videos.items.items()},

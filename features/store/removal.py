@@ -36,6 +36,20 @@ class _Unused(NamedTuple):
         return size * len(self.rows) // max(len(self.part.keys), 1)
 
 
+class _Keys:
+    """Those that datasets list. Only extracted rows may lie under another stage's name."""
+
+    def __init__(self) -> None:
+        self._keys: dict[tuple[str | None, str], set[str]] = defaultdict(set)
+
+    def add(self, history: History) -> None:
+        for stage, record, keys in keys_of_every_version(history):
+            self._keys[stage if record.origin == "imported" else None, record.fingerprint] |= keys
+
+    def under(self, stage: str, fingerprint: str) -> set[str]:
+        return self._keys[stage, fingerprint] | self._keys[None, fingerprint]
+
+
 def gc(
     store: str | Path,
     *,
@@ -140,26 +154,24 @@ def _unused_rows(
     skipped: Collection[str],
 ) -> dict[str, list[_Unused]]:
     """By stage folder. The note that a row was erased is kept, so that it stays erased."""
-    theirs: dict[str, set[str]] = defaultdict(set)  # fingerprint -> keys
+    theirs, used = _Keys(), _Keys()
     for name in datasets:
         with suppress(DamageError):  # a damaged dataset can still be removed
-            for _, record, keys in keys_of_every_version(History(store.storage, name)):
-                theirs[record.fingerprint] |= keys
-    used: dict[str, set[str]] = defaultdict(set)
-    for name in remaining if theirs or orphans else ():
+            theirs.add(History(store.storage, name))
+    for name in remaining if datasets or orphans else ():
         history = History(store.storage, name)
         for error in history.damaged.values():
             raise error
-        for _, record, keys in keys_of_every_version(history):
-            used[record.fingerprint] |= keys
+        used.add(history)
     found = defaultdict(list)
     for stage, fingerprint in store.fingerprints():
         folder = stage_folder(stage, fingerprint)
-        if folder in skipped or not (orphans or fingerprint in theirs):
+        own, needed = theirs.under(stage, fingerprint), used.under(stage, fingerprint)
+        if folder in skipped or not (orphans or own):
             continue
         for part in filter(None, read_parts(store.storage, folder).values()):
             keys = {*part.keys, *(key for key, reason in part.absent.items() if reason != ERASED)}
-            if keys := (keys if orphans else keys & theirs[fingerprint]) - used[fingerprint]:
+            if keys := (keys if orphans else keys & own) - needed:
                 found[folder].append(_Unused(part, keys & {*part.keys}, keys & {*part.absent}))
     return found
 

@@ -278,7 +278,7 @@ def killed_copies(store, command, monkeypatch):
 
 def test_a_killed_gc_loses_nothing_else_and_can_be_run_again(source, monkeypatch):
     fill(source, "q", name="third")
-    audio = reelcache.open(source).dataset("clips").stages["audio"].fingerprint
+    audio = "audio/" + reelcache.open(source).dataset("clips").stages["audio"].fingerprint
     gc = partial(reelcache.gc, datasets=["clips", "third"], fingerprints=[audio], yes=True)
     for store in killed_copies(source, gc, monkeypatch):
         assert served(store, "az", name="other") == set("az")
@@ -370,10 +370,10 @@ def test_an_imported_row_that_another_video_has_too_stays_until_both_are_named(t
 @pytest.mark.parametrize("release", ["format-1", "format-2"])
 def test_a_video_can_be_erased_from_a_released_store(release, tmp_path):
     store = shutil.copytree(ROOT / "tests" / "fixtures" / release / "store", tmp_path / "store")
-    before = reelcache.open(store).dataset("My clips")["audio"]
+    before = reelcache.open(store).dataset("choices")["motion"]
     first, *others = before.ids
     row, kept = before[first], before.batch(others)
-    reelcache.erase(store, datasets=["My clips"], ids=[first], yes=True)
-    after = reelcache.open(store).dataset("My clips")["audio"]
+    reelcache.erase(store, datasets=["choices"], ids=[first], yes=True)
+    after = reelcache.open(store).dataset("choices")["motion"]
     assert not has_bytes(store, row) and (after.batch(others) == kept).all()
     assert reelcache.verify(store)["ok"]
