@@ -18,7 +18,7 @@ from reelcache.features.annotations import Annotations
 from reelcache.features.common.rows import Array
 from reelcache.features.datasets import read_questions
 from reelcache.features.store import DatasetWriter, Store
-from reelcache.pipelines.training import mean_and_deviation, train_model
+from reelcache.pipelines.training import train_model
 from reelcache.train.pacs.tasks import MATERIALS, material_class
 
 SEEDS = range(100, 105)  # development used seeds below 10
@@ -108,7 +108,8 @@ def print_means(columns: dict[str, list[dict[str, float]]]) -> None:
     """A Markdown table of mean ± deviation; each column is one dict of figures a seed."""
     print(f"| | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
     for name in next(iter(columns.values()))[0]:
-        means = (mean_and_deviation([seed[name] for seed in seeds]) for seeds in columns.values())
+        found = ([seed[name] for seed in seeds] for seeds in columns.values())
+        means = ((np.mean(x), len(x) > 1 and np.std(x, ddof=1)) for x in found)
         print(f"| {name} | {' | '.join(f'{mean:.2f} ± {sd or 0:.2f}' for mean, sd in means)} |")
 
 
