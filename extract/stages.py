@@ -1,6 +1,6 @@
 """Turns a recipe's specs into stages, each with the identity under which its rows are cached."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -55,17 +55,18 @@ class Stage:
 def resolve_stages(
     specs: Mapping[str, Mapping[str, Any]],
     revisions: Mapping[str, str] | None = None,
-    own_code: bool = True,
+    own_code: bool | Container[str] = True,
 ) -> dict[str, Stage]:
     """The stages in dependency order, with their weights on disk.
 
     `revisions` pins hub repositories. Pass `own_code=False` for specs that someone else wrote:
-    they may name any Python file as their extractor.
+    they may name any Python file as their extractor. Or pass the stages that are the user's own.
     """
-    parsed = {name: build_extractor(name, spec, own_code) for name, spec in specs.items()}
+    own = {n: own_code if isinstance(own_code, bool) else n in own_code for n in specs}
+    parsed = {name: build_extractor(name, spec, own[name]) for name, spec in specs.items()}
     extractors = {name: extractor for name, (_, extractor) in parsed.items()}
     order = _dependency_order(extractors)
-    weights = _locate_all(parsed, revisions or {}, own_code)
+    weights = _locate_all(parsed, revisions or {}, own)
     stages: dict[str, Stage] = {}
     for name in order:
         entry, extractor = parsed[name]
@@ -117,7 +118,9 @@ def _dependency_order(extractors: Mapping[str, Extractor]) -> list[str]:
 
 
 def _locate_all(
-    parsed: Mapping[str, tuple[Entry, Extractor]], revisions: Mapping[str, str], own_code: bool
+    parsed: Mapping[str, tuple[Entry, Extractor]],
+    revisions: Mapping[str, str],
+    own: Mapping[str, bool],
 ) -> dict[str, Weights]:
     """Everything that is wrong locally is reported at once, and before any download starts."""
     weights: dict[str, Weights] = {}
@@ -126,7 +129,7 @@ def _locate_all(
         for name, (entry, extractor) in parsed.items():
             if name in weights:
                 continue
-            library = Library(name, revisions, may_download, entry.alternative, own_code)
+            library = Library(name, revisions, may_download, entry.alternative, own[name])
             try:
                 weights[name] = extractor.locate(library)
             except DownloadNeeded:

@@ -12,16 +12,16 @@ from reelcache.features.common.errors import Error, UsageError, some
 from reelcache.features.common.folders import new_folder, user_path
 from reelcache.features.common.progress import notify, progress
 from reelcache.features.common.rows import Absent, Failure
-from reelcache.features.datasets import dataset_kind, read_annotations
+from reelcache.features.datasets import dataset_kind, read_annotations, with_files
 from reelcache.features.exchange import captions
 from reelcache.features.exchange.incoming import Incoming, StagePlan
 from reelcache.features.exchange.layouts import open_files, write_layout
 from reelcache.features.exchange.outgoing import Export
-from reelcache.features.store import DatasetWriter, Store
-from reelcache.features.store.sameness import source_path
+from reelcache.features.store import Dataset, DatasetWriter, Store
+from reelcache.features.store.sources import source_path
 from reelcache.features.tables.files import TABLE_SUFFIXES
 from reelcache.features.tables.table import mapped_columns, read_table
-from reelcache.pipelines.extraction.hashing import check_pictures, hash_files
+from reelcache.pipelines.extraction.hashing import hash_files
 
 
 def import_features(
@@ -33,6 +33,8 @@ def import_features(
     tokenizer: str | Path = "google-bert/bert-base-uncased",
     labels: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
+    videos: str | Path | None = None,
+    source_name: str | None = None,
     add: bool = False,
     replace: bool = False,
 ) -> dict[str, Any]:
@@ -49,10 +51,19 @@ def import_features(
             incoming.append(captions.read(list(tables.values()), found.annotations))
         plans = _merged_plans(incoming)
         target = Store.create(store)
-        found, digests = _with_digests(found, user_path(source), target, name)
-        annotations = _covered(found.annotations, plans, _listed(target, name))
+        data = _opened(target, name)
+        found, digests = _with_digests(found, user_path(source), videos, data)
+        annotations = _covered(found.annotations, plans, data.annotations.questions if data else {})
         with DatasetWriter(
-            target, name, annotations, replace, source=user_path(source), add=add, digests=digests
+            target,
+            name,
+            annotations,
+            replace,
+            source=user_path(source),
+            source_name=source_name,
+            videos=str(found.videos.absolute()) if digests else "",
+            add=add,
+            digests=digests,
         ) as writer:
             result = _write(writer, annotations, plans, incoming)
     notes = [*found.notes, *(note for file in incoming for note in file.notes)]
@@ -85,27 +96,26 @@ def _merged_plans(incoming: Sequence[Incoming]) -> dict[str, StagePlan]:
 
 
 def _with_digests(
-    found: Source, path: Path, store: Store, name: str
+    found: Source, path: Path, videos: str | Path | None, data: Dataset | None
 ) -> tuple[Source, dict[str, dict[str, str]]]:
     """Next month's table may have this month's names and words: its videos tell the two apart.
 
-    They are not read for a source that the dataset knows, whose videos may lie anywhere.
+    They are looked for where the dataset last had those of this path, unless `videos` is given.
     """
-    kind = dataset_kind(found.annotations.kind)
-    known: list[str] = []
-    with suppress(Error):
-        known = [source.path for source in store.dataset(name).catalog.version.sources]
-    if kind.is_published or not known or source_path(path) in known:
+    if dataset_kind(found.annotations.kind).is_published and videos is None:
         return found, {}
-    found = found if found.files else kind.find_files(found)
+    for old in data.catalog.version.sources if data and not found.files else ():
+        if old.path == source_path(path) and old.videos:
+            found = with_fields(found, videos=Path(old.videos))
+    found = with_files(found, videos)
     return found, hash_files(found, found.files).digests
 
 
-def _listed(store: Store, name: str) -> Mapping[str, Question]:
+def _opened(store: Store, name: str) -> Dataset | None:
     """The writer reports a dataset that does not open, or settles its conflict."""
     with suppress(Error):
-        return store.dataset(name).annotations.questions
-    return {}
+        return store.dataset(name)
+    return None
 
 
 def _covered(
@@ -179,11 +189,11 @@ def export_features(
     """Write a dataset in a published layout. An item without a row is left out, not zeroed."""
     data = Store.open(store).dataset(dataset)
     out = user_path(out)
-    cautions = data.check_rows(data.stages) + check_pictures(data, data.stages)
+    warnings = data.check_rows(data.stages)
     with new_folder(out) as folder:
         export = Export(data, folder)
         write_layout(layout, export)
-    notes = cautions + export.notes
+    notes = warnings + export.notes
     notes += [
         f"{len(ids):,} items have no {stage}, and are left out: {some(ids, 3)}."
         for stage, ids in export.skipped.items()

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import reelcache
+from reelcache.features.common.errors import UsageError
 from reelcache.features.common.hashing import canonical_json, digest_bytes
 from reelcache.features.common.rows import Absent, Failure
 from reelcache.features.store import DatasetWriter, Store
@@ -79,7 +80,15 @@ def test_editing_one_file_of_a_format_1_dataset_keeps_the_others_and_every_row(r
     annotations = reelcache.open(store).dataset("choices").annotations
     deleted, *own = [q for q in annotations.questions.values() if q.origin == "choices.csv"]
     edited = replace(annotations, questions={q.id: q._replace(split="") for q in own})
-    with DatasetWriter(Store.open(store), "choices", edited, source=released / "choices.csv"):
+    with pytest.raises(UsageError, match=r"choices\.csv, 0\.1.*--source"):
+        DatasetWriter(Store.open(store), "choices", edited, source=released / "choices.csv")
+    with DatasetWriter(
+        Store.open(store),
+        "choices",
+        edited,
+        source=released / "choices.csv",
+        source_name="choices.csv",
+    ):
         pass
     assert "split by the videos' bytes" in capsys.readouterr().err
     assert before.items() <= files_of(store).items()
@@ -92,10 +101,12 @@ def test_editing_one_file_of_a_format_1_dataset_keeps_the_others_and_every_row(r
         assert set(data["appearance"].ids) == set(annotations.media)
 
 
-def test_the_released_reader_finds_heads_that_it_refuses(tmp_path):
+def test_the_first_release_finds_heads_that_it_refuses_once_its_dataset_is_extended(released):
     """It reads the files named by a digest alone, and stops at heads of two kinds."""
-    fill(tmp_path, "a")
-    files = [path for path in (tmp_path / "datasets" / "clips").iterdir() if not path.suffix]
+    folder = released / "store" / "datasets" / "=4dy=20clips"
+    before = set(folder.iterdir())
+    fill(released / "store", "a", name="My clips", stage="further")
+    files = [path for path in set(folder.iterdir()) - before if not path.suffix]
     assert len({json.loads(path.read_bytes())["kind"] for path in files} - {"media"}) == 2
 
 

@@ -10,9 +10,8 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,7 +20,6 @@ from reelcache.extract.media.requests import Decoded, Piece, Request, Span
 from reelcache.features.common.errors import MediaError
 from reelcache.features.common.rows import Failure
 
-_SMALLEST_PICTURE_BYTES = 26  # a GIF of one pixel
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -63,10 +61,6 @@ class DecoderPool:
         """Calls `deliver` on a thread of the pool. While that call blocks, so does the decoder."""
         return self._threads.submit(self._decode, Path(path).absolute(), tuple(requests), deliver)
 
-    def picture_revisions(self, paths: Iterable[Path]) -> Iterator[int | Failure]:
-        """`revision.picture_revision` of each file, in order."""
-        return self._threads.map(self._picture_revision, paths)
-
     def close(self) -> None:
         """Stop at once, abandoning unfinished files."""
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -106,14 +100,6 @@ class DecoderPool:
         reason = self._ask((path, requests), receive)
         for span, asked in unanswered.items():
             deliver(Piece(span, dict.fromkeys(asked, Failure(reason)), True))
-
-    def _picture_revision(self, path: Path) -> int | Failure:
-        with suppress(OSError):
-            if path.is_dir() or path.stat().st_size < _SMALLEST_PICTURE_BYTES:
-                return 0
-        answers: list[int] = []
-        reason = self._ask((path.absolute(), None), answers.append)
-        return answers[0] if answers else Failure(reason)
 
     def _ask(self, question: tuple[Path, Any], receive: Callable[[Any], None]) -> str:
         """Hands on each answer. Returns why they stopped short, or nothing."""

@@ -1,7 +1,7 @@
 """A decoder process: `python -m reelcache.extract.media.worker SOCKET PARENT`.
 
 It sends "" once it has started. For each file it then sends pieces, None as a sign of progress,
-and at last "" or the reason why it could not go on. Without requests it sends the file's revision.
+and at last "" or the reason why it could not go on.
 """
 
 import os
@@ -15,7 +15,6 @@ from typing import Any
 
 from reelcache.extract.media import channel, container
 from reelcache.extract.media.decoding import pieces
-from reelcache.extract.media.revision import picture_revision
 
 _PULSE_SECONDS = 0.25
 
@@ -34,11 +33,9 @@ def serve(connection: socket.socket, parent: int) -> None:
         while True:
             path, requests = channel.receive(connection)
             try:
-                for answer in (
-                    pieces(path, requests) if requests is not None else [picture_revision(path)]
-                ):
-                    send(answer)
-                    del answer
+                for piece in pieces(path, requests):
+                    send(piece)
+                    del piece
             except Exception as error:  # whatever one file provokes costs that file alone
                 cause = getattr(error, "strerror", None) or error
                 send(f"decoding raised {type(error).__name__}: {cause}")

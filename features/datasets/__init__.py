@@ -52,7 +52,7 @@ def read_source(
     `columns` gives a table's own heading for some of our columns.
     """
     source = read_annotations(path, labels, columns, needs_answers=needs_answers)
-    return _with_files(source, videos)
+    return with_files(source, videos)
 
 
 def read_questions(
@@ -70,7 +70,7 @@ def split_by_content(source: Source, videos: str | Path | None) -> Source:
     """The source with the splits that a store which holds its files gives it."""
     annotations, notes, digests = source.annotations, list(source.notes), {}
     if not all(question.split for question in annotations.questions.values()):
-        paths = {id: f.video for id, f in _with_files(source, videos).files.items() if f.video}
+        paths = {id: f.video for id, f in with_files(source, videos).files.items() if f.video}
         found = remembered_digests(paths.values())
         digests = {id: {"video": d} for id, p in paths.items() if isinstance(d := found[p], str)}
         if lost := [id for id in annotations.media if id not in digests]:
@@ -115,7 +115,7 @@ def read_annotations(
     return source
 
 
-def _with_files(source: Source, videos: str | Path | None) -> Source:
+def with_files(source: Source, videos: str | Path | None) -> Source:
     find_files = dataset_kind(source.annotations.kind).find_files
     if videos is None:
         return source if source.files else find_files(source)

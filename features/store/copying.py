@@ -21,7 +21,7 @@ from reelcache.features.store.layout import (
     stage_folder,
 )
 from reelcache.features.store.legacy.models import doubt
-from reelcache.features.store.merging import merge
+from reelcache.features.store.merging import Merge
 from reelcache.features.store.parts import Part, marker_files
 from reelcache.features.store.records import Version
 from reelcache.features.store.selection import (
@@ -62,13 +62,13 @@ def copy(
     for history, data in zip(histories, chosen, strict=True):
         wanted = keys_of_splits(data, stages, splits)
         if is_whole or any(keys for _, _, keys in wanted):
-            present = History.sound(target.storage, data.name)
+            present = History.intact(target.storage, data.name)
             if is_whole:
                 history.check_tables(history.snapshots)
-                version = _settlement(history, data, present, replace)
-            else:
-                version = _with_part(data, present, stages, splits, replace)
-            plans.append((history, data, wanted, present, version))
+            part = None if is_whole else _part(data, present, stages, splits)
+            plans.append(
+                (history, data, wanted, part, _merged(history, data, part, present, replace))
+            )
 
     job = _Copy(source, Store.create(destination))
     if is_whole and not datasets:
@@ -79,12 +79,14 @@ def copy(
             [w for h, _, now, *_ in plans for w in (keys_of_every_version(h) if is_whole else now)]
         )
     # Datasets come last, so that an interrupted copy lists nothing that it lacks.
-    for history, data, wanted, present, version in plans:
+    for history, data, wanted, part, merged in plans:
         job.note_missing(data, wanted)
-        if is_whole:
+        if part:
+            History.intact(target.storage, data.name).add_partial_copy(part, history)
+        else:
             job.snapshots(history)
-        if version:
-            (History.sound(target.storage, data.name) if is_whole else present).append(version)
+        if merged and len((present := History.intact(target.storage, data.name)).heads) > 1:
+            present.append(merged)
     names = [data.name for _, data, *_ in plans]
     return {"datasets": names, "rows": job.rows, "failures": job.failures}
 
@@ -99,38 +101,36 @@ def _check_names(chosen: Sequence[Dataset], stages: Sequence[str], splits: Seque
             raise unknown("split", split, known)
 
 
-def _settlement(
-    incoming: History, data: Dataset, present: History, replace: bool
+def _part(data: Dataset, present: History, stages: Sequence[str], splits: Sequence[str]) -> Version:
+    """Newer annotations must not take away the splits that the destination has."""
+    there = Catalog(present.resolve(present.heads if splits else [])[0])
+    placed = with_splits(there.annotations, there.digests).questions.values()
+    return some_of(data, stages, splits, {question.split for question in placed})
+
+
+def _merged(
+    incoming: History, data: Dataset, part: Version | None, present: History, replace: bool
 ) -> Version | None:
     """The version that has to be written once both stores' snapshots lie together, if any."""
+    heads, (before, _) = present.heads, present.resolve(present.heads)
     present.snapshots = incoming.snapshots | present.snapshots
-    if conflicts := present.resolve(present.heads)[1]:
-        if not replace:
-            raise _disagreement(data.name, conflicts)
-        others = [head for head in present.heads if head not in data.snapshots]
-        return merge([data.catalog.version, *present.versions(others)[0]], first_wins=True)[0]
-    return None
-
-
-def _with_part(
-    data: Dataset, present: History, stages: Sequence[str], splits: Sequence[str], replace: bool
-) -> Version:
-    versions, conflicts = present.versions(present.heads)
-    # Newer annotations must not take away the splits that are there.
-    there = Catalog(merge(versions if splits else [])[0])
-    placed = with_splits(there.annotations, there.digests).questions.values()
-    part = some_of(data, stages, splits, {question.split for question in placed})
-    version, more = merge([part, *versions] if replace else [*versions, part], first_wins=replace)
-    if more or (conflicts and not replace):
-        raise _disagreement(data.name, conflicts + more)
-    return version
-
-
-def _disagreement(name: str, conflicts: list[str]) -> UsageError:
-    return UsageError(
-        f"The two stores' {name!r} disagree on {some(conflicts)}. "
-        "Nothing was copied. With --replace the copied version wins."
-    )
+    merge = Merge(force=replace)
+    if not part:
+        if not (conflicts := present.resolve(present.heads)[1]):
+            return None
+        merge.conflicts = [] if replace else conflicts
+    merged = present.merged(part or data.catalog.version, data.snapshots, heads, merge)
+    if merge.conflicts:
+        raise UsageError(
+            f"The two stores' {data.name!r} disagree on {some(dict.fromkeys(merge.conflicts))}. "
+            "Nothing was copied. With --replace the copied version wins."
+        )
+    if outdated := sorted(before.stages.keys() & merged.left_out.keys()):
+        raise UsageError(
+            f"In {data.name!r}, newer settings have replaced the destination's {some(outdated)}. "
+            "Nothing was copied. Add that to --stages."
+        )
+    return merged
 
 
 @dataclass

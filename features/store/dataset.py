@@ -13,6 +13,7 @@ from reelcache.features.store.catalog import Catalog
 from reelcache.features.store.feature import Feature
 from reelcache.features.store.history import History
 from reelcache.features.store.legacy.models import check_models
+from reelcache.features.store.legacy.pictures import check_pictures
 from reelcache.features.store.records import StageRecord
 from reelcache.features.store.run_references import add_run_reference
 from reelcache.features.store.stage_rows import StageRows
@@ -105,7 +106,10 @@ class Dataset:
 
     def check_rows(self, stages: Iterable[str], refuse: bool = True) -> list[str]:
         """Refuses rows that an earlier release computed wrongly. Returns warnings of the rest."""
-        return check_models(self.name, self.stages, stages, refuse)
+        used = [stage for stage in dict.fromkeys(stages) if stage in self.stages]
+        warnings = check_models(self.name, self.stages, used, refuse)
+        rows = {stage: self.rows(stage) for stage in used if self.stages[stage].per == "media"}
+        return warnings + check_pictures(self.name, self.catalog, rows, refuse)
 
     def folder_of(self, id: str) -> str:
         """What the item's `Media.path` was relative to, when it was extracted."""

@@ -15,7 +15,7 @@ from reelcache.features.keys import StageInfo
 from reelcache.features.store.commits import Draft
 from reelcache.features.store.part_writer import BadRowError, PartWriter
 from reelcache.features.store.records import SourceRecord, StageRecord
-from reelcache.features.store.sameness import source_path
+from reelcache.features.store.sources import source_path
 from reelcache.features.store.store import Store
 
 
@@ -30,17 +30,21 @@ class DatasetWriter:
         replace: bool = False,
         *,
         source: str | Path | None = None,
+        source_name: str | None = None,
+        videos: str = "",
         add: bool = False,
         digests: Mapping[str, dict[str, str]] | None = None,
     ) -> None:
         """`source` is where the annotations were read. Without it they are the dataset's own.
 
-        `digests` are those of the media files that were found, by id and role.
+        `digests` are those of the media files that were found below `videos`, by id and role.
         """
         self._store = store
         self._draft = Draft(store.storage, name, add=add, replace=replace)
         path = "" if source is None else source_path(user_path(source))
-        self._draft.set_source(SourceRecord.of(annotations, path), digests or {})
+        record = SourceRecord.of(annotations, source_name or path, path, videos)
+        record.digests = {id: d for id, d in (digests or {}).items() if id in annotations.media}
+        self._draft.set_source(record)
         self._writers: dict[str, PartWriter] = {}
         self._stored: dict[str, set[str]] = {}
         self._keys: dict[str, dict[str, str]] = {}  # stage -> id -> key

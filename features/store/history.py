@@ -1,18 +1,26 @@
 """A dataset's snapshots, and what its name resolves to."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.hashing import canonical_json
 from reelcache.features.store.layout import DamageError, dataset_folder, is_digest
-from reelcache.features.store.legacy.format_1 import OldSnapshot, read_version, write_notices
-from reelcache.features.store.merging import merge
+from reelcache.features.store.legacy import format_2
+from reelcache.features.store.legacy.format_1 import OldSnapshot, write_notices
+from reelcache.features.store.merging import Merge
 from reelcache.features.store.records import Version
-from reelcache.features.store.snapshots import SUFFIX, Snapshot, write_snapshot, write_tables
+from reelcache.features.store.snapshots import (
+    FORMAT,
+    SUFFIX,
+    Snapshot,
+    write_snapshot,
+    write_tables,
+)
 from reelcache.features.store.storage import Storage, map_reads
 from reelcache.features.store.tables import Tables
 
 _SET_ASIDE = ".damaged"
+_FURTHER_PARENTS = 4  # earlier ancestors are named too, so that a lost snapshot breaks no line
 
 
 class History:
@@ -36,7 +44,7 @@ class History:
                 self.snapshots[file] = read
 
     @classmethod
-    def sound(cls, storage: Storage, name: str, tables: Tables | None = None) -> "History":
+    def intact(cls, storage: Storage, name: str, tables: Tables | None = None) -> "History":
         """What a writer builds on: every head is read whole, and passed over if it is damaged."""
         history, checked = cls(storage, name, tables), set[str]()
         while unchecked := set(history.heads) - checked:
@@ -79,22 +87,55 @@ class History:
         self.storage.write(path + _SET_ASIDE, blocks)
         self.storage.remove(path)
 
-    def versions(self, heads: Sequence[str]) -> tuple[list[Version], list[str]]:
-        """Those of format 1 count as one version, so they may disagree already."""
-        old = {name: s for name, s in self.snapshots.items() if isinstance(s, OldSnapshot)}
-        versions = [self.snapshots[name].version() for name in heads if name not in old]
-        if len(versions) == len(heads):
-            return versions, []
-        version, conflicts = read_version([old[name] for name in heads if name in old], old)
-        return [*versions, version], conflicts
+    def every_version(self) -> Iterator[Version]:
+        """Each snapshot's, and then that of the heads."""
+        for names in (*([name] for name in self.snapshots), self.heads):
+            yield self.resolve(names)[0]
+            self.tables.forget()
 
     def resolve(self, heads: Sequence[str]) -> tuple[Version, list[str]]:
-        """The union of these snapshots, and what they disagree on."""
-        versions, conflicts = self.versions(heads)
-        version, more = merge(versions)
-        return version, conflicts + more
+        """The merge of these snapshots, and what they disagree on."""
+        new = [s for name in heads if isinstance(s := self.snapshots[name], Snapshot)]
+        if not (first := next((s for s in new if s.format == FORMAT), None)):
+            return format_2.resolve(heads, self.snapshots)
+        merge, others = Merge(), [name for name in heads if name != first.name]
+        return self.merged(first.version(), [first.name], others, merge), merge.conflicts
 
-    def require_sound_heads(self) -> None:
+    def merged(
+        self, version: Version, made_from: Iterable[str], heads: Sequence[str], merge: Merge
+    ) -> Version:
+        """A version that follows on some snapshots, merged with each of some others in turn."""
+        old = [name for name in heads if self.snapshots[name].format < FORMAT]
+        groups = [[name] for name in heads if name not in old] + [old] * bool(old)
+        past = self.past(made_from) if groups else set()
+        for group in groups:
+            (theirs, conflicts), their_past = self.resolve(group), self.past(group)
+            merge.conflicts += [] if merge.force else conflicts
+            base, _ = self.resolve(self._latest(past & their_past))
+            version, past = merge.versions(version, theirs, base), past | their_past
+        return version
+
+    def past(self, names: Iterable[str]) -> set[str]:
+        """These snapshots and their ancestors. A partial copy counts as what it was made from."""
+        seen, copies, waiting = set[str](), set[str](), list(names)
+        while waiting:
+            if (name := waiting.pop()) not in seen and (snapshot := self.snapshots.get(name)):
+                waiting += snapshot.parents | snapshot.copy_of
+                copies.update([name] if snapshot.copy_of else [])
+            seen.add(name)
+        return seen - copies
+
+    def _latest(self, past: set[str]) -> list[str]:
+        """The snapshots that stand for this past. A partial copy does for one that is not here."""
+        latest, covered = [], set[str]()
+        for snapshot in sorted(self.snapshots.values(), key=lambda s: (-s.depth, bool(s.copy_of))):
+            own = snapshot.copy_of or {snapshot.name}
+            if own <= past and not own <= covered:
+                latest.append(snapshot.name)
+                covered |= self.past([snapshot.name])
+        return latest
+
+    def require_intact_heads(self) -> None:
         """A damaged snapshot that may be a head must not let its parent's stale rows through."""
         for name in self.damaged.keys() - self.ancestors:
             raise self.damaged[name]
@@ -102,7 +143,7 @@ class History:
     def current(self, pinned: Sequence[str] | None = None) -> tuple[list[str], Version]:
         """The heads, or the pinned snapshots, and their union. Raises rather than guess."""
         if pinned is None:
-            self.require_sound_heads()
+            self.require_intact_heads()
         for name in pinned or ():
             if name in self.damaged:
                 raise self.damaged[name]
@@ -127,12 +168,29 @@ class History:
         """Write a version that takes in every head, unless it would add nothing."""
         heads = [self.snapshots[name] for name in self.heads]
         new = [head for head in heads if isinstance(head, Snapshot)]
-        if len(new) < len(heads) or not self.notices:
-            write_notices(self.storage, self.folder, {*self.heads} - {head.name for head in new})
+        write_notices(self.storage, self.folder, {*self.heads} - {head.name for head in new})
         contents = write_tables(version, self.tables, new[0].tables if new else {})
         if [canonical_json(contents)] != [canonical_json(h.contents) for h in new] or heads != new:
+            earlier = {name for head in heads for name in head.parents if name in self.snapshots}
+            nearest = sorted(earlier, key=lambda name: (-self.snapshots[name].depth, name))
+            parents = sorted([*self.heads, *nearest[:_FURTHER_PARENTS]])
             depth = max((head.depth + 1 for head in heads), default=0)
-            write_snapshot(self.storage, self.folder, contents, self.heads, depth)
+            write_snapshot(
+                self.storage, self.folder, contents=contents, parents=parents, depth=depth
+            )
+
+    def add_partial_copy(self, part: Version, origin: "History") -> None:
+        """Write some of another store's version as a further head, which names its ancestors."""
+        earlier = [s for s in self.snapshots.values() if isinstance(s, Snapshot) and s.copy_of]
+        previous = max(earlier, key=lambda snapshot: snapshot.depth).tables if earlier else {}
+        write_snapshot(
+            self.storage,
+            self.folder,
+            contents=write_tables(part, self.tables, previous),
+            parents=[],
+            depth=max(origin.snapshots[name].depth for name in origin.heads),
+            copy_of=sorted(origin.past(origin.heads)),
+        )
 
     def _read(self, file: str) -> Snapshot | OldSnapshot | DamageError:
         path = f"{self.folder}/{file}"

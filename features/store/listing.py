@@ -34,7 +34,7 @@ def _dataset(history: History) -> dict[str, Any]:
             "kind": data.catalog.version.kind,
             "media": len(data.catalog.media),
             "questions": len(data.catalog.table(QUESTIONS, "text")),
-            "sources": [source.path for source in data.catalog.version.sources if source.path],
+            "sources": list(data.catalog.version.named_sources()),
             "snapshots": data.snapshots,
             "stages": {stage: _stage(data, stage) for stage in data.stages},
         }

@@ -1,96 +1,160 @@
-"""Versions that were written apart. A source's annotations are taken whole, from the newest."""
+"""The three-way merge of two versions of a dataset, by source and by stage."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from operator import eq
+from typing import TypeVar
 
-from reelcache.features.store.carrying import carry_digests, carry_outcomes
-from reelcache.features.store.lineage import is_within, joined, settle, succeed, was_replaced
-from reelcache.features.store.records import MEDIA, ORIGINS, PATHS, QUESTIONS, SourceRecord, Version
+from reelcache.features.keys import ROLES
+from reelcache.features.store.records import (
+    MEDIA,
+    ORIGINS,
+    PATHS,
+    QUESTIONS,
+    SourceRecord,
+    StageRecord,
+    Version,
+    outdated_ids,
+)
+
+Value = TypeVar("Value")
 
 
-def merge(versions: Sequence[Version], first_wins: bool = False) -> tuple[Version, list[str]]:
-    """The union, and what the versions disagree on.
+@dataclass
+class Merge:
+    """Where both changed one thing, ours wins if `force`. Otherwise that is noted as a conflict.
 
-    A disputed stage or file is left out, and sources that are rivals all stay.
+    A stage or an imported row is then left out, and a source is marked as disputed.
     """
-    if len(versions) < 2:
-        return versions[0] if versions else Version(), []
-    merged = Version(call=next((version.call for version in versions if version.call), {}))
-    conflicts = []
-    for stage in dict.fromkeys(stage for version in versions for stage in version.histories):
-        history, agreed = settle([v.histories.get(stage, []) for v in versions], first_wins)
-        merged.histories[stage] = history
-        records = [v.stages[stage] for v in versions if stage in v.stages]
-        if not agreed:
-            conflicts.append(f"the settings of stage {stage}")
-        elif records := [record for record in records if record.fingerprint == history[-1]]:
-            merged.stages[stage] = max(records, key=lambda record: bool(record.modalities))
-    merged.drop_orphaned_stages()
 
-    for rivals, older in _lineages([s for version in versions for s in version.sources]):
-        first = rivals[0]
-        alike = [s for s in rivals if s.history == first.history or s.says_the_same(first)]
-        others = [s for s in rivals if not any(s is same for same in alike)]
-        if others and not first_wins:
-            merged.sources += rivals
-            conflicts.append(f"the annotations of {first.path or 'their source'}")
-            continue
-        source = _newest(alike)
-        source.history = succeed(others, joined([s.history for s in alike]))
-        # Format 1 kept no history of its files, so an older record of it disputes nothing.
-        known = [*alike, *(s for s in older if not s.is_format_1)]
-        disputed = carry_digests(source, known, first_wins)
-        yielding = [s for s in older if s.is_format_1]
-        disputed += carry_outcomes(source, known, merged, first_wins, yielding)
-        merged.sources.append(source)
-        conflicts += [f"item {id}" for id in disputed]
-    merged.sources.sort(key=lambda source: bool(source.key))
-    if len(kinds := sorted({source.kind for source in merged.sources} - {"media"})) > 1:
-        conflicts.insert(0, f"the kind of dataset ({', '.join(kinds)})")
-    return merged, conflicts
+    force: bool = False
+    conflicts: list[str] = field(default_factory=list)
+
+    def versions(self, ours: Version, theirs: Version, base: Version) -> Version:
+        merged = Version(call=theirs.call if ours.call in (base.call, {}) else ours.call)
+        stages = [version.left_out | version.stages for version in (ours, theirs, base)]
+        for name in {**ours.stages, **theirs.stages, **stages[0], **stages[1]}:
+            one, two, old = (each.get(name) for each in stages)
+            what = f"the settings of stage {name}"
+            record, is_agreed = self._pick(one, two, old, what, _same_stage)
+            if record and is_agreed:
+                shown = [v.stages.get(name) for v in (ours, theirs)]
+                alike = [r for r in shown if r and _same_stage(r, record)]
+                latest = max(alike or [record], key=lambda r: (not r.lists_keys, r != old))
+                (merged.stages if alike else merged.left_out)[name] = latest
+        merged.drop_orphaned_stages()
+
+        mine, other, before = ({s.key: s for s in v.sources} for v in (ours, theirs, base))
+        added = {s.name: key for key, s in mine.items() if s.name and key not in {*other, *before}}
+        for key in other.keys() - mine.keys() - before.keys():
+            if twin := added.pop(other[key].name, None):  # as one's first, and by the other's --add
+                other[twin] = replace(other.pop(key), key=twin)
+        for key in {**before, **mine, **other}:
+            if source := self._source(mine.get(key), other.get(key), before.get(key), merged):
+                merged.sources.append(source)
+        merged.sources.sort(key=lambda source: bool(source.key))
+
+        kinds = sorted({source.kind for source in merged.sources} - {"media"})
+        new = [side.keys() - before.keys() for side in (mine, other)]
+        if len(kinds) > 1:
+            self._dispute(merged, other.keys() - mine.keys(), f"its kind ({', '.join(kinds)})")
+        elif before.keys() - {*mine, *other} and new[0] - new[1] and new[1] - new[0]:
+            self._dispute(merged, new[1] - new[0], "the source that replaces another")
+        return merged
+
+    def _pick(
+        self,
+        ours: Value,
+        theirs: Value,
+        base: Value,
+        what: str,
+        same: Callable[[Value, Value], bool] = eq,
+    ) -> tuple[Value, bool]:
+        """The side that has changed, and whether that stands."""
+        if same(ours, theirs) or same(theirs, base):
+            return ours, True
+        if same(ours, base):
+            return theirs, True
+        self.conflicts += [] if self.force else [what]
+        return ours, self.force
+
+    def _dispute(self, merged: Version, theirs: set[str], what: str) -> None:
+        self.conflicts += [] if self.force else [what]
+        if self.force:
+            merged.sources = [source for source in merged.sources if source.key not in theirs]
+        else:
+            merged.sources = [replace(source, is_disputed=True) for source in merged.sources]
+
+    def _source(
+        self,
+        ours: SourceRecord | None,
+        theirs: SourceRecord | None,
+        base: SourceRecord | None,
+        merged: Version,
+    ) -> SourceRecord | None:
+        either, before = ours or theirs, base or SourceRecord("media")
+        if not either:
+            return None
+        recut = _recut(ours, theirs) if ours and theirs else set()
+        if not recut <= before.digests.keys():  # each was the first to see a file, and they differ
+            base = None
+        what = f"the source {either.name}".strip()
+        winner, is_agreed = self._pick(ours, theirs, base, what, _same_source)
+        if not (winner and ours and theirs):
+            return winner if is_agreed else replace(either, is_disputed=True)
+
+        loser = theirs if winner is ours else ours
+        is_alike = _same_source(winner, loser)
+        is_moved = (loser.name, loser.videos) != (before.name, before.videos)
+        if is_alike and not loser.part_of and (winner.part_of or is_moved):
+            winner, loser = loser, winner
+        pieces = (loser, winner) if is_alike and winner.part_of else (winner,)  # splits add up
+        tables = {
+            name: {id: entry for piece in pieces for id, entry in piece.table(name).items()}
+            for name in (MEDIA, QUESTIONS, PATHS, ORIGINS)
+        }
+        is_disputed = not is_agreed or winner.is_disputed or loser.is_disputed
+        source = replace(winner, tables=tables, read=None, is_disputed=is_disputed)
+        is_one = is_alike or winner.name == loser.name or _same_source(loser, base)
+        digests = {id: f for id, f in winner.digests.items() if is_agreed or id not in recut}
+        for id in loser.digests.keys() - recut if is_one else ():
+            if is_alike or (id in source.media and id not in before.digests):
+                digests[id] = loser.digests[id] | digests.get(id, {})
+        source.digests = {id: digests[id] for id in winner.digests | loser.digests if id in digests}
+        source.take_outcomes([loser, winner] if is_one else [winner], merged)
+        if is_one:
+            self._imported_rows(source, [ours, theirs, before], merged)
+        return source
+
+    def _imported_rows(
+        self, source: SourceRecord, sides: list[SourceRecord], merged: Version
+    ) -> None:
+        for stage, record in merged.stages.items():
+            if record.lists_keys:
+                name = record.tables(stage).stored
+                keys, (ours, theirs, base) = source.table(name), (s.table(name) for s in sides)
+                stale = set().union(*(outdated_ids(s, source)[record.per] for s in sides[:2]))
+                for id in sorted(ours.keys() & theirs.keys() - stale):
+                    keys[id], is_agreed = self._pick(
+                        ours[id], theirs[id], base.get(id), f"item {id}"
+                    )
+                    if not is_agreed:
+                        del keys[id]
 
 
-def _lineages(
-    sources: Sequence[SourceRecord],
-) -> list[tuple[list[SourceRecord], list[SourceRecord]]]:
-    """For each source of the dataset: its newest records, and its older ones."""
-    holding = defaultdict(list)
-    for source in sources:
-        for edit in set(source.history):
-            holding[edit].append(source)
-    lineages: list[tuple[list[SourceRecord], list[SourceRecord]]] = []
-    places: dict[tuple[str, str], int] = {}
-    surpassed = []
-    for source in sources:
-        newer = [
-            other
-            for other in holding[source.history[-1]]
-            if len(other.history) > len(source.history) and is_within(source.history, other.history)
-        ]
-        if newer:
-            surpassed.append((source, newer))
-            continue
-        marks = [("key", source.key), *[("path", source.path)] * bool(source.path)]
-        place = next((places[mark] for mark in marks if mark in places), len(lineages))
-        places |= dict.fromkeys(marks, place)
-        if place == len(lineages):
-            lineages.append(([], []))
-        lineages[place][0].append(source)
-    place_of = {id(s): place for place, (newest, _) in enumerate(lineages) for s in newest}
-    for source, newer in surpassed:
-        heirs = (s for s in newer if id(s) in place_of and not was_replaced(source, s))
-        for place in {place_of[id(heir)] for heir in heirs}:
-            lineages[place][1].append(source)
-    return lineages
+def _same_stage(one: StageRecord | None, other: StageRecord | None) -> bool:
+    return (one and one.fingerprint) == (other and other.fingerprint)
 
 
-def _newest(alike: Sequence[SourceRecord]) -> SourceRecord:
-    """The annotations alone. Copies of some splits add up."""
-    pieces = [source for source in alike if not source.is_partial][:1] or alike
-    tables = {
-        name: {id: entry for piece in pieces for id, entry in piece.table(name).items()}
-        for name in (MEDIA, QUESTIONS, PATHS, ORIGINS)
-    }
-    key = min(source.key for source in alike)
-    return replace(pieces[0], key=key, tables=tables, read=None)
+def _same_source(one: SourceRecord | None, other: SourceRecord | None) -> bool:
+    """Seeing a file for the first time, as each shard does, changes nothing."""
+    if not (one and other):
+        return one is other
+    return one.says_the_same(other) and not _recut(one, other)
+
+
+def _recut(one: SourceRecord, other: SourceRecord) -> set[str]:
+    """The items whose files have other bytes."""
+    theirs = other.digests
+    unequal = (id for id, files in one.digests.items() if theirs.get(id, files) != files)
+    return {i for i in unequal if any(one.digests[i].get(r) != theirs[i].get(r) for r in ROLES)}

@@ -1,11 +1,13 @@
 """A version of a dataset: what its sources said, and its stages. It lists no extracted rows."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
-from reelcache.features.annotations import Annotations, Kind, Media, Per, Question
+from reelcache.features.annotations import Annotations, Kind, Media, Per, Question, text_ids
+from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.heap import collector_paused
 from reelcache.features.keys import StageInfo
 
@@ -16,15 +18,9 @@ Annotation = TypeVar("Annotation", Media, Question)
 MEDIA, QUESTIONS = "media", "questions"  # by field name, without what is at its default
 PATHS, ORIGINS = "paths", "origins"  # kept apart, since a move changes nothing that a source says
 DIGESTS = "digests"  # of an item's files, by role
-UNOPENED = "unopened"  # the media whose files only reelcache 0.1 has seen, which misread some
-ROLES = ("video", "image", "audio")
+OPENED = "opened"  # the items whose rows of an earlier release have been checked
 _STORED_AS = {"per": "reads", "modalities": "sources"}
 _APART = {Media: ("path", PATHS, MEDIA), Question: ("origin", ORIGINS, QUESTIONS)}
-
-
-def past_table(table: str) -> str:
-    """Where the earlier values of a table's changed entries are kept, oldest first."""
-    return f"past/{table}"
 
 
 class StageTables(NamedTuple):
@@ -82,26 +78,27 @@ class _Table:
         source.tables[self._name] = entries
 
 
-@dataclass
+@dataclass(eq=False)
 class SourceRecord:
     """One source's annotations as they were read. Tables are read when first used."""
 
     kind: Kind
-    path: str = ""  # of the source; empty if unknown
+    name: str = ""  # what --source gave, or else its path
+    path: str = ""
     videos: str = ""
-    key: str = ""  # empty unless the source came by --add
-    history: list[str] = field(default_factory=list)  # a digest for each edit, oldest first
-    is_format_1: bool = False  # so it may be several files, and has no path
-    is_partial: bool = False  # a copy of some splits
+    key: str = ""  # lasts when it moves. Empty for a dataset's first source, unless added or named
+    part_of: str = ""  # in a copy of some splits, what the whole `said`
+    is_format_1: bool = False  # so it may be several files
+    is_disputed: bool = False  # by the versions that were merged. Never stored
     tables: dict[str, Entries] = field(default_factory=dict)
     read: Callable[[str], Entries] | None = None  # gives the tables that `tables` lacks
-    media, paths, digests, unopened, questions, origins = (_Table() for _ in range(6))
+    media, paths, digests, opened, questions, origins = (_Table() for _ in range(6))
 
     @classmethod
-    def of(cls, annotations: Annotations, path: str = "", videos: str = "") -> Self:
+    def of(cls, annotations: Annotations, name: str = "", path: str = "", videos: str = "") -> Self:
         tables = _encode(Media, annotations.media.values())
         tables |= _encode(Question, annotations.questions.values())
-        return cls(annotations.kind, path, videos, tables=tables)
+        return cls(annotations.kind, name, path, videos, tables=tables)
 
     def table(self, name: str) -> Entries:
         if name not in self.tables:
@@ -129,41 +126,57 @@ class SourceRecord:
             decoded[id] = kind(id, **fields)
         return decoded
 
+    @property
+    def said(self) -> str:
+        """The digest of its annotations."""
+        return self.part_of or digest_json([self.key, self.kind, self.media, self.questions])[:16]
+
     def says_the_same(self, other: "SourceRecord") -> bool:
+        if self.part_of or other.part_of:
+            return self.said == other.said
         return (self.kind, self.media, self.questions) == (other.kind, other.media, other.questions)
 
-    def values(self, table: str, id: str) -> list[Any]:
-        """An entry's history. It ends in None if the entry had a value and has lost it."""
-        past, value = self.table(past_table(table)).get(id, []), self.table(table).get(id)
-        return [*past, value] if past or value else []
+    def ids(self, per: Per) -> list[str]:
+        """Those of its media, or of its questions and their texts."""
+        if per == "media":
+            return list(self.media)
+        entries = self.questions.items()
+        return [i for id, q in entries for i in (id, *text_ids(id, len(q.get("choices", ()))))]
 
-    def set_values(self, table: str, histories: Mapping[str, list[Any]]) -> None:
-        values, pasts = dict(self.table(table)), dict(self.table(past_table(table)))
-        for id, (*past, value) in histories.items():
-            values[id] = value
-            if past:
-                pasts[id] = past
-        self.tables[table] = {id: value for id, value in values.items() if value}
-        self.tables[past_table(table)] = pasts
+    def take_outcomes(self, earlier: Sequence["SourceRecord"], version: "Version") -> None:
+        """Keep what the stages made of the items that have not changed. Later records prevail."""
+        stale = [(old, outdated_ids(old, self)) for old in earlier]
+        for name, per in version.outcome_tables().items():
+            entries = ((old.table(name).items(), ids[per]) for old, ids in stale)
+            self.tables[name] = {i: v for pairs, ids in entries for i, v in pairs if i not in ids}
 
 
 @dataclass
 class Version:
     sources: list[SourceRecord] = field(default_factory=list)
     stages: dict[str, StageRecord] = field(default_factory=dict)
-    histories: dict[str, list[str]] = field(default_factory=dict)  # each stage's fingerprints
-    call: dict[str, Any] = field(default_factory=dict)  # the recipe and settings, as last given
+    left_out: dict[str, StageRecord] = field(default_factory=dict)  # of a copy, and not dropped
+    call: dict[str, Any] = field(default_factory=dict)  # the recipe and settings, for reruns
 
     @property
     def kind(self) -> Kind:
         return next((source.kind for source in self.sources if source.kind != "media"), "media")
 
+    def named_sources(self) -> dict[str, SourceRecord]:
+        """By what `--source` takes. Those that share a name are numbered."""
+        totals, counts, named = Counter(s.name for s in self.sources), Counter[str](), {}
+        for source in self.sources:
+            counts[name := source.name] += 1
+            named[name if name and totals[name] == 1 else f"{name}#{counts[name]}"] = source
+        return named
+
+    def outcome_tables(self) -> dict[str, Per]:
+        """The tables whose entries hold only for the bytes and words that they were made from."""
+        names = {n: r.per for stage, r in self.stages.items() for n in r.tables(stage)}
+        return {OPENED: "media", **names}
+
     def table_names(self) -> list[str]:
-        names = [MEDIA, PATHS, DIGESTS, past_table(DIGESTS), UNOPENED, QUESTIONS, ORIGINS]
-        for stage, record in self.stages.items():
-            tables = record.tables(stage)
-            names += tables if record.modalities else [*tables, past_table(tables.stored)]
-        return names
+        return [MEDIA, PATHS, DIGESTS, QUESTIONS, ORIGINS, *self.outcome_tables()]
 
     def drop_orphaned_stages(self) -> list[str]:
         """Remove the stages that were computed from a stage which now has other settings."""
@@ -177,6 +190,21 @@ class Version:
             self.stages = {n: record for n, record in self.stages.items() if n not in orphans}
             dropped += orphans
         return dropped
+
+
+def outdated_ids(before: SourceRecord, after: SourceRecord) -> dict[Per, set[str]]:
+    """By what a stage reads, the ids whose rows in `before` do not hold for `after`."""
+    media, digests, questions = after.media, after.digests, after.questions
+    media_ids = {id for id, files in before.digests.items() if files != digests.get(id)}
+    for id, entry in () if before.media is media else before.media.items():
+        if id not in media or entry | {"labels": ()} != media[id] | {"labels": ()}:
+            media_ids.add(id)
+    texts: set[str] = set()
+    for id, entry in () if before.questions is questions else before.questions.items():
+        now, choices = questions.get(id, {}), entry.get("choices", ())
+        if now.get("text") != entry["text"] or now.get("choices", ()) != choices:
+            texts.update([id, *text_ids(id, len(choices))])
+    return {"media": media_ids, "text": texts}
 
 
 def _encode(kind: type[Annotation], items: Iterable[Annotation]) -> dict[str, Entries]:

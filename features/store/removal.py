@@ -179,7 +179,7 @@ def _unused_rows(
 def _check_unused(store: Store, folders: set[str], remaining: set[str]) -> None:
     for name in sorted(remaining):
         history = History(store.storage, name)
-        history.require_sound_heads()
+        history.require_intact_heads()
         stages = [item for head in history.heads for item in history.snapshots[head].stages.items()]
         used = {stage_folder(stage, record.fingerprint) for stage, record in stages}
         extracted = {record.fingerprint for _, record in stages if record.origin == "extracted"}

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 from reelcache.features.annotations import Media, text_ids
 from reelcache.features.keys import text_keys
-from reelcache.features.store.carrying import carry_digests, carry_outcomes
 from reelcache.features.store.catalog import keys_of_media
 from reelcache.features.store.dataset import Dataset
 from reelcache.features.store.history import History
@@ -37,19 +36,16 @@ def some_of(
     """
     whole = data.catalog.version
     kept = {n: record for n, record in whole.stages.items() if n in stages or not stages}
-    part = Version([], kept, {stage: whole.histories[stage] for stage in kept}, whole.call)
-    for source, ids in data.catalog.renamed("text"):
-        if not splits:
-            tables = {name: source.table(name) for name in part.table_names()}
-            part.sources.append(replace(source, tables=tables, read=None))
-            continue
+    left_out = {n: r for n, r in (whole.left_out | whole.stages).items() if n not in kept}
+    part = Version([] if splits else whole.sources, kept, left_out, whole.call)
+    for source, ids in data.catalog.renamed("text") if splits else ():
         questions = {
             id: entry | {"split": question.split}  # a made split would otherwise be made anew
             for id, entry in source.questions.items()
             if (question := data.annotations.questions.get(ids.get(id, id)))
         }
         with_rows = _of_splits(source, questions, splits)
-        carry_outcomes(with_rows, [source], part)
+        with_rows.take_outcomes([source], part)
         listed = _of_splits(source, questions, {*splits, *named})
         part.sources.append(replace(listed, tables=with_rows.tables | listed.tables))
     return part
@@ -62,9 +58,8 @@ def _of_splits(source: SourceRecord, entries: Entries, splits: Collection[str]) 
         name: {id: value for id, value in source.table(name).items() if id in ids}
         for name, ids in ((MEDIA, media), (PATHS, media), (ORIGINS, questions))
     }
-    part = replace(source, is_partial=True, tables=tables | {QUESTIONS: questions}, read=None)
-    carry_digests(part, [source])
-    return part
+    tables |= {QUESTIONS: questions, DIGESTS: source.digests}  # all, so that a merge sees changes
+    return replace(source, part_of=source.said, tables=tables, read=None)
 
 
 def keys_of_splits(data: Dataset, stages: Collection[str], splits: Collection[str]) -> Wanted:
@@ -86,7 +81,7 @@ def keys_of_every_version(history: History) -> Wanted:
     listed: dict[str, set[str]] = defaultdict(set)
     files: dict[str, set[str]] = defaultdict(set)
     for snapshot in history.snapshots.values():
-        records |= {(n, r.fingerprint, bool(r.modalities)): r for n, r in snapshot.stages.items()}
+        records |= {(n, r.fingerprint, r.lists_keys): r for n, r in snapshot.stages.items()}
         if isinstance(snapshot, Snapshot):
             for table, file in snapshot.tables.items():
                 files[table].update(history.tables.chain(file))

@@ -49,7 +49,11 @@ class Tables:
             yield name
             name = base
 
-    def is_sound(self, name: str) -> bool:
+    def forget(self) -> None:
+        """Free the tables that have been read."""
+        self._tables.clear()
+
+    def is_intact(self, name: str) -> bool:
         try:
             return bool(self._file(name))
         except DamageError:
@@ -102,10 +106,10 @@ class Tables:
                 content = self._storage.read(self.path(name))
                 line, _, body = content.partition(b"\n")
                 file = _File(**json.loads(line), body=body)
-                sound = digest_bytes(content) == name and is_digest(file.base or name)
+                is_intact = digest_bytes(content) == name and is_digest(file.base or name)
             except (FileNotFoundError, ValueError, TypeError):
-                sound = False
-            if not sound:
+                is_intact = False
+            if not is_intact:
                 raise damaged(f"table {self.path(name)} is missing or does not match its name")
             self._files[name] = file
         return self._files[name]

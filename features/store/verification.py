@@ -125,7 +125,7 @@ class _Check:
                     history.set_aside(name)
         for file in history.sizes:
             name = file.removesuffix(tables.SUFFIX)
-            if name != file and is_digest(name) and not history.tables.is_sound(name):
+            if name != file and is_digest(name) and not history.tables.is_intact(name):
                 self._found(f"{history.folder}/{file}", "this table is damaged")
                 if self.repair:
                     history.set_aside(file)

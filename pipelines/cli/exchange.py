@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from reelcache.pipelines.cli.extraction import SourceName
 from reelcache.pipelines.cli.output import (
     Assignments,
     DatasetOption,
@@ -87,6 +88,8 @@ def import_(
     ] = "google-bert/bert-base-uncased",
     labels: Labels = None,
     column: Columns = None,
+    videos: Videos = None,
+    source_name: SourceName = None,
     add: Annotated[bool, typer.Option("--add", help="Keep the dataset's other sources.")] = False,
     replace: Annotated[
         bool, typer.Option("--replace", help="Displace another source, or other features.")
@@ -104,6 +107,8 @@ def import_(
         tokenizer=tokenizer,
         labels=labels,
         columns=_columns(column),
+        videos=videos,
+        source_name=source_name,
         add=add,
         replace=replace,
     )

@@ -27,6 +27,10 @@ Recipe = Annotated[str, typer.Option(metavar="NAME|FILE", help=_RECIPES)]
 Stages = Annotated[
     Names, typer.Option(metavar="A,B", help="Only these stages, and those that they read.")
 ]
+SourceName = Annotated[
+    str | None,
+    typer.Option("--source", metavar="NAME", help="The source's name. By default, its path."),
+]
 _COUNTS = ["computed", "cached", "absent", "failed"]
 
 
@@ -58,11 +62,13 @@ def demo(
 
 @app.command()
 def extract(
-    source: Annotated[
-        Path,
-        typer.Argument(help="A NExT-QA, Causal-VidQA or PACS folder, a media folder, or a table."),
-    ],
     store: StoreOption,
+    source: Annotated[
+        Path | None,
+        typer.Argument(
+            help="A table, a media folder or a published dataset. By default, the dataset's own."
+        ),
+    ] = None,
     recipe: Annotated[
         str | None,
         typer.Option(metavar="NAME|FILE", help=f"{_RECIPES} By default the dataset's, or light."),
@@ -70,6 +76,7 @@ def extract(
     name: Annotated[
         str | None, typer.Option(help="The dataset's name. By default, the source's.")
     ] = None,
+    source_name: SourceName = None,
     videos: Annotated[Path | None, typer.Option(help="The folder of videos.")] = None,
     labels: Annotated[Path | None, typer.Option(help="Labels for PACS's test questions.")] = None,
     column: Annotated[
@@ -108,6 +115,7 @@ def extract(
         store,
         recipe=recipe,
         name=name,
+        source_name=source_name,
         videos=videos,
         labels=labels,
         columns=parse_assignments(column or (), "--column"),

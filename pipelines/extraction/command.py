@@ -1,5 +1,6 @@
 """`extract`: from a source and a recipe to a dataset in a store."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -8,24 +9,25 @@ from typing import Any
 from reelcache.extract.engine.settings import settings_by_stage, split_settings
 from reelcache.extract.media.pool import usable_cores
 from reelcache.extract.stages import Stage, resolve_stages
-from reelcache.features.annotations import Source
-from reelcache.features.common.errors import Error, UsageError, some
+from reelcache.features.annotations import Annotations, Media, MediaFiles, Source
+from reelcache.features.common.errors import Error, UsageError, some, unknown
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.heap import collector_paused
 from reelcache.features.common.progress import notify
-from reelcache.features.datasets import read_source, task_of
+from reelcache.features.datasets import read_source, task_of, with_files
 from reelcache.features.datasets.splitting import split_notes
 from reelcache.features.store import Store
 from reelcache.features.store.catalog import Catalog
 from reelcache.features.store.commits import Draft
 from reelcache.features.store.layout import check_stage_name
+from reelcache.features.store.legacy.pictures import mark_misread
 from reelcache.features.store.records import SourceRecord
-from reelcache.features.store.sameness import source_path
+from reelcache.features.store.sources import source_path
 from reelcache.pipelines.cluster import open_cluster
 from reelcache.pipelines.cluster.local import parse_gpus
 from reelcache.pipelines.extraction.dry_run import forecast
 from reelcache.pipelines.extraction.execution import Tally, execute, has_lost_rows, record_outcomes
-from reelcache.pipelines.extraction.hashing import hash_files
+from reelcache.pipelines.extraction.hashing import Hashed, hash_files
 from reelcache.pipelines.extraction.plan import Plan, Shard, make_plan, stage_records, stored_rows
 from reelcache.pipelines.extraction.recorded_recipe import choose_stages
 from reelcache.pipelines.recipes import load_for_any_source
@@ -33,11 +35,12 @@ from reelcache.pipelines.text_embedding import locate_text_tower
 
 
 def extract_features(
-    source: str | Path,
-    store: str | Path,
+    source: str | Path | None = None,
+    store: str | Path = "",
     *,
     recipe: str | Path | None = None,
     name: str | None = None,
+    source_name: str | None = None,
     videos: str | Path | None = None,
     labels: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
@@ -54,77 +57,112 @@ def extract_features(
 ) -> dict[str, Any]:
     """Compute what the store lacks of a recipe's stages, and list it under the dataset `name`.
 
-    The recipe is by default the dataset's own, or `light` for a new one. An item that fails is
-    returned under "failures", and does not stop the others.
+    The recipe is by default the dataset's own, or `light` for a new one. Without a `source`, the
+    dataset's recorded ones are taken as they stand. An item that fails is returned under
+    "failures", and does not stop the others.
     """
-    share, target, path = Shard.parse(shard), Store(store), user_path(source)
+    share, target = Shard.parse(shard), Store(store)
     parse_gpus(gpus)
     target.check_vacant()
-    with collector_paused():
+    if source is None:
+        if source_name or labels or columns or add or prune:
+            raise UsageError("--source, --labels, --column, --add and --prune need a SOURCE.")
+        found, name = None, _existing_dataset(Store.open(store), name)
+    else:
+        path = user_path(source)
         found = read_source(path, videos, labels, columns)
-    for note in found.notes:
-        notify(note)
-    name = (path.resolve().name if path.is_dir() else path.stem) if name is None else name
+        for note in found.notes:
+            notify(note)
+        name = (path.resolve().name if path.is_dir() else path.stem) if name is None else name
     draft = Draft(target.storage, name, add=add, replace=replace, prune=prune, is_trial=dry_run)
     recipe_settings, engine_settings = split_settings(settings or {})
-    task = task_of(found.annotations.kind)
+    task = task_of(found.annotations.kind if found else draft.before.kind)
     resolved, draft.version.call = choose_stages(
         recipe, stages, recipe_settings, task, draft.before, replace
     )
     settings_by_stage(engine_settings, resolved)
-    job = _Extraction(found, path, resolved, target, draft, share)
-    if share.of == 1:  # a shard has not seen the files that decide the splits
-        catalog = Catalog(draft.version)
-        is_alone = len(draft.version.sources) == 1
-        annotations = found.annotations if is_alone else catalog.annotations
-        for note in split_notes(annotations, catalog.digests):
-            notify(note)
+    for stage, record in stage_records(resolved).items():
+        check_stage_name(stage)
+        draft.set_stage(stage, record)
+    if found:
+        hashed = _set_source(draft, found, source_path(path), source_name, share)
+    else:
+        found, hashed = _set_recorded_sources(draft, videos, share)
+    job = _Extraction(found, hashed, resolved, target, draft, share)
     if dry_run:
         return {"dataset": name, "dry_run": True, **forecast(job.plan, job.records, draft.before)}
     return job.run(engine_settings, gpus, scheduler, decoders)
 
 
-def extract_source(
-    found: Source,
-    stages: Mapping[str, Stage],
-    store: str | Path,
-    name: str,
-    *,
-    source: str | Path,
-    replace: bool = False,
-    gpus: str | None = None,
-    scheduler: str | None = None,
-) -> dict[str, Any]:
-    """The same for what has been read from `source`, and for stages that are resolved."""
-    target = Store(store)
-    target.check_vacant()
-    draft = Draft(target.storage, name, replace=replace, prune=True)
-    job = _Extraction(found, user_path(source), stages, target, draft, Shard())
-    return job.run({}, gpus, scheduler, None)
+def _existing_dataset(store: Store, name: str | None) -> str:
+    if name is None and len(store.datasets) != 1:
+        raise UsageError(f"Give a SOURCE, or a dataset as --name: {some(store.datasets, 20)}.")
+    if name is not None and name not in store.datasets:
+        raise unknown("dataset", name, store.datasets)
+    return store.datasets[0] if name is None else name
+
+
+@collector_paused()
+def _set_source(draft: Draft, found: Source, path: str, name: str | None, share: Shard) -> Hashed:
+    hashed = hash_files(found, share.ids_to_hash(found, draft.before))
+    record = SourceRecord.of(found.annotations, name or path, path, str(found.videos.absolute()))
+    record.digests = dict(hashed.digests)
+    draft.set_source(record)
+    if share.of == 1:  # a shard has not seen the files that decide the splits
+        catalog = Catalog(draft.version)
+        annotations = (
+            found.annotations if draft.version.sources == [record] else catalog.annotations
+        )
+        for note in split_notes(annotations, catalog.digests):
+            notify(note)
+    return hashed
+
+
+@collector_paused()
+def _set_recorded_sources(
+    draft: Draft, videos: str | Path | None, share: Shard
+) -> tuple[Source, Hashed]:
+    """The dataset's own annotations, and those of its files that still have the recorded bytes."""
+    catalog, files, claims = draft.set_all_sources(), dict[str, MediaFiles](), Counter[MediaFiles]()
+    for source, ids in catalog.renamed("media"):
+        if videos or source.videos:
+            media = Source(Annotations(source.kind, source.decode(Media)), {}, Path(source.videos))
+            own = with_files(media, videos).files
+            files = {ids.get(id, id): each for id, each in own.items()} | files
+            claims.update(set(own.values()))
+    found, known = Source(catalog.annotations, files, Path()), catalog.digests
+    hashed = hash_files(found, [item.id for item in share.media(found)])
+    # A file that two sources name, as when one month was saved over another, tells of neither.
+    hashed.changed = {
+        id
+        for id, now in hashed.digests.items()
+        if (not now.items() <= known[id].items() if id in known else claims[files[id]] > 1)
+    }
+    hashed.digests = {id: now for id, now in hashed.digests.items() if id not in hashed.changed}
+    draft.source.digests = hashed.digests | known
+    if hashed.changed:
+        notify(
+            f"No longer the dataset's files, and not read ({len(hashed.changed):,}): "
+            f"{some(sorted(hashed.changed), 3)}. Give their source to take the new bytes."
+        )
+    return found, hashed
 
 
 class _Extraction:
-    """Making one refuses what is wrong and plans the work. Only `run` writes."""
+    """Making one plans the work. Only `run` writes."""
 
     @collector_paused()
     def __init__(
         self,
         found: Source,
-        path: Path,
+        hashed: Hashed,
         stages: Mapping[str, Stage],
         store: Store,
         draft: Draft,
         share: Shard,
     ) -> None:
-        self._found, self._stages, self._store = found, stages, store
-        self._draft, self._share = draft, share
-        self.records = stage_records(stages)
-        for stage, record in self.records.items():
-            check_stage_name(stage)
-            draft.set_stage(stage, record)
-        self._hashed = hash_files(found, share.ids_to_hash(found, draft.before))
-        places = (source_path(path), str(found.videos.absolute()))
-        draft.set_source(SourceRecord.of(found.annotations, *places), self._hashed.digests)
+        self._found, self._hashed, self._stages, self._store = found, hashed, stages, store
+        self._draft, self._share, self.records = draft, share, stage_records(stages)
         self.plan = self._plan()
         known = draft.source.digests
         if gone := [id for id in found.annotations.media if id in known and id not in found.files]:
@@ -171,6 +209,8 @@ class _Extraction:
 
     def _plan(self) -> Plan:
         stored, record = stored_rows(self._store, self._stages), self._draft.source
+        files, all_stages = self._found.files, self._draft.version.stages
+        mark_misread(record, self._hashed.digests, files, all_stages, stored)
         return make_plan(self._found, self._stages, stored, self._hashed, record, self._share)
 
     def _prepare_store(self) -> None:

@@ -125,6 +125,8 @@ def _plan_media(
         elif hashed.digests.get(item.id, {}) != digests.get(item.id):
             lacking = "file" if item.id not in hashed.digests else "longer every file of"
             reason = f"there is no {lacking} {item.path or item.id}; --videos names their folder"
+            if item.id in hashed.changed:
+                reason = f"{item.path or item.id} is no longer the dataset's file; name its source"
             plan.unreadable[item.id] = reason
     known = [item for item in media if item.id not in hashed.unreadable]
     stages = {name: stage for name, stage in plan.stages.items() if stage.per == "media"}

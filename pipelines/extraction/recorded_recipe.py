@@ -12,16 +12,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from reelcache.extract.registry import find_extractor
 from reelcache.extract.stages import Stage, resolve_stages
-from reelcache.features.common.digests import cache_folder
-from reelcache.features.common.errors import UsageError, some, unknown
+from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.progress import notify
+from reelcache.features.common.user_code import is_trusted, trust
 from reelcache.features.store.records import Version
 from reelcache.features.tasks.interface import Task
+from reelcache.pipelines import recipes
 from reelcache.pipelines.extraction.plan import recorded_revisions
-from reelcache.pipelines.recipes import BUILT_IN, Spec, load_recipe
+from reelcache.pipelines.recipes import BUILT_IN, Spec
 
 _DEFAULT_RECIPE = "light"
 _PLAIN_VALUE = re.compile(r"(?:[\w\s,\[\]+-]|(?<=\d)\.(?=\d))*")  # names no file and no module
@@ -30,60 +32,93 @@ _PLAIN_VALUE = re.compile(r"(?:[\w\s,\[\]+-]|(?<=\d)\.(?=\d))*")  # names no fil
 def choose_stages(
     recipe: str | Path | None,
     stages: Sequence[str] | None,
-    settings: Mapping[str, Any],
+    typed: Mapping[str, Any],
     task: Task,
     before: Version,
     replace: bool,
 ) -> tuple[dict[str, Stage], dict[str, Any]]:
-    """The stages to run, and the call to record with them."""
-    recorded = {name: record.recipe for name, record in before.stages.items() if record.recipe}
+    """The stages to run, and the call to record. The `typed` settings add to the recorded ones."""
     earlier = before.call.get("recipe")
     name = _full_name(recipe) if recipe else earlier or _DEFAULT_RECIPE
-    is_same_recipe = name == earlier
-    is_rerun = bool(recorded) and not (settings or (recipe and (replace or not is_same_recipe)))
-    given = dict(before.call.get("settings", {}) if is_rerun else settings)
+    is_fresh = bool(recipe) and (replace or earlier not in (None, name))
+    inherited = recipes.without_overruled(
+        {} if is_fresh else before.call.get("settings", {}), typed
+    )
+    trusted = {key: v for key, v in inherited.items() if _is_plain(v) or _was_given([key, v])}
+    recorded = {n: r.recipe for n, r in before.stages.items() if r.origin == "extracted"}
+    was_whole = not is_fresh and bool(before.call.get("whole"))
+    is_whole = was_whole or (not stages and bool(recipe or not recorded))
 
-    if is_rerun and (not recipe or name in BUILT_IN):
-        whole = not stages and bool(recipe or before.call.get("whole"))
-        specs = _recorded_specs(recorded, before, task, stages)
-        if further := [stage for stage in stages or () if stage not in specs]:
-            _check_readable(name, recipe)
-        if further or (whole and (name in BUILT_IN or _was_given(name))):
-            plain = {key: value for key, value in given.items() if _is_harmless(key, value)}
-            with suppress(*() if further else (UsageError,)):
-                loaded = load_recipe(name, task.name, further, plain)
-                specs = {stage: recorded.get(stage, spec) for stage, spec in loaded.items()} | specs
-        is_own = all(_was_given(recorded[s]) for s in specs if s in recorded)
-    else:
-        _check_readable(name, recipe)
-        if is_rerun and not all(_is_harmless(key, value) for key, value in given.items()):
+    # A recipe file that is given again is read again. Otherwise the dataset's stages stand.
+    if is_fresh or (recipe and name not in BUILT_IN):
+        recorded = {}
+        if trusted != inherited:
             raise UsageError(
                 "The dataset's recorded settings name files, which may hold someone else's code. "
-                f"If you trust them, give them yourself: {_words(given)}."
+                f"If you trust them, give them yourself: {_words(inherited)}."
             )
-        specs, is_own = load_recipe(name, task.name, stages, given), True
-        if name in BUILT_IN and earlier in (None, name) and not replace:
-            specs = {s: _as_recorded(s, spec, recorded.get(s), given) for s, spec in specs.items()}
-    if is_rerun and (given or not recipe):
-        taken = f"recipe {earlier} {_words(given)}".strip() if earlier else "settings"
-        notify(f"Taking the dataset's recorded {taken}, for {some(specs, 9)}.")
-
-    revisions = recorded_revisions(before.stages.values())
     try:
-        resolved = resolve_stages(specs, revisions, own_code=is_own)
+        specs, foreign = _specs(name, bool(recipe), recorded, trusted, typed, earlier is None)
+        named = {key.partition(".")[0] for key in typed if "." in key}
+        wanted = list(stages or ()) or [
+            *(n for n in recorded if task.has_text or before.stages[n].per != "text"),
+            *(n for n in recipes.scheduled(specs, task) if is_whole or n in named),
+        ]
+        for stage in wanted:  # grows by the inputs of each recorded stage
+            wanted += [n for n in recorded.get(stage, {}).get("inputs", ()) if n not in wanted]
+            if stage in recorded and stage not in specs:
+                find_extractor(stage, recorded[stage], own_code=False)
+        chosen = recipes.select(specs, task, wanted, name)
+        revisions = recorded_revisions(before.stages.values())
+        resolved = resolve_stages(chosen, revisions, own_code=chosen.keys() - foreign)
     except UsageError as error:
-        if not is_rerun or recipe:
+        if recipe or not earlier or (name in BUILT_IN and trusted == inherited):
             raise
-        way_out = f"--recipe {shlex.quote(earlier)} {_words(given)}" if earlier else "--recipe"
-        raise UsageError(f"{error} To choose for yourself, give {way_out.strip()}.") from None
-    if is_rerun:
-        return resolved, before.call | ({"whole": True} if recipe and not stages else {})
-    if stages and is_same_recipe:
-        given = {**before.call.get("settings", {}), **given}
-    whole = not stages or bool(is_same_recipe and before.call.get("whole"))
-    given = json.loads(json.dumps(given, default=str))
-    _remember([name, *map(list, given.items()), *(stage.recipe for stage in resolved.values())])
-    return resolved, {"recipe": name, "settings": given, "whole": whole}
+        way_out = f"--recipe {shlex.quote(name)} {_words(inherited)}".strip()
+        raise UsageError(f"{error} To choose for yourself, give {way_out}.") from None
+    if inherited or (recorded and not recipe):
+        taken = f"recipe {earlier} {_words(inherited)}".strip() if earlier else "settings"
+        notify(f"Taking the dataset's recorded {taken}, for {some(resolved, 9)}.")
+
+    typed = json.loads(json.dumps(dict(typed), default=str))
+    given = [*[name] * bool(recipe), *map(list, typed.items())]
+    trust(*map(digest_json, given + [s.recipe for n, s in resolved.items() if n not in foreign]))
+    return resolved, {"recipe": name, "settings": inherited | typed, "whole": is_whole}
+
+
+def _specs(
+    name: str,
+    is_typed: bool,
+    recorded: Mapping[str, Spec],
+    inherited: Mapping[str, Any],
+    typed: Mapping[str, Any],
+    is_unknown: bool,
+) -> tuple[dict[str, Spec], set[str]]:
+    """Every stage that may run, and those of them that this user has never given."""
+    specs: dict[str, Spec] = {}
+    if is_typed or name in BUILT_IN or _was_given(name):
+        with suppress(*[UsageError] * bool(recorded and not is_typed)):  # the file may be gone
+            specs = recipes.read_recipe(name)
+    specs = recipes.with_settings(specs, {**inherited, **typed})
+    foreign = set()
+    for stage, spec in recorded.items():
+        # A recipe's defaults may change between releases. A stage keeps those that it had.
+        told = typed if not (is_typed and is_unknown) else _flat(stage, specs.get(stage, {}))
+        model = {key: told.get(f"{stage}.{key}", spec.get(key)) for key in ("extractor", "model")}
+        if stage in specs and not model.items() <= (dict.fromkeys(model) | spec).items():
+            continue
+        schedule = specs.pop(stage, {"tasks": []}).get("tasks")
+        if not _was_given(spec):
+            foreign.add(stage)
+        if stage not in foreign or ":" not in str(spec.get("extractor")):
+            changed = recipes.with_settings({stage: spec}, typed)[stage]
+            specs[stage] = changed | ({} if schedule is None else {"tasks": schedule})
+    recipes.check_settings(typed, specs)
+    return specs, foreign
+
+
+def _flat(stage: str, spec: Spec) -> dict[str, Any]:
+    return {f"{stage}.{key}": value for key, value in spec.items()}
 
 
 def _full_name(recipe: str | Path) -> str:
@@ -92,58 +127,14 @@ def _full_name(recipe: str | Path) -> str:
     return str(recipe) if is_name else str(path.resolve())
 
 
-def _recorded_specs(
-    recorded: Mapping[str, Spec], before: Version, task: Task, stages: Sequence[str] | None
-) -> dict[str, Spec]:
-    runnable = [name for name in recorded if task.has_text or before.stages[name].per != "text"]
-    chosen = [name for name in stages or runnable if name in runnable]
-    for name in chosen:  # grows by the inputs of each stage
-        for source in before.stages[name].inputs.keys() - {*chosen}:
-            if source not in recorded:
-                raise unknown("stage", source, recorded)
-            chosen.append(source)
-    return {name: spec for name, spec in recorded.items() if name in chosen}
+def _is_plain(value: Any) -> bool:
+    return bool(_PLAIN_VALUE.fullmatch(str(value)))
 
 
-def _as_recorded(stage: str, spec: Spec, recorded: Spec | None, given: Mapping[str, Any]) -> Spec:
-    """A built-in recipe's defaults may change between releases. A dataset keeps those it had."""
-    keys = ("extractor", "model", "weights")
-    if not recorded or any(recorded.get(key) != spec.get(key) for key in keys):
-        return spec
-    plain = {key: value for key, value in recorded.items() if _is_harmless(key, value)}
-    typed = {key: value for key, value in spec.items() if key in given or f"{stage}.{key}" in given}
-    return spec | plain | typed
-
-
-def _check_readable(name: str, typed: str | Path | None) -> None:
-    if not (typed or name in BUILT_IN or _was_given(name)):
-        raise UsageError(
-            "The dataset's recipe is a file, which may name someone else's code. "
-            f"If you trust it, give it yourself: --recipe {shlex.quote(name)}."
-        )
-
-
-def _is_harmless(key: str, value: Any) -> bool:
-    return bool(_PLAIN_VALUE.fullmatch(str(value))) or _was_given([key, value])
+def _was_given(given: Any) -> bool:
+    return is_trusted(digest_json(given))
 
 
 def _words(settings: Mapping[str, Any]) -> str:
     values = {key: v if isinstance(v, str) else json.dumps(v) for key, v in settings.items()}
     return " ".join(f"--set {shlex.quote(f'{key}={value}')}" for key, value in values.items())
-
-
-def _token(given: Any) -> Path:
-    return cache_folder() / "given" / digest_json(given)
-
-
-def _was_given(given: Any) -> bool:
-    with suppress(OSError):
-        return _token(given).exists()
-    return False
-
-
-def _remember(everything: Sequence[Any]) -> None:
-    with suppress(OSError):
-        for token in map(_token, everything):
-            token.parent.mkdir(parents=True, exist_ok=True)
-            token.touch()

@@ -8,6 +8,7 @@ from reelcache.extract.media.pool import usable_cores
 from reelcache.extract.stages import Stage
 from reelcache.features.annotations import Source
 from reelcache.features.store import Store
+from reelcache.features.store.legacy.pictures import mark_misread
 from reelcache.features.store.records import SourceRecord
 from reelcache.features.store.stage_rows import StageRows
 from reelcache.pipelines.cluster.local import Cluster
@@ -35,7 +36,9 @@ def extract_rows(
     """Compute what the store lacks. An item whose file is not there fails."""
     hashed, record = hash_files(found, found.files), SourceRecord.of(found.annotations)
     record.digests = hashed.digests
-    plan = make_plan(found, stages, stored_rows(store, stages), hashed, record, Shard())
+    stored = stored_rows(store, stages)
+    mark_misread(record, hashed.digests, found.files, stage_records(stages), stored)
+    plan = make_plan(found, stages, stored, hashed, record, Shard())
     after, tally = plan.stored, Tally()
     if any(plan.jobs.values()):
         with workers() as cluster:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,10 +16,7 @@ from reelcache.features.weights.library import RANDOM
 Spec: TypeAlias = dict[str, Any]
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
-
-
-class _NoStageError(UsageError):
-    pass
+_OF_THE_MODEL = ("weights", "min_score")
 
 
 class _RecipeFile(Settings):
@@ -49,39 +45,9 @@ def load_recipe(
 
     A key of `settings` is `stage.key`, or a bare key for every stage that has such a setting.
     """
-    specs = _read(str(name_or_file), Path(), ())
-    settings = settings or {}
-    for target, changes in _by_stage(settings, specs).items():
-        specs[target] = _changed(specs[target], changes)
-    schedules = {
-        name: _Schedule.parse({"tasks": spec.pop("tasks")} if "tasks" in spec else {}, name)
-        for name, spec in specs.items()
-    }
-    _check_keys(settings, specs)
-
-    def is_runnable(name: str) -> bool:
-        return TASKS[task].has_text or find_extractor(name, specs[name]).extractor.reads != "text"
-
-    def setting(name: str, key: str) -> Any:
-        is_bare = f"{name}.{key}" not in settings and key in _setting_names(name, specs[name])
-        return settings[key] if is_bare and key in settings else specs[name].get(key)
-
-    scheduled = (name for name in specs if schedules[name].includes(TASKS[task]))
-    chosen = list(stages or filter(is_runnable, scheduled))
-    for name in chosen:  # grows by the inputs of each stage
-        if name not in specs:
-            raise unknown("stage", name, specs)
-        if not is_runnable(name):
-            raise UsageError(f"The stage {name} reads questions, and this source has none.")
-        own_keys = _setting_names(name, specs[name])
-        specs[name] |= {key: setting(name, key) for key in settings if key in own_keys}
-        inputs = build_extractor(name, specs[name])[1].inputs
-        if lacking := set(inputs) - specs.keys():
-            raise UsageError(f"{name} reads {some(lacking)}, which {name_or_file} does not have.")
-        chosen += [source for source in inputs if source not in chosen]
-    if not chosen:
-        raise _NoStageError(f"The recipe {name_or_file} has no stage for this source.")
-    return {name: spec for name, spec in specs.items() if name in chosen}
+    specs = with_settings(read_recipe(name_or_file), settings or {})
+    check_settings(settings or {}, specs)
+    return select(specs, TASKS[task], stages or scheduled(specs, TASKS[task]), name_or_file)
 
 
 def load_for_any_source(
@@ -90,11 +56,89 @@ def load_for_any_source(
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Spec]:
     """The specs of `stages`, or of every stage that some task needs."""
-    specs: dict[str, Spec] = {}
-    for task in ("choices",) if stages else TASKS:
-        with suppress(_NoStageError):
-            specs |= load_recipe(name_or_file, task, stages, settings)
-    return specs
+    specs = with_settings(read_recipe(name_or_file), settings or {})
+    needed = stages or [name for task in TASKS.values() for name in scheduled(specs, task)]
+    return load_recipe(name_or_file, "choices", needed, settings)
+
+
+def read_recipe(name_or_file: str | Path) -> dict[str, Spec]:
+    return _read(str(name_or_file), Path(), ())
+
+
+def with_settings(specs: Mapping[str, Spec], settings: Mapping[str, Any]) -> dict[str, Spec]:
+    """`stage.extractor` makes a stage that is not there. Keys that fit no stage are passed over."""
+    by_stage: dict[str, Spec] = {}
+    for assignment, value in settings.items():
+        stage, _, key = assignment.rpartition(".")
+        by_stage.setdefault(stage, {})[key] = str(value) if key == "weights" and value else value
+    bare, changed = by_stage.pop("", {}), {}
+    for name in {**specs, **{name: own for name, own in by_stage.items() if "extractor" in own}}:
+        own = by_stage.get(name, {})
+        spec = _changed(specs.get(name) or own, own)
+        known = _setting_names(name, spec) - own.keys() if bare else set()
+        changed[name] = spec | {key: value for key, value in bare.items() if key in known}
+    return changed
+
+
+def without_overruled(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """The earlier settings that still hold beside the later ones."""
+
+    def is_overruled(stage: str, key: str) -> bool:
+        owners = ["extractor", *["model"] * (key in _OF_THE_MODEL)] if stage else []
+        names = [f"{stage}.{owner}" for owner in owners]
+        return key in later or any(n in later and later[n] != earlier.get(n) for n in names)
+
+    kept = (k for k in earlier if k not in later and not is_overruled(*k.rpartition(".")[::2]))
+    return {key: earlier[key] for key in kept}
+
+
+def check_settings(settings: Mapping[str, Any], specs: Mapping[str, Spec]) -> None:
+    """A mistyped key is refused even in a stage that does not run. A value is not."""
+    known = {name: _setting_names(name, spec) for name, spec in specs.items()} if settings else {}
+    anywhere = set().union(*known.values()) - {"model"}
+    for assignment in settings:
+        stage, dot, key = assignment.rpartition(".")
+        if dot and stage not in specs:
+            raise UsageError(
+                f"{unknown('stage', stage, specs)} To add it, name its extractor too, as in "
+                f"--set {stage}.extractor=appearance."
+            )
+        if not dot and key not in anywhere:
+            problem = unknown("setting", key, anywhere)
+            raise UsageError(f"{problem} One stage's setting is written as stage.key=value.")
+        if dot and known[stage] and key not in {*known[stage], "extractor", "tasks"}:
+            raise unknown(f"{stage} setting", key, known[stage])
+
+
+def scheduled(specs: Mapping[str, Spec], task: Task) -> list[str]:
+    """The stages that run for a task without being named."""
+    tasks = {n: {key: spec[key] for key in spec if key == "tasks"} for n, spec in specs.items()}
+    names = (name for name in specs if _Schedule.parse(tasks[name], name).includes(task))
+    return [name for name in names if _is_runnable(name, specs[name], task)]
+
+
+def select(
+    specs: Mapping[str, Spec], task: Task, stages: Sequence[str], recipe: str | Path
+) -> dict[str, Spec]:
+    """The specs of these stages and of those that they read, ready to be built."""
+    specs = {n: {k: v for k, v in spec.items() if k != "tasks"} for n, spec in specs.items()}
+    chosen = list(stages)
+    for name in chosen:  # grows by the inputs of each stage
+        if name not in specs:
+            raise unknown("stage", name, specs)
+        if not _is_runnable(name, specs[name], task):
+            raise UsageError(f"The stage {name} reads questions, and this source has none.")
+        inputs = build_extractor(name, specs[name])[1].inputs
+        if lacking := set(inputs) - specs.keys():
+            raise UsageError(f"{name} reads {some(lacking)}, which {recipe} does not have.")
+        chosen += [input_stage for input_stage in inputs if input_stage not in chosen]
+    if not chosen:
+        raise UsageError(f"The recipe {recipe} has no stage for this source.")
+    return {name: spec for name, spec in specs.items() if name in chosen}
+
+
+def _is_runnable(name: str, spec: Spec, task: Task) -> bool:
+    return task.has_text or find_extractor(name, spec).extractor.reads != "text"
 
 
 def _read(name: str, folder: Path, extending: tuple[Path, ...]) -> dict[str, Spec]:
@@ -141,32 +185,8 @@ def _changed(spec: Spec, changes: Spec) -> Spec:
     if changes.get("extractor", spec["extractor"]) != spec["extractor"]:
         spec = {key: value for key, value in spec.items() if key == "tasks"}
     elif changes.get("model", spec.get("model")) != spec.get("model"):
-        spec = {key: value for key, value in spec.items() if key not in ("weights", "min_score")}
+        spec = {key: value for key, value in spec.items() if key not in _OF_THE_MODEL}
     return spec | changes
-
-
-def _by_stage(settings: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[str, Spec]:
-    changes: dict[str, Spec] = {}
-    for assignment, value in settings.items():
-        stage, dot, key = assignment.rpartition(".")
-        if dot and stage not in specs:
-            raise unknown("stage", stage, specs)
-        if dot:
-            changes.setdefault(stage, {})[key] = str(value) if key == "weights" and value else value
-    return changes
-
-
-def _check_keys(settings: Mapping[str, Any], specs: Mapping[str, Spec]) -> None:
-    """A mistyped key is refused even in a stage that does not run. A value is not."""
-    known = {name: _setting_names(name, spec) for name, spec in specs.items()} if settings else {}
-    anywhere = set().union(*known.values()) - {"model"}
-    for assignment in settings:
-        stage, dot, key = assignment.rpartition(".")
-        if not dot and key not in anywhere:
-            problem = unknown("setting", key, anywhere)
-            raise UsageError(f"{problem} One stage's setting is written as stage.key=value.")
-        if dot and known[stage] and key not in {*known[stage], "extractor", "tasks"}:
-            raise unknown(f"{stage} setting", key, known[stage])
 
 
 def _setting_names(name: str, spec: Spec) -> set[str]:

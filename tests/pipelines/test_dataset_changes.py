@@ -10,11 +10,11 @@ import pytest
 import reelcache
 from reelcache.features.common.digests import remembered_digest
 from reelcache.features.common.errors import UsageError
-from reelcache.features.common.hashing import digest_bytes
 from reelcache.features.store.history import History
 from reelcache.features.store.tables import Tables
 from reelcache.pipelines.extraction import command
 from tests.features.stores import files_of
+from tests.pipelines import toy
 from tests.pipelines.toy import true_features, write_files, write_recipe
 
 
@@ -100,13 +100,101 @@ def test_added_sources_keep_their_own_videos_and_are_edited_apart(desk):
     assert desk.words == numbered("b")
 
 
-def test_add_keeps_what_an_unrelated_file_at_the_same_path_said(desk):
-    for month in ("jan", "feb"):
-        desk.extract(desk.table("a/q.csv", month, month), add=True)
-    desk.extract(desk.table("a/q.csv", "feb", count=2), add=True)
-    assert desk.words == numbered("feb", 2) + numbered("jan")
-    for question in desk.data.annotations.questions.values():
-        assert desk.data.content(question.media[0]) == digest_bytes(question.text.encode())
+def served(desk):
+    """For each question, the bytes whose row it gets."""
+    data = desk.data
+    contents = {true_features(t.encode()).tobytes(): t for t in numbered("jan") + numbered("feb")}
+    rows = {id: contents[data["bytes"][id].tobytes()] for id in data["bytes"].ids}
+    return {q.text: rows.get(q.media[0]) for q in data.annotations.questions.values()}
+
+
+def test_a_path_that_was_added_twice_stands_for_two_sources(desk):
+    desk.extract(desk.table("a/q.csv", "jan", "jan"))
+    table = desk.table("a/q.csv", "feb", "feb")
+    (table.parent / "0.mp4").unlink()
+    for options in ({"add": True}, {"add": True}, {}):
+        desk.extract(table, **options)
+    assert served(desk) == {t: t for t in numbered("jan") + numbered("feb")} | {"feb 0": None}
+    desk.extract(desk.table("a/q.csv", "feb", "feb", count=2), add=True)
+    assert desk.words == numbered("feb") + numbered("jan")
+    for options in ({}, {"replace": True}, {"source_name": str(table)}):
+        with pytest.raises(UsageError, match=r"q\.csv#1, .*q\.csv#2.*--source"):
+            desk.extract(table, **options)
+    desk.extract(table, source_name=f"{table}#2")
+    assert served(desk) == {text: text for text in numbered("jan") + numbered("feb", 2)}
+
+
+def test_add_changes_no_question_of_a_named_source_and_adds_none_twice(desk):
+    desk.extract(desk.table("a/q.csv", "jan", "jan", count=2), source_name="first")
+    with pytest.raises(UsageError, match="--add changes no question"):
+        desk.extract(desk.table("a/q.csv", "jan", answer=1), source_name="first", add=True)
+    desk.extract(desk.table("a/q.csv", "jan", "jan"), source_name="first", add=True)
+    desk.extract(desk.table("b/q.csv", "feb", "feb"), add=True)
+    rows = [
+        f"{f}/{n}.mp4,{m} {n},yes,no,0"
+        for f, m in (["a", "jan"], ["b", "feb"])
+        for n in range(4)
+    ]
+    (desk.folder / "all.csv").write_text("\n".join(["video,question,a0,a1,answer", *rows]))
+    desk.extract(desk.folder / "all.csv", add=True)
+    assert desk.words == numbered("feb") + numbered("jan")
+    names = reelcache.ls(desk.store)["datasets"]["d"]["sources"]
+    assert names == ["first", str(desk.folder / "b/q.csv")]
+
+
+def test_without_a_source_every_recorded_one_gets_the_new_stage_from_its_own_bytes(desk):
+    desk.extract(desk.table("a/q.csv", "jan", "jan"), stages=["letters"])
+    desk.extract(desk.table("b/q.csv", "old", "feb"), stages=["letters"], add=True)
+    (desk.folder / "a/q.csv").unlink()
+    (desk.folder / "a/0.mp4").write_text("feb 3")
+    before = desk.data.annotations
+    result = reelcache.extract_features(store=desk.store, stages=["bytes"], gpus="none")
+    assert [failure["id"] for failure in result["failures"]] == ["0.mp4"]
+    expected = dict(
+        zip(numbered("jan") + numbered("old"), numbered("jan") + numbered("feb"), strict=True)
+    )
+    assert (served(desk), desk.data.annotations) == (expected | {"jan 0": None}, before)
+    shutil.rmtree(desk.store / "bytes")
+    assert len(reelcache.verify(desk.store)["items"]) == 7
+
+
+def test_set_adds_to_the_recorded_settings_and_can_add_a_stage(desk):
+    table = desk.table("a/q.csv", videos="a")
+    desk.extract(table, stages=["letters"], settings={"scale": 2})
+    desk.extract(table, stages=["bytes"], settings={"bytes.seconds": 0})
+    second = {"second.extractor": f"{toy.__file__}:Bytes", "second.seconds": 0.001}
+    result = desk.extract(None, recipe=None, settings=second)
+    assert result["stages"].keys() == {"letters", "bytes", "second"}
+    for stage in ("bytes", "second"):
+        assert (desk.data[stage]["1.mp4"] == true_features(b"a 1", 2)).all()
+    with pytest.raises(UsageError, match=r"third\.extractor="):
+        desk.extract(None, recipe=None, settings={"third.model": "x"})
+    with pytest.raises(UsageError, match=r"scale: 2\.0 → 3\.0.*--replace"):
+        desk.extract(None, recipe=None, settings={"scale": 3})
+
+
+def test_a_partial_copy_neither_drops_nor_reverts_what_it_left_out(desk):
+    table, part = desk.table("a/q.csv", videos="a"), desk.folder / "part"
+    desk.extract(table)
+    reelcache.copy(desk.store, part, stages=["other"])
+    desk.extract(table, settings={"other.scale": 5}, replace=True)
+    with pytest.raises(UsageError, match=r"destination's other.*--stages"):
+        reelcache.copy(desk.store, part, stages=["letters"])
+    desk.extract(desk.table("a/q.csv", "how"), part, stages=["other"])
+    reelcache.copy(part, desk.store)
+    assert (desk.words, len(desk.data.stages)) == (numbered("how"), 4)
+    assert (desk.data["other"]["0.mp4"] == true_features(b"a 0", 5)).all()
+
+
+def test_two_copies_that_each_replaced_the_source_conflict(desk):
+    desk.extract(desk.table("a/q.csv", videos="a"), stages=["letters"])
+    fork = shutil.copytree(desk.store, desk.folder / "fork")
+    desk.extract(desk.table("b/q.csv", "b"), stages=["letters"], replace=True)
+    desk.extract(desk.table("c/q.csv", "c"), fork, stages=["letters"], replace=True)
+    with pytest.raises(UsageError, match="Nothing was copied"):
+        reelcache.copy(fork, desk.store)
+    reelcache.copy(fork, desk.store, replace=True)
+    assert desk.words == numbered("c")
 
 
 def test_a_folder_of_frames_counts_as_its_pictures_in_natural_order(tmp_path):
@@ -133,15 +221,22 @@ def test_a_replacement_gets_no_rows_for_videos_that_it_lacks(desk):
     assert (desk.words, desk.data["bytes"].ids) == (numbered("how"), [])
 
 
-@pytest.mark.parametrize(
-    ("name", "has_videos"), [("q.csv", True), ("q.csv", False), ("r.csv", True)]
-)
-def test_a_moved_and_edited_source_is_the_same(desk, name, has_videos):
+@pytest.mark.parametrize("is_gone", [True, False])
+@pytest.mark.parametrize("has_videos", [True, False])
+def test_a_source_under_a_new_name_is_a_moved_one_only_with_every_question(
+    desk, has_videos, is_gone
+):
     desk.extract(desk.table("a/q.csv", videos="a"))
-    shutil.rmtree(desk.folder / "a")
-    result = desk.extract(desk.table(f"b/{name}", videos=has_videos and "a", count=3))
-    assert (result["failures"], result["stages"]["bytes"]["cached"]) == ([], 3)
+    if is_gone:
+        shutil.rmtree(desk.folder / "a")
+    with pytest.raises(UsageError, match=r"--source.*--add.*--replace"):
+        desk.extract(desk.table("b/q.csv", videos=has_videos and "a", count=3))
+    result = desk.extract(desk.table("b/q.csv", videos=has_videos and "a"))
+    assert (result["failures"], result["stages"]["bytes"]["cached"]) == ([], 4)
+    desk.extract(desk.table("b/q.csv", count=3))
     assert desk.words == numbered("why", 3)
+    desk.extract(desk.table("c/r.csv", count=2), source_name=str(desk.folder / "b/q.csv"))
+    assert (desk.words, len(desk.data["bytes"])) == (numbered("why", 2), 2)
 
 
 def test_a_file_deleted_from_a_class_folder_keeps_its_rows_and_loses_its_label(desk):

@@ -2,7 +2,6 @@
 
 import shutil
 import zlib
-from dataclasses import asdict
 
 import pytest
 from PIL import Image
@@ -10,13 +9,13 @@ from PIL import Image
 import reelcache
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.hashing import canonical_json, digest_bytes
-from reelcache.pipelines.extraction import hashing
+from reelcache.features.store import Store
 from tests.pipelines.test_dataset_changes import Desk
 
 CLEAR, OTHERS = "clear.png", [f"{number}.png" for number in range(7)]
 
 
-def extract_as_released(desk, monkeypatch, names):
+def extract_as_released(desk, names):
     """The dataset as 0.1 wrote it: one file of tables, and keys without a picture's revision."""
     (desk.folder / "a").mkdir()
     desk.source = desk.folder / "a" / "q.csv"
@@ -26,11 +25,16 @@ def extract_as_released(desk, monkeypatch, names):
         picture = Image.effect_noise((32, 32), 50 + shade).convert("RGBA")
         picture.putalpha(255 if name in OTHERS else 0)
         picture.save(desk.folder / "a" / name, "PNG")
-    with monkeypatch.context() as patch:
-        patch.setattr(hashing, "remembered_numbers", lambda paths, _: dict.fromkeys(paths, 0))
-        desk.extract(desk.source, stages=["bytes"])
+    desk.extract(desk.source, stages=["bytes"])
     data, folder = desk.data, desk.store / "datasets" / "d"
     record, [source] = data.stages["bytes"], data.catalog.version.sources
+    rows = data.rows("bytes")
+    writer = Store.open(desk.store).part_writer("bytes", record.fingerprint, lambda: {"written": 0})
+    for key in rows.numbers:  # into a part that names no release
+        writer.add(key, rows.read(key))
+    writer.flush()
+    for part in rows.parts:
+        shutil.rmtree(desk.store / part.folder)
     tables = {
         "media": {id: [None, []] for id in data.ids},
         "questions": {id: list(q[1:7]) for id, q in data.annotations.questions.items()},
@@ -42,7 +46,7 @@ def extract_as_released(desk, monkeypatch, names):
         block = zlib.compress(canonical_json(table))
         entries[name] = {"start": len(body), "size": len(block), "digest": digest_bytes(block)}
         body += block
-    stage = {"name": "bytes", "record": asdict(record) | {"sources": []}}
+    stage = {"name": "bytes", "record": record.to_json() | {"sources": []}}
     about = {"kind": source.kind, "videos": source.videos, "stages": [stage]}
     line = canonical_json({**about, "ancestors": [], "tables": entries})
     shutil.rmtree(folder)
@@ -51,14 +55,14 @@ def extract_as_released(desk, monkeypatch, names):
 
 
 @pytest.fixture
-def desk(tmp_path, monkeypatch):
+def desk(tmp_path):
     desk = Desk(tmp_path)
-    extract_as_released(desk, monkeypatch, [CLEAR, *OTHERS])
+    extract_as_released(desk, [CLEAR, *OTHERS])
     return desk
 
 
-def cautions(store):
-    return hashing.check_pictures(reelcache.open(store).dataset("d"), ["bytes"])
+def warnings(store):
+    return reelcache.open(store).dataset("d").check_rows(["bytes"])
 
 
 def computed(desk):
@@ -67,7 +71,7 @@ def computed(desk):
 
 def test_a_file_that_is_absent_at_the_next_extract_stays_in_doubt(desk, tmp_path):
     with pytest.raises(UsageError, match=r"wrongly: clear\.png\. Run"):
-        cautions(desk.store)
+        warnings(desk.store)
     older = shutil.copytree(desk.store, tmp_path / "older")
     away = (tmp_path / "a" / CLEAR).rename(tmp_path / CLEAR)
     assert computed(desk) == computed(desk) == 0
@@ -76,16 +80,33 @@ def test_a_file_that_is_absent_at_the_next_extract_stays_in_doubt(desk, tmp_path
     for name in OTHERS:  # they have been seen, and so are no longer needed
         (tmp_path / "a" / name).unlink()
     for store in (desk.store, tmp_path / "part", older):
-        [caution] = cautions(store)
-        assert "not here to tell: clear.png." in caution
+        [warning] = warnings(store)
+        assert "not here to tell: clear.png." in warning
 
     away.rename(tmp_path / "a" / CLEAR)
     with pytest.raises(UsageError, match=r"wrongly: clear\.png\. Run"):
-        cautions(desk.store)
+        warnings(desk.store)
     assert computed(desk) == 1
     (tmp_path / "a" / CLEAR).unlink()
     reelcache.copy(desk.store, older, stages=["bytes"])
-    assert cautions(desk.store) == cautions(older) == []
+    assert warnings(desk.store) == warnings(older) == []
+
+
+def test_another_dataset_is_not_served_their_rows(desk):
+    result = desk.extract(desk.source, name="other", stages=["bytes"])
+    assert result["stages"]["bytes"]["computed"] == 1
+
+
+def test_a_new_store_opens_no_file_to_tell(desk, tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "open", None)
+    desk.extract(desk.source, tmp_path / "new", stages=["bytes"])
+    assert warnings(tmp_path / "new") == []
+
+
+def test_a_copy_brings_the_right_row_to_a_store_that_has_the_wrong_one(desk, tmp_path):
+    desk.extract(desk.source, tmp_path / "new", name="new", stages=["bytes"])
+    assert reelcache.copy(tmp_path / "new", desk.store)["rows"] == 8
+    assert warnings(desk.store) == []
 
 
 def test_they_are_not_exported(desk, tmp_path):
@@ -98,18 +119,18 @@ def test_they_are_not_exported(desk, tmp_path):
 
 def test_another_file_under_the_name_vouches_for_nothing(desk, tmp_path):
     shutil.copy(tmp_path / "a" / OTHERS[0], tmp_path / "a" / CLEAR)
-    assert "not here to tell: clear.png." in cautions(desk.store)[0]
+    assert "not here to tell: clear.png." in warnings(desk.store)[0]
 
 
-def test_an_absent_file_of_a_kind_that_was_always_misread_is_refused(tmp_path, monkeypatch):
+def test_an_absent_file_of_a_kind_that_was_always_misread_is_refused(tmp_path):
     desk = Desk(tmp_path)
-    extract_as_released(desk, monkeypatch, ["phone.HEIC", *OTHERS])
+    extract_as_released(desk, ["phone.HEIC", *OTHERS])
     (tmp_path / "a" / "phone.HEIC").unlink()
     assert computed(desk) == 0
     with pytest.raises(UsageError, match=r"phone\.HEIC.*remove its row"):
-        cautions(desk.store)
+        warnings(desk.store)
     desk.source.write_text(desk.source.read_text().replace("phone.HEIC,0,train\n", ""))
-    assert (computed(desk), cautions(desk.store)) == (0, [])
+    assert (computed(desk), warnings(desk.store)) == (0, [])
 
 
 def test_what_cannot_be_checked_is_in_the_result_and_the_report(desk, tmp_path, monkeypatch):

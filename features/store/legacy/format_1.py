@@ -4,33 +4,32 @@ Such a file is a JSON header line, whose digest is its name, and then its compre
 """
 
 import json
+import os
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from pathlib import PurePath
 from typing import Any
 
-from reelcache.features.common.hashing import canonical_json, digest_bytes
+from reelcache.features.common.hashing import canonical_json, digest_bytes, digest_json
 from reelcache.features.common.heap import collector_paused
-from reelcache.features.store.carrying import outdated_ids
 from reelcache.features.store.layout import check_plain, damaged, ensure_file
 from reelcache.features.store.legacy.models import upgraded
 from reelcache.features.store.records import (
-    DIGESTS,
     MEDIA,
     ORIGINS,
     PATHS,
     QUESTIONS,
-    UNOPENED,
     Entries,
     SourceRecord,
     StageRecord,
     Version,
-    past_table,
+    outdated_ids,
 )
 from reelcache.features.store.storage import Storage
 
+NAME = "0.1"  # of the one source that held all of a dataset's files
 _HEADER_GUESS_BYTES = 2**16
 _HINT_TABLES = (PATHS, ORIGINS, "failures/")  # no row depends on these, so they never conflict
 # 0.1 refuses a dataset whose heads are of two kinds, and prints the kinds.
@@ -39,6 +38,8 @@ _NOTICE_KINDS = ("a newer reelcache wrote this dataset", "upgrade reelcache to r
 
 class OldSnapshot:
     """A snapshot whose header has been read and checked."""
+
+    format, copy_of = 1, frozenset[str]()
 
     def __init__(self, storage: Storage, path: str, size: int) -> None:
         self._storage, self.path = storage, path
@@ -53,7 +54,7 @@ class OldSnapshot:
             self.parents = frozenset(header["ancestors"])
             self.depth, self.is_notice = len(self.parents), header["kind"] in _NOTICE_KINDS
             self._tables: dict[str, dict[str, Any]] = header["tables"]
-            self._kind, self._videos = header["kind"], header["videos"]
+            self._kind, self.videos = header["kind"], header["videos"]
             self.stages = {
                 s["name"]: upgraded(StageRecord.from_json(s["record"])) for s in header["stages"]
             }
@@ -67,13 +68,11 @@ class OldSnapshot:
             raise damaged(f"snapshot {path} is cut short or malformed")
 
     def version(self) -> Version:
-        source = SourceRecord(self._kind, videos=self._videos, read=self.read_table)
+        source = SourceRecord(self._kind, videos=self.videos, read=self.read_table)
         return Version([source], dict(self.stages))
 
     @collector_paused()
     def read_table(self, name: str) -> Entries:
-        if name == UNOPENED:
-            return dict.fromkeys(self.read_table(DIGESTS), True)
         if name not in self._tables:
             return {}
         table: Entries = json.loads(zlib.decompress(self._read_checked(name)))
@@ -106,7 +105,7 @@ _question_entry = partial(_entry, ("split", "text", "media", "choices", "answer"
 
 def write_notices(storage: Storage, folder: str, old_heads: Collection[str]) -> None:
     """Without these, 0.1 would pass over our snapshots and serve an older version."""
-    for kind in _NOTICE_KINDS:
+    for kind in _NOTICE_KINDS if old_heads else ():
         empty = {"ancestors": [], "stages": [], "tables": {}, "videos": ""}
         header = canonical_json({**empty, "kind": kind, "after": sorted(old_heads)})
         ensure_file(storage, f"{folder}/{digest_bytes(header)}", header + b"\n")
@@ -117,35 +116,63 @@ def read_version(
 ) -> tuple[Version, list[str]]:
     """The heads' union as a version with one source, and what they disagree on."""
     version, conflicts = _resolve(heads, snapshots)
-    names = sorted({name for head in heads for name in (*head.parents, head.name)})
-    # Sorted, an earlier snapshot's list is part of a later one's, as a history must be.
-    version.sources[0].history, version.sources[0].is_format_1 = names, True
-    line = sorted((snapshots[n] for n in names if n in snapshots), key=lambda s: s.depth)
-    for stage, record in version.stages.items():
-        fingerprints = [s.stages[stage].fingerprint for s in line if stage in s.stages]
-        version.histories[stage] = [f for f, _ in groupby([*fingerprints, record.fingerprint])]
+    [source] = version.sources
+    source.name, source.is_format_1 = NAME, True
+    past = (snapshots[n] for head in heads for n in (*head.parents, head.name) if n in snapshots)
+    if len({snapshot.videos for snapshot in past}) == 1:
+        source.path = source.videos  # where all its tables lay, unless --videos was given
     return version, conflicts
 
 
-def other_files(old: SourceRecord, new: SourceRecord) -> SourceRecord | None:
-    """Format 1 kept all its sources as one. This is that one, without what `new` was."""
-    origins, questions, media = old.origins, old.questions, old.media
-    read_now = {"", *new.origins.values()}
-    if not questions:
-        return None
-    if read_now.isdisjoint(origins.values()):  # the file has been renamed
-        read_now.update(origins.values())
-    rest = {id: entry for id, entry in questions.items() if origins.get(id, "") not in read_now}
-    unasked = media.keys() - {id for entry in questions.values() for id in entry["media"]}
-    ids = [id for entry in rest.values() for id in entry["media"]]
-    ids += [id for id in media if id in unasked and id not in new.media]
-    tables = {
-        QUESTIONS: rest,
-        ORIGINS: {id: origins[id] for id in rest},
-        MEDIA: {id: media.get(id, {}) for id in ids},
-    }
-    kind = old.kind if rest else "media"
-    return replace(old, kind=kind, tables=tables, read=None) if ids else None
+def separate(sources: Sequence[SourceRecord], new: SourceRecord) -> list[SourceRecord]:
+    """The sources, with the questions that 0.1 read from files of the new one's names set apart.
+
+    Those are named after the files. They have the new one's path if they lay where it does.
+    """
+    separated = []
+    for old in sources:
+        if not old.is_format_1 or new.name == NAME:
+            separated.append(old)
+            continue
+        files, origins = {"", *new.origins.values()}, old.origins
+        own = {id for id in old.questions if origins.get(id, "") in files}
+        place = str(PurePath(new.path).parent) if own else new.path
+        is_here = old.path and os.path.realpath(old.path) in (new.path, place)
+        name = new.path if is_here else ", ".join(sorted(files - {""})) if own else ""
+        if not name or (old.questions and not own):
+            separated.append(old)
+            continue
+        asked = {id for entry in old.questions.values() for id in entry["media"]}
+        unasked = old.media.keys() - asked
+        others = unasked - new.media.keys() if own else set()
+        separated.append(_some_of(old, own, unasked - others, name=name))
+        if others or len(own) < len(old.questions):
+            key = digest_json([old.key, name])[:16]
+            separated.append(_some_of(old, old.questions.keys() - own, others, key=key, name=NAME))
+    return separated
+
+
+def split_notes(old: SourceRecord, new: SourceRecord) -> list[str]:
+    unsplit = (id for id, entry in new.questions.items() if not entry["split"])
+    if not (old.is_format_1 and any(old.questions.get(id, {}).get("split") for id in unsplit)):
+        return []
+    return [
+        "reelcache 0.1 split this table by its file names, and it is now split by the videos' "
+        "bytes, so new runs report other questions than old ones. A split column fixes the split."
+    ]
+
+
+def _some_of(old: SourceRecord, ids: set[str], media: set[str], **about: Any) -> SourceRecord:
+    questions = {id: entry for id, entry in old.questions.items() if id in ids}
+    media = media | {id for entry in questions.values() for id in entry["media"]}
+    texts = {id for id in old.ids("text") if id in ids or id.rpartition("/")[0] in ids}
+    kept = ids | media | texts
+
+    def read(table: str) -> Entries:
+        return {id: value for id, value in old.table(table).items() if id in kept}
+
+    kind = old.kind if questions else "media"
+    return replace(old, kind=kind, tables={QUESTIONS: questions}, read=read, **about)
 
 
 def _resolve(
@@ -176,7 +203,7 @@ def _union(heads: Sequence[Version], base: Version) -> tuple[Version, list[str]]
             merged.stages.setdefault(stage, record)
     merged.drop_orphaned_stages()
 
-    for name in (name for name in merged.table_names() if not name.startswith(past_table(""))):
+    for name in merged.table_names():
         tables = [source.table(name) for source in sources]
         union.tables[name], disputed = _three_way(tables, base.sources[0].table(name))
         if name.startswith(_HINT_TABLES):
