@@ -7,6 +7,7 @@ import random
 import shutil
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import count
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import pytest
 import yaml
 
 import reelcache
+from reelcache.extract import registry
 from reelcache.features.common.errors import UsageError
 from tests.pipelines import toy
 
@@ -263,9 +265,10 @@ def play(folder, seed, steps):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(24), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(24, 300))]
+    "seed", [*range(40), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(40, 300))]
 )
 def test_a_dataset_changes_only_as_it_is_told(tmp_path, monkeypatch, seed):
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
-    monkeypatch.setattr("gc.collect", lambda: 0)  # which would take most of the time
+    monkeypatch.setattr("gc.collect", lambda: 0)  # these two would take most of the time
+    monkeypatch.setattr(registry, "load_own_code", cache(registry.load_own_code))
     play(tmp_path, seed, 14)
