@@ -212,8 +212,6 @@ def _info(extractor: Extractor, weights: Weights, inputs: list[Stage]) -> StageI
             info["labels"] = stage.info["labels"]
     if weights.random or any(stage.info.get("random_weights") for stage in inputs):
         info["random_weights"] = True
-    if "config.json" in weights.files:
-        info["checked"] = True
     if extractor.reads != "text" and "text_config" in weights.json("config.json"):
         info["text_tower"] = True
     if weights.revisions:

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from json.encoder import encode_basestring_ascii as quoted
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypeAlias
+
+from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
 from reelcache.features.annotations import Box
 from reelcache.features.common.hashing import DIGEST_LENGTH, digest_json
@@ -19,7 +21,6 @@ class StageInfo(TypedDict, total=False):
     pooling: str  # which of a text's vectors stands for it
     fps: float  # of imported rows at a fixed rate
     random_weights: bool
-    checked: bool
     text_tower: bool  # the model also puts texts into the space of these rows
     tuned_on: dict[str, Any]  # the questions whose answers the encoder has seen
     revisions: dict[str, str]  # hub repository -> commit

@@ -12,7 +12,7 @@ from reelcache.features.common.documents import read_json
 from reelcache.features.common.rows import Array
 from reelcache.features.datasets.files import find_by_path
 from reelcache.features.tables.table import Table, read_table
-from reelcache.features.tasks.interface import Predictions, Task
+from reelcache.features.tasks.interface import Task
 
 UNLABELLED = -1  # in the published files
 
@@ -43,9 +43,6 @@ class Unit(NamedTuple):
     questions: tuple[Question, ...]
     groups: tuple[str, ...]
     overall: bool = True  # whether it counts towards the overall accuracy
-
-    def is_right(self, predictions: Predictions) -> bool:
-        return all(predictions[question.id] == question.answer for question in self.questions)
 
 
 @dataclass(frozen=True)

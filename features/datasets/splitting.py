@@ -100,9 +100,6 @@ def split_groups(
     return f" group {loose(question.group) if number is None else number}", *videos
 
 
-links = split_groups
-
-
 def with_splits(annotations: Annotations, digests: Digests) -> Annotations:
     """Give train or val to each question without a split. Leaves out pairs that fit neither."""
     questions = list(annotations.questions.values())

@@ -170,7 +170,4 @@ def _versions(store: Store, name: str) -> Iterator[Catalog]:
     history = History(store.storage, name)
     for error in history.damaged.values():
         raise error
-    for snapshot in sorted(history.snapshots.values(), key=lambda snapshot: snapshot.depth):
-        yield Catalog(snapshot.version())
-    if len(history.heads) > 1:
-        yield Catalog(history.resolve(history.heads)[0])
+    return map(Catalog, history.every_version())

@@ -88,8 +88,9 @@ class History:
         self.storage.remove(path)
 
     def every_version(self) -> Iterator[Version]:
-        """Each snapshot's, and then that of the heads."""
-        for names in (*([name] for name in self.snapshots), self.heads):
+        """Each snapshot's, oldest first, and then that of several heads."""
+        oldest_first = sorted(self.snapshots, key=lambda name: self.snapshots[name].depth)
+        for names in [[name] for name in oldest_first] + [self.heads] * (len(self.heads) > 1):
             yield self.resolve(names)[0]
             self.tables.forget()
 

@@ -52,10 +52,6 @@ class StageRecord:
         return "extracted" if self.recipe else "imported"
 
     @property
-    def sources(self) -> list[str]:
-        return self.modalities
-
-    @property
     def lists_keys(self) -> bool:
         """Whether a table has its keys, since they do not follow from annotations and digests."""
         return not self.modalities

@@ -38,7 +38,11 @@ def score(
     source: Source,
     predictions: Annotated[Path, typer.Argument(help="A file in the dataset's official format.")],
     split: Annotated[
-        str | None, typer.Option(help="By default val, or the one split that the file answers.")
+        str | None,
+        typer.Option(
+            help="By default val, the one split that the file answers, or all that it answers if "
+            "none is named."
+        ),
     ] = None,
     labels: Labels = None,
     videos: Videos = None,

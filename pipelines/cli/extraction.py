@@ -133,7 +133,7 @@ def extract(
     if json:
         print_json(result)
     elif dry_run:
-        _print_forecast(result)
+        _print_dry_run(result)
     else:
         _print_extraction(result)
     raise typer.Exit(1 if result["failures"] and not dry_run else 0)
@@ -143,7 +143,7 @@ def _counts(stage: dict[str, Any]) -> list[str]:
     return [f"{stage[count]:,}" for count in _COUNTS]
 
 
-def _print_forecast(result: dict[str, Any]) -> None:
+def _print_dry_run(result: dict[str, Any]) -> None:
     rows = [
         (name, *_counts(stage), decimal(stage["bytes"]), stage["why"])
         for name, stage in result["stages"].items()

@@ -25,7 +25,7 @@ from reelcache.features.store.records import SourceRecord
 from reelcache.features.store.sources import source_path
 from reelcache.pipelines.cluster import open_cluster
 from reelcache.pipelines.cluster.local import parse_gpus
-from reelcache.pipelines.extraction.dry_run import forecast
+from reelcache.pipelines.extraction.dry_run import estimate_work
 from reelcache.pipelines.extraction.execution import Tally, execute, has_lost_rows, record_outcomes
 from reelcache.pipelines.extraction.hashing import Hashed, hash_files
 from reelcache.pipelines.extraction.plan import Plan, Shard, make_plan, stage_records, stored_rows
@@ -90,7 +90,8 @@ def extract_features(
         found, hashed = _set_recorded_sources(draft, videos, share)
     job = _Extraction(found, hashed, resolved, target, draft, share)
     if dry_run:
-        return {"dataset": name, "dry_run": True, **forecast(job.plan, job.records, draft.before)}
+        work = estimate_work(job.plan, job.records, draft.before, gpus)
+        return {"dataset": name, "dry_run": True, **work}
     return job.run(engine_settings, gpus, scheduler, decoders)
 
 

@@ -12,6 +12,7 @@ from reelcache.features.common.rows import Absent, Failure
 from reelcache.features.store import StageRecord
 from reelcache.features.store.catalog import Catalog
 from reelcache.features.store.commits import changed_settings
+from reelcache.features.store.legacy.models import is_correction
 from reelcache.features.store.records import Version
 from reelcache.features.store.stage_rows import StageRows
 from reelcache.pipelines.cluster.local import local_devices
@@ -21,7 +22,7 @@ _SAMPLED_TEXTS = 64
 _MAX_SAMPLED_FILES = 3  # the first that gives a row is enough
 
 
-def forecast(
+def estimate_work(
     plan: Plan, records: Mapping[str, StageRecord], before: Version, gpus: str | None = None
 ) -> dict[str, Any]:
     current = Catalog(before)
@@ -53,7 +54,7 @@ def forecast(
 def _why(name: str, record: StageRecord, plan: Plan, current: Catalog) -> str:
     old = current.version.stages.get(name)
     if old and old.fingerprint != record.fingerprint:
-        if old.fingerprint == record.info.get("corrects"):
+        if is_correction(old, record):
             return "an earlier release computed it otherwise"
         return f"{some(changed_settings(old, record), 3)} (needs --replace)"
     if not plan.todo[name]:

@@ -40,7 +40,6 @@ def execute(
     decoders: int | None,
     tally: Tally,
 ) -> None:
-    settings = {f"{k}.batch_size" if k in plan.stages else k: v for k, v in settings.items()}
     assignment = Assignment(secrets.token_hex(8), store, plan.stages, settings, decoders)
     try:
         for per, jobs in plan.jobs.items():
@@ -106,7 +105,9 @@ _REMOVED = "its row was removed from the store while this ran"
 
 def has_lost_rows(plan: Plan, after: Mapping[str, StageRows], tally: Tally) -> bool:
     """Whether a row that was cached or computed is gone, as `gc` beside the run can make it."""
-    return any(_REMOVED in _failures(plan, name, after[name], tally).values() for name in after)
+    return any(
+        _REMOVED in failure_reasons(plan, name, after[name], tally).values() for name in after
+    )
 
 
 def record_outcomes(
@@ -116,7 +117,7 @@ def record_outcomes(
     counts, reasons = {}, dict[str, dict[str, str]]()
     for name, stage in plan.stages.items():
         keys, rows = plan.keys[name], after[name]
-        failures = _failures(plan, name, rows, tally)
+        failures = failure_reasons(plan, name, rows, tally)
         stored = {id: k for id, k in keys.items() if id not in failures} if failures else keys
         if stage.per == "media":
             done = list(stored)
@@ -145,7 +146,7 @@ def record_outcomes(
     return {"stages": counts, "failures": by_item}
 
 
-def _failures(plan: Plan, name: str, rows: StageRows, tally: Tally) -> dict[str, str]:
+def failure_reasons(plan: Plan, name: str, rows: StageRows, tally: Tally) -> dict[str, str]:
     """The reason for each item without a row."""
     keys, stage = plan.keys[name], plan.stages[name]
     is_complete = name in plan.complete and rows is plan.stored[name]

@@ -7,7 +7,6 @@ from pathlib import Path
 from reelcache.features.annotations import MediaFiles, Source
 from reelcache.features.common.digests import remembered_digests
 from reelcache.features.common.progress import progress
-from reelcache.features.store import Dataset
 
 
 @dataclass
@@ -35,7 +34,3 @@ def hash_files(source: Source, ids: Collection[str]) -> Hashed:
         elif results:
             hashed.digests[id] = {role: str(digest) for role, digest in results.items()}
     return hashed
-
-
-def check_pictures(data: "Dataset", used: Collection[str], refuse: bool = True) -> list[str]:
-    return [warning for warning in data.check_rows(used, refuse) if "pictures" in warning]

@@ -12,7 +12,7 @@ from reelcache.features.store.legacy.pictures import mark_misread
 from reelcache.features.store.records import SourceRecord
 from reelcache.features.store.stage_rows import StageRows
 from reelcache.pipelines.cluster.local import Cluster
-from reelcache.pipelines.extraction.execution import Tally, _failures, execute
+from reelcache.pipelines.extraction.execution import Tally, execute, failure_reasons
 from reelcache.pipelines.extraction.hashing import hash_files
 from reelcache.pipelines.extraction.plan import Shard, make_plan, stage_records, stored_rows
 
@@ -49,7 +49,7 @@ def extract_rows(
         after = stored_rows(store, stages)
     extracted = {}
     for name, rows in after.items():
-        failures = _failures(plan, name, rows, tally)
+        failures = failure_reasons(plan, name, rows, tally)
         keys = {id: key for id, key in plan.keys[name].items() if id not in failures}
         computed = len(plan.todo[name] & rows.numbers.keys())
         extracted[name] = Extracted(rows, keys, failures, computed)

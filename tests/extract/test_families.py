@@ -125,8 +125,8 @@ def test_transformers_pictures(family, tmp_path):
     settings = json.loads((tmp_path / "preprocessor_config.json").read_text())
     del settings["resample"]  # as in older files, such as those of Google's ViT
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
-    assert ("corrects" in stage_of("image", tmp_path).info) == ("corrects" in stage.info)
-    assert ("corrects" not in stage.info) == (was_right and network.kernel == "bicubic")
+    assert ("corrected" in stage_of("image", tmp_path).identity) == ("corrected" in stage.identity)
+    assert ("corrected" not in stage.identity) == (was_right and network.kernel == "bicubic")
 
 
 @pytest.mark.parametrize("family", families.text_families())
@@ -149,7 +149,7 @@ def test_transformers_texts(family, tmp_path):
     other = Text("1", "why did the boy run", "to get the dog")
     row, _ = extractor.extract(network, [Sample(text), Sample(other)])
     assert_close(row["features"], states, 1e-3)
-    assert ("corrects" not in stage.info) == as_pairs
+    assert ("corrected" not in stage.identity) == as_pairs
 
 
 @pytest.mark.parametrize("family", families.sound_families())
@@ -169,4 +169,4 @@ def test_transformers_sounds(family, tmp_path):
     heard = {"whisper": 42, "wav2vec2-bert": 40}.get(family, len(steps))
     is_ast = family == "audio-spectrogram-transformer"
     assert_close(row["features"], outputs.pooler_output[0] if is_ast else steps[:heard].mean(0))
-    assert ("corrects" in stage.info) == differ(first_alone, outputs.last_hidden_state)
+    assert ("corrected" in stage.identity) == differ(first_alone, outputs.last_hidden_state)

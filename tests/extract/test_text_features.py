@@ -80,7 +80,6 @@ def test_a_tuned_encoder_records_what_it_saw(tmp_path):
     (folder / "tuning.json").write_text(json.dumps(tuning))
     specs = {"text": {"model": "google-bert/bert-base-uncased", "weights": str(folder)}}
     assert resolve_stages(specs)["text"].info == {
-        "checked": True,
         "pooling": "mean",
         "tuned_on": tuning,
     }

@@ -127,13 +127,11 @@ def test_a_path_that_was_added_twice_stands_for_two_sources(desk):
 def test_add_changes_no_question_of_a_named_source_and_adds_none_twice(desk):
     desk.extract(desk.table("a/q.csv", "jan", "jan", count=2), source_name="first")
     with pytest.raises(UsageError, match="--add changes no question"):
-        desk.extract(desk.table("a/q.csv", "jan", answer=1), source_name="first", add=True)
+        desk.extract(desk.table("a/q.csv", "jan", answer="no"), source_name="first", add=True)
     desk.extract(desk.table("a/q.csv", "jan", "jan"), source_name="first", add=True)
     desk.extract(desk.table("b/q.csv", "feb", "feb"), add=True)
     rows = [
-        f"{f}/{n}.mp4,{m} {n},yes,no,0"
-        for f, m in (["a", "jan"], ["b", "feb"])
-        for n in range(4)
+        f"{f}/{n}.mp4,{m} {n},yes,no,0" for f, m in (["a", "jan"], ["b", "feb"]) for n in range(4)
     ]
     (desk.folder / "all.csv").write_text("\n".join(["video,question,a0,a1,answer", *rows]))
     desk.extract(desk.folder / "all.csv", add=True)

@@ -183,7 +183,7 @@ def test_the_device_has_work_whenever_the_host_has_waited(simulated, tmp_path, m
     assert idle == [False] * 14 + [True]
 
 
-@pytest.mark.parametrize("dry_run", [False])
+@pytest.mark.parametrize("dry_run", [False, True])
 @pytest.mark.parametrize("gpus", ["1", "none"])
 def test_only_the_named_gpus_are_touched(simulated, tmp_path, gpus, dry_run):
     simulated.machine.devices, seen = 2, set()
