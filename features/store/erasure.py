@@ -11,12 +11,11 @@ from reelcache.features.annotations import Media
 from reelcache.features.common.digests import remembered_digest
 from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.common.folders import user_path
-from reelcache.features.keys import media_key
+from reelcache.features.keys import ROLES, media_key
 from reelcache.features.store.catalog import Catalog
 from reelcache.features.store.history import History
 from reelcache.features.store.layout import is_digest, stage_folder
 from reelcache.features.store.parts import ERASED, read_parts, replace_part
-from reelcache.features.store.records import ROLES
 from reelcache.features.store.run_references import describe_runs, read_run_references
 from reelcache.features.store.store import Store
 
