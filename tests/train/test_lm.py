@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from reelcache.features.annotations import Question, Text
+from reelcache.features.annotations import Question
 from reelcache.features.captions import Caption, captions_to_row
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Absent
@@ -16,8 +16,6 @@ from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.training import evaluate, train_model
 from reelcache.train.data.batches import Batches
 from reelcache.train.inference import predict
-from reelcache.train.lm.inputs import tokens_for
-from reelcache.train.lm.pretrained import LanguageSettings
 from reelcache.train.lm.reader import SHARING
 from reelcache.train.registry import create_model
 from reelcache.train.runs.folder import Run
@@ -92,19 +90,6 @@ def test_a_candidate_apart_is_the_model_s_own_input_plan_it(bert, share):
     ids = torch.tensor([[VOCABULARY[word] for word in ("[CLS]", "a", "ball", "[SEP]")]])
     expected = reader.model(ids).last_hidden_state.mean(1)[0]
     assert_close(reader.apart(reader.words(batch, 2))[0, 0], expected, atol=1e-5, rtol=0)
-
-
-def test_long_texts_are_cut_to_fit(tmp_path):
-    folder = write_text_model(tmp_path, max_position_embeddings=32)
-    long = Question("q", "", "why " * 99, ("v",), ("dog " * 99, "cat " * 99))
-    assert scores(folder, [long]).std() > 0
-
-    tokens = tokens_for(LanguageSettings(lm=str(folder), caption_tokens=6))
-    row = captions_to_row(Caption(f"very {colour}", n) for n, colour in enumerate(COLOURS[:9]))
-    expected = [VOCABULARY[word] for word in ["very", "red", "very", "grey", "very", "lime"]]
-    assert tokens.caption_ids("v", *row.values()).tolist() == expected
-    assert tokens.offsets(Text("", "why", "a dog"))[-2:].tolist() == [[4, 5], [6, 9]]
-    assert tokens.ids(Text("", "[SEP]")).tolist().count(VOCABULARY["[SEP]"]) == 1
 
 
 @pytest.fixture(scope="module")

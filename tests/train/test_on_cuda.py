@@ -15,7 +15,7 @@ from reelcache.pipelines.training import evaluate, train_model
 from reelcache.train.data.batches import Batches
 from reelcache.train.interface import Input
 from reelcache.train.runs.folder import Run
-from tests.train import pairs
+from tests.train import labels, pairs
 from tests.train.choices import choice_annotations, write_choices
 from tests.train.text_models import write_text_model
 
@@ -65,6 +65,14 @@ def test_it_learns_with_default_settings(stores, bert, tmp_path, capsys, model, 
     assert "Training goes" not in capsys.readouterr().err
     if model != "probe" and torch.cuda.is_bf16_supported(including_emulation=False):
         assert all(epoch["bfloat16"] for epoch in Run.open(tmp_path).history)
+
+
+@pytest.mark.parametrize(("kind", "blend"), [("classification", True), ("open", False)])
+def test_the_other_tasks_and_the_blend_learn(tmp_path, kind, blend):
+    stages = {"appearance": labels.showing, "motion": labels.showing}
+    store = labels.write_labelled(tmp_path / "store", labels.labelled_clips(kind), stages)
+    settings = {"blend": blend, "epochs": 15, "width": 16, "word_width": 16, "lr": 0.01}
+    assert labels.train(store, tmp_path / "run", "hga", **settings)["accuracy"] >= 90
 
 
 @pytest.mark.parametrize("model", ["lm", "cfpacr+lm"])

@@ -19,7 +19,7 @@ from tests.train.choices import (
 )
 
 MODELS = [f"{method}{name}" for method in ("", "mcr+", "igv+") for name in BACKBONES]
-QUICKEST = [*BACKBONES, "mcr+hga", "igv+hga"]
+QUICKEST = [*BACKBONES, "igv+hga"]  # test_on_cuda.py has mcr+hga
 
 
 @pytest.fixture(scope="module")
