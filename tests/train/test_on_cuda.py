@@ -52,9 +52,8 @@ def train(stores, out, model, **settings):
     [
         ("probe", {}),
         ("cfpacr+late-fusion", {}),
-        ("lm", {"epochs": 8}),
+        ("lm", {}),
         ("mcr+hga", {"epochs": 3}),
-        pytest.param("lm", {}, marks=pytest.mark.long),
         pytest.param("mcr+hga", {}, marks=pytest.mark.long),
     ],
 )
