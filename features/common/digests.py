@@ -3,11 +3,10 @@
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from errno import EACCES
-from itertools import islice
 from pathlib import Path
 from stat import S_ISDIR
 
@@ -15,7 +14,6 @@ from platformdirs import user_cache_path
 
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.hashing import digest_file, digest_json
-from reelcache.features.common.rows import Failure
 
 _SAVE_EVERY = 1000  # files, so that an interrupted first pass is not wasted
 
@@ -73,25 +71,6 @@ def remembered_digests(
     return digests
 
 
-def remembered_numbers(
-    paths: Mapping[str, Path], read: Callable[[list[Path]], Iterable[int | Failure]]
-) -> dict[str, int | Failure]:
-    """What `read` says of each file, remembered under a key that must change when that may."""
-    numbers, query = {}, "SELECT number FROM numbers WHERE key = ?"
-    with closing(_open_memory()) as memory:
-        with suppress(sqlite3.Error):
-            rows = ((key, memory.execute(query, (key,)).fetchone()) for key in paths)
-            numbers = {key: row[0] for key, row in rows if row}
-        if unread := [key for key in paths if key not in numbers]:
-            results = zip(unread, read([paths[key] for key in unread]), strict=True)
-            while batch := dict(islice(results, _SAVE_EVERY)):
-                known = [entry for entry in batch.items() if isinstance(entry[1], int)]
-                with suppress(sqlite3.Error), memory:
-                    memory.executemany("INSERT OR REPLACE INTO numbers VALUES (?, ?)", known)
-                numbers |= batch
-    return numbers
-
-
 def _frames(folder: Path) -> list[Path]:
     """A folder stands for its pictures, in the order in which they are shown."""
     from reelcache.features.datasets.files import frame_files
@@ -123,10 +102,7 @@ def _read(path: Path) -> tuple[str | OSError, str | None]:
 
 def _open_memory() -> sqlite3.Connection:
     """A cache that is read-only, locked or broken costs time, never the run."""
-    schema = """
-        CREATE TABLE IF NOT EXISTS digests (path BLOB PRIMARY KEY, stamp TEXT, digest TEXT);
-        CREATE TABLE IF NOT EXISTS numbers (key TEXT PRIMARY KEY, number INTEGER);
-    """
+    schema = "CREATE TABLE IF NOT EXISTS digests (path BLOB PRIMARY KEY, stamp TEXT, digest TEXT)"
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
         memory = sqlite3.connect(cache_folder() / "digests.sqlite", timeout=30)

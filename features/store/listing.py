@@ -24,13 +24,15 @@ def ls(store: str | Path) -> dict[str, Any]:
     datasets = {history.name: _dataset(history) for history in histories if history}
     fingerprints = [_fingerprint(opened, *folder, datasets) for folder in opened.fingerprints()]
     fingerprints = [entry for entry in fingerprints if entry["parts"] or entry["datasets"]]
-    return {"format": FORMAT, "datasets": datasets, "fingerprints": fingerprints}
+    newest = max(dataset.get("format", FORMAT) for dataset in [{}, *datasets.values()])
+    return {"format": newest, "datasets": datasets, "fingerprints": fingerprints}
 
 
 def _dataset(history: History) -> dict[str, Any]:
     try:
         data = Dataset(history)
         return {
+            "format": max(history.snapshots[name].format for name in data.snapshots),
             "kind": data.catalog.version.kind,
             "media": len(data.catalog.media),
             "questions": len(data.catalog.table(QUESTIONS, "text")),

@@ -37,7 +37,7 @@ def ls(store: StoreArgument, json: Json = False) -> None:
             say(f"{name}: {dataset['problem']}\n")
             continue
         counts = f"{dataset['media']:,} media, {dataset['questions']:,} questions"
-        say(f"{name} ({dataset['kind']}): {counts}")
+        say(f"{name} ({dataset['kind']}, format {dataset['format']}): {counts}")
         if dataset["sources"]:
             say(f"  from {some(dataset['sources'])}")
         for stage, entry in dataset["stages"].items():

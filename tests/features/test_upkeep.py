@@ -377,3 +377,13 @@ def test_a_video_can_be_erased_from_a_released_store(release, tmp_path):
     after = reelcache.open(store).dataset("choices")["motion"]
     assert not has_bytes(store, row) and (after.batch(others) == kept).all()
     assert reelcache.verify(store)["ok"]
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_ls_gives_each_datasets_format(number, tmp_path):
+    fixture = ROOT / "tests" / "fixtures" / f"format-{number}" / "store"
+    store = shutil.copytree(fixture, tmp_path / "store")
+    assert reelcache.ls(store)["format"] == number
+    fill(store, "a", name="new")
+    datasets = reelcache.ls(store)["datasets"]
+    assert (datasets["choices"]["format"], datasets["new"]["format"]) == (number, 3)

@@ -16,7 +16,6 @@ from reelcache.features.common.errors import Error, UsageError
 from reelcache.features.common.folders import new_folder
 from reelcache.features.common.rows import Absent
 from reelcache.features.datasets import read_questions
-from reelcache.features.exchange import zarr_arrays
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.exchange import export_features, import_features
 from tests.features.published import touch, write_nextqa, write_rows
@@ -138,8 +137,7 @@ def test_causal_vidqa_files_come_back_as_they_went_in(tmp_path):
     assert {counts["imported"] for counts in again["stages"].values()} == {0}
 
 
-def test_zarr_layout_has_one_array_for_each_feature(data, source, tmp_path, monkeypatch):
-    monkeypatch.setattr(zarr_arrays, "_CHUNK_BYTES", 400)  # so that rows straddle chunks
+def test_zarr_layout_has_one_array_for_each_feature(data, source, tmp_path):
     export(tmp_path, "zarr")
     root = zarr.open(tmp_path / "out", mode="r")
     assert root["ids"][:].tolist() == data.ids
@@ -156,6 +154,26 @@ def test_zarr_layout_has_one_array_for_each_feature(data, source, tmp_path, monk
     next((tmp_path / "out" / "motion.times" / "c").rglob("0/0/0")).unlink()
     with pytest.raises(UsageError, match=r"motion\.times is missing or incomplete"):
         import_features(source, tmp_path / "out", tmp_path / "again", "e")
+
+
+def test_segments_come_back_from_zarr_whole_and_each_video_on_one_side(tmp_path):
+    cuts = (f"{n}.mp4,{t},{t + 1},c{n % 3}" for n in range(12) for t in range(5))
+    (source := tmp_path / "q.csv").write_text("\n".join(["video,start,end,label", *cuts]))
+    annotations = read_questions(source).annotations
+    with DatasetWriter(Store.create(tmp_path / "store"), "d", annotations) as writer:
+        writer.add_stage("motion", {})
+        for n, id in enumerate(annotations.media):
+            writer.add("motion", id, {"features": halves(200 + n, 512) + n})
+    export(tmp_path, "zarr")
+    assert zarr.open(tmp_path / "out", mode="r")["motion"].nchunks > 1  # rows straddle chunks
+    import_features(source, tmp_path / "out", tmp_path / "again", "d")
+    data, again = (reelcache.open(tmp_path / name).dataset("d") for name in ("store", "again"))
+    assert again.keys("motion") == data.keys("motion")
+    train, val = (
+        {question.media[0].partition("#")[0] for question in again.annotations.split(split)}
+        for split in ("train", "val")
+    )
+    assert val and train.isdisjoint(val)
 
 
 def test_empty_rows_survive_the_zarr_layout(tmp_path):

@@ -297,3 +297,19 @@ def test_the_engines_settings_are_taken_and_checked(trained):
     for wrong in ("batch_size", "precision", "clips"):
         with pytest.raises(UsageError, match=wrong):
             predict("run", "new", store="kept", settings={wrong: "0"}, code=["own.py"])
+
+
+@pytest.mark.cuda
+def test_a_gpu_answers_as_the_cpu_does(trained):
+    trained("choices")
+    Path("asked.csv").write_text("video,question,a0,a1\nnew/=b.mp4,which,cat,dog")
+    on_cpu, on_gpu = (
+        predict("run", "asked.csv", store=f"on-{gpus}", gpus=gpus, code=["own.py"])["predictions"][
+            0
+        ]
+        for gpus in ("none", "0")
+    )
+    options = {"question": "which", "choices": ["cat", "dog"], "settings": {"device": "cuda"}}
+    asked = reelcache.ask("run", "new/=b.mp4", **options, code=["own.py"])
+    for answer in (on_gpu, asked):
+        assert answer["probabilities"] == pytest.approx(on_cpu["probabilities"], abs=1e-2)

@@ -9,7 +9,7 @@ import reelcache
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Absent
 from reelcache.features.store import DatasetWriter, Store
-from reelcache.pipelines import similarity, text_embedding
+from reelcache.pipelines import text_embedding
 from reelcache.pipelines.cli.commands import app
 from reelcache.pipelines.search import search
 from tests.extract import models
@@ -33,11 +33,11 @@ def unit(values):
     return values / np.linalg.norm(values, axis=-1, keepdims=True)
 
 
-def videos(count, dtype="f2"):
+def videos(count, dtype="f2", longest=30):
     """Rows whose length follows the video: two frames a second, from a segment's own start."""
     random, rows = np.random.default_rng(0), {}
     for number in range(count):
-        seconds = random.integers(1, 30)
+        seconds = random.integers(1, longest)
         rows[f"{number}.mp4"] = {
             "features": random.normal(size=(seconds, 2, WIDTH)).astype(dtype),
             "times": number * 100 + np.arange(seconds * 2.0).reshape(seconds, 2) / 2,
@@ -62,11 +62,9 @@ def plainly(rows, query, whole):
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4"])
-@pytest.mark.parametrize("batch_bytes", [100, 3000, 2**22])
-def test_an_example_ranks_as_plain_cosines_do(tmp_path, monkeypatch, dtype, batch_bytes):
-    monkeypatch.setattr(similarity, "_BATCH_BYTES", batch_bytes)
-    monkeypatch.setattr(similarity, "_BLOCK_VALUES", 7 * WIDTH)
-    rows = videos(30, dtype)
+@pytest.mark.parametrize("longest", [30, 100_000])  # more than is read, or compared, at once
+def test_an_example_ranks_as_plain_cosines_do(tmp_path, dtype, longest):
+    rows = videos(12, dtype, longest)
     result = search(write(tmp_path, appearance=rows), "d", like="3.mp4", top=99)
     query = unit(rows.pop("3.mp4")["features"].astype(float).mean((0, 1)))
     assert result["matches"] == plainly(rows, query, whole=True)
