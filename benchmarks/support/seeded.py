@@ -1,4 +1,4 @@
-"""Made-up weights that no library's version changes, and the `mcr` recipe's checkpoints of them."""
+"""Made-up weights that no library's version changes, and the papers' recipes with such weights."""
 
 import zlib
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torchvision
+import transformers as hf
 
 from reelcache.extract.extractors.motion.resnext3d_network import resnext3d_101
 
@@ -66,3 +67,23 @@ def mcr_weights(folder: Path) -> dict[str, Path]:
         "motion.weights": folder / "resnext.pth",
         "detections.weights": folder / "detector.pth",
     }
+
+
+def pacs_weights(folder: Path) -> dict[str, str]:
+    """The same for `pacs`' stages of media: configs of the published sizes, with random weights."""
+    words = {"vocab_size": 54, "bos_token_id": 52, "eos_token_id": 53}
+    clip = hf.CLIPConfig(text_config=words, vision_config={"patch_size": 16})
+    clap = hf.ClapConfig(text_config={"vocab_size": 8, "num_hidden_layers": 1})
+    files = {
+        "image": (hf.ViTConfig(), hf.ViTImageProcessor()),
+        "audio": (hf.ASTConfig(), hf.ASTFeatureExtractor()),
+        "clip_image": (clip, hf.CLIPImageProcessor()),
+        "clip_frames": (clip, hf.CLIPImageProcessor()),
+        "clap": (clap, hf.ClapFeatureExtractor(truncation="rand_trunc")),
+    }
+    settings = {"motion.weights": "random"}
+    for stage, parts in files.items():
+        for part in parts:
+            part.save_pretrained(folder / stage)
+        settings |= {f"{stage}.model": str(folder / stage), f"{stage}.weights": "random"}
+    return settings

@@ -276,30 +276,3 @@ def glove():
     lines = (" ".join([word, *(f"{x:.4f}" for x in uniform(word, 6))]) + "\n" for word in WORDS)
     Path(_path("glove.txt")).write_text("".join(lines))
     return _path("glove.txt")
-
-
-@cache
-def pacs_at_full_size():
-    """By stage, a config of the published size but for its vocabulary, and no weights."""
-    large = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16}
-    large |= {"intermediate_size": 4096, "position_buckets": 256}
-    words = {"vocab_size": 54, "bos_token_id": 52, "eos_token_id": 53}
-    parts = {
-        "image": [hf.ViTConfig(), hf.ViTImageProcessor()],
-        "audio": [hf.ASTConfig(), hf.ASTFeatureExtractor()],
-        "text": [hf.AutoConfig.from_pretrained(deberta_v3(), **large), tokenizer(deberta_v3())],
-        "clip_image": [
-            hf.CLIPConfig(text_config=words, vision_config={"patch_size": 16}),
-            hf.CLIPImageProcessor(),
-            tokenizer(clip()),
-        ],
-        "clap": [
-            hf.ClapConfig(text_config={"vocab_size": 8, **SMALL}),
-            hf.ClapFeatureExtractor(truncation="rand_trunc"),
-        ],
-    }
-    for stage, files in parts.items():
-        for part in files:
-            part.save_pretrained(_path(f"full-{stage}"))
-    folders = {stage: _path(f"full-{stage}") for stage in parts}
-    return folders | dict.fromkeys(["clip_text", "clip_frames"], folders["clip_image"])

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from reelcache.extract.extractor import Sample
 from reelcache.extract.extractors.appearance.extractors import BoxedImage
+from reelcache.extract.extractors.detection.detectors import compare_detections
 from reelcache.extract.extractors.detection.objects import Objects
 from reelcache.extract.stages import MediaItem
 from reelcache.features.annotations import MediaFiles
@@ -108,6 +109,30 @@ def test_a_square_larger_than_the_frame_is_clipped_and_then_centre_cropped():
     box = (24 / 128, 0.1, 104 / 128, 0.9)  # its square has a side of 100, from x = 14
     picture = BoxedImage(model="", outline=False).picture(frame, box, 72)
     np.testing.assert_array_equal(picture, frame[:, 28:100])
+
+
+def detections(*found):
+    """One frame's, each (score, label, left edge)."""
+    scores, labels, lefts = np.array(found).T
+    boxes = np.stack([lefts, 0 * lefts, lefts + 0.2, 0 * lefts + 0.2], 1)
+    return {"scores": scores[None], "labels": labels[None], "boxes": boxes[None]}
+
+
+@pytest.mark.parametrize(
+    ("fast", "agrees"),
+    [
+        ([(0.98, 1, 0.1), (0.89, 2, 0.5), (0.3, 3, 0.7)], True),
+        ([(0.99, 1, 0.1), (0.91, 2, 0.5), (0.6, 4, 0.2)], True),
+        ([(0.99, 1, 0.3), (0.91, 2, 0.5), (0.3, 3, 0.7)], False),
+        ([(0.99, 5, 0.1), (0.91, 2, 0.5), (0.3, 3, 0.7)], False),
+        ([(0.99, 1, 0.1), (0.70, 2, 0.5), (0.3, 3, 0.7)], False),
+        ([(0.99, 1, 0.1), (0.91, 2, 0.5), (0.95, 3, 0.7)], False),
+    ],
+    ids=["rounded across min_score", "unstored", "moved", "renamed", "lost", "added"],
+)
+def test_speed_ups_are_judged_by_the_detections_that_are_stored(fast, agrees):
+    plain = detections((0.99, 1, 0.1), (0.91, 2, 0.5), (0.3, 3, 0.7))
+    assert (not compare_detections(detections(*fast), plain, min_score=0.9)) == agrees
 
 
 def test_a_published_middle_frame_gives_what_the_video_gives(tmp_path):

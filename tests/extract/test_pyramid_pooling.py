@@ -1,8 +1,8 @@
 import pytest
 import torch
-from torchvision.ops import MultiScaleRoIAlign
+from torchvision.ops import MultiScaleRoIAlign, batched_nms
 
-from reelcache.extract.extractors.detection.torchvision_network import pool_boxes
+from reelcache.extract.extractors.detection.torchvision_network import pool_boxes, survivors
 
 
 @pytest.mark.parametrize("size", [(480, 640), (800, 601), (96, 96)])
@@ -18,3 +18,17 @@ def test_it_equals_torchvision_s_roi_align(size):
     expected = MultiScaleRoIAlign(list(levels), 7, 2)(levels, list(boxes), [size] * 2)
     found = pool_boxes(list(levels.values()), boxes)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("on", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("counts", [[300, 0, 40, 300], [0, 0], [7000, 10, 10, 0, 10]])
+def test_pictures_that_share_a_suppression_keep_what_each_would_alone(on, counts):
+    torch.manual_seed(0)
+    boxes = torch.randint(200, (sum(counts), 2, 2)).sort(1).values.flatten(1).float()
+    scores, labels = torch.randperm(len(boxes)).float(), torch.randint(3, (len(boxes),))
+    kept, bound = survivors(boxes.to(on), scores.to(on), labels.to(on), counts, 0.5)
+    for *picture, ours in zip(
+        *(t.split(counts) for t in (boxes, scores, labels, kept)), strict=True
+    ):
+        expected = sorted(batched_nms(*picture, 0.5).tolist())
+        assert ours.nonzero()[:, 0].tolist() == expected and len(expected) <= bound

@@ -110,6 +110,13 @@ def test_ones_own_network_may_write_into_its_input_and_get_any_view():
     np.testing.assert_array_equal(features(placed(torch.neg), inputs[:, ::-1]), -INPUTS[:, ::-1])
 
 
+def test_picked_rows_do_not_keep_the_others_in_memory(gpu):
+    runner = placed(lambda inputs: inputs.repeat(1, 2**13), gpu, precision="float32")
+    before = torch.cuda.memory_allocated()
+    [outputs] = runner.on_device([INPUTS], picks={"features": [[2]]})
+    assert torch.cuda.memory_allocated() - before < 2 * outputs["features"].nbytes
+
+
 def test_a_network_that_loses_rows_is_refused():
     with pytest.raises(ValueError, match="gave 1 features for"):
         features(placed(lambda inputs: inputs[:1]))

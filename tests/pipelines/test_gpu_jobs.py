@@ -7,10 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 import reelcache
-from benchmarks.support.seeded import mcr_weights
+from benchmarks.support.seeded import mcr_weights, pacs_weights
 from reelcache.extract.engine import device
 from reelcache.extract.engine.pipeline import Engine
 from reelcache.extract.stages import Job, resolve_stages
@@ -55,11 +56,19 @@ def small_models(recipe):
 
 
 def full_models(recipe, folder):
-    if recipe == "pacs":
-        named = {f"{stage}.model": path for stage, path in models.pacs_at_full_size().items()}
-        seeded = {key.replace("model", "weights"): "random" for key in named}
-        return named | seeded | {"motion.weights": models.tdn()}
-    return mcr_weights(folder) | UNSURE if recipe == "mcr" else {}
+    if recipe != "pacs":
+        return mcr_weights(folder) | UNSURE if recipe == "mcr" else {}
+    settings = pacs_weights(folder) | {"motion.weights": models.tdn()}
+    large = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16}
+    large |= {"intermediate_size": 4096, "position_buckets": 256}
+    hf.AutoConfig.from_pretrained(models.deberta_v3(), **large).save_pretrained(folder / "text")
+    texts = {"text": folder / "text", "clip_text": settings["clip_image.model"]}
+    for (stage, path), words in zip(
+        texts.items(), (models.deberta_v3(), models.clip()), strict=True
+    ):
+        models.tokenizer(words).save_pretrained(path)
+        settings |= {f"{stage}.model": str(path), f"{stage}.weights": "random"}
+    return settings
 
 
 def write_clips(folder, count, sizes=1):
@@ -169,7 +178,6 @@ def test_the_host_seldom_waits(recipe, simulated, tmp_path):
         rows = results_of(engine, items)
     assert all(isinstance(row, dict) for row in rows.values())
     assert 0 < simulated.waits.total() <= MAX_WAITS * len(items), simulated.report()
-    print(simulated.report())
 
 
 def test_the_device_has_work_whenever_the_host_has_waited(simulated, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -63,10 +64,11 @@ class ReadsSound(Pretrained):
         for (start, end), steps_TD in zip(sound.times, steps, strict=True):
             count = min(max(round((end - start) / self.token_seconds), 1), len(steps_TD))
             cuts = np.arange(count + 1) * len(steps_TD) // count
-            tokens += [stretch.mean(0) for stretch in np.split(steps_TD, cuts[1:-1])]
+            sums_WD = np.stack([steps_TD[first:last].sum(0) for first, last in pairwise(cuts)])
+            tokens.append(sums_WD / np.diff(cuts)[:, None].astype(sums_WD.dtype))
             seconds = start + (end - start) * cuts / len(steps_TD)
             times.append(np.stack([seconds[:-1], seconds[1:]], axis=1))
-        return {"windows": np.stack(tokens), "times": np.concatenate(times)}
+        return {"windows": np.concatenate(tokens), "times": np.concatenate(times)}
 
 
 def mean_over_time(sound: Sound, vectors: Iterable[Array]) -> Array:

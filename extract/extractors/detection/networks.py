@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 from transformers import MODEL_FOR_OBJECT_DETECTION_MAPPING
 
 from reelcache.features.common.rows import Array
@@ -43,17 +44,20 @@ def stack_detections(
     frames: Sequence[Mapping[str, Tensor]], count: int, size: Sequence[int] = (1, 1)
 ) -> dict[str, Tensor]:
     """The best `count` of each frame, then zeros. Boxes become fractions of `size` (H, W)."""
-    columns: dict[str, list[Tensor]] = {"scores": [], "boxes": [], "labels": []}
-    for found in frames:
-        best = found["scores"].argsort(descending=True, stable=True)[:count]
-        for name, column in columns.items():
-            padding = (0, 0) * (found[name].ndim - 1) + (0, count - len(best))
-            column.append(functional.pad(found[name][best], padding))
-    stacked = {name: torch.stack(column) for name, column in columns.items()}
-    boxes_BK4, (height, width) = stacked["boxes"].float(), size
+    scores_BN, boxes_BN4, labels_BN = (
+        pad_sequence([found[name] for found in frames], batch_first=True)
+        for name in ("scores", "boxes", "labels")
+    )
+    best_BK = scores_BN.argsort(descending=True, stable=True)[:, :count]
+    boxes_BK4, (height, width) = boxes_BN4.take_along_dim(best_BK[..., None], 1).float(), size
     boxes_BK4[..., 0::2] /= width
     boxes_BK4[..., 1::2] /= height
-    return stacked | {"boxes": boxes_BK4}
+    missing = count - best_BK.shape[1]
+    return {
+        "scores": functional.pad(scores_BN.gather(1, best_BK), (0, missing)),
+        "boxes": functional.pad(boxes_BK4, (0, 0, 0, missing)),
+        "labels": functional.pad(labels_BN.gather(1, best_BK), (0, missing)),
+    }
 
 
 class BoxPredictor(nn.Module):
