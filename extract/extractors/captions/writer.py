@@ -82,6 +82,7 @@ class CaptionWriter:
             ids_CL = self._model.generate(
                 **inputs.to(device=self._model.device, dtype=self._model.dtype),
                 do_sample=False,
+                disable_compile=True,  # on CUDA, some models would compile for each prompt's length
                 max_new_tokens=self._max_tokens,
                 stopping_criteria=StoppingCriteriaList([stops]),
             )

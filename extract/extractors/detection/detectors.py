@@ -12,7 +12,7 @@ from reelcache.extract.extractor import Deferred, Sample
 from reelcache.extract.extractors.frames import Count, Fps, Pixels, ReadsFrames
 from reelcache.extract.media.requests import FrameRequest, Frames
 from reelcache.extract.media.sampling import Clips, Rate
-from reelcache.features.common.rows import Array, Row
+from reelcache.features.common.rows import Row
 from reelcache.features.weights.hub import PROCESSOR_FILES
 from reelcache.features.weights.library import Library, Weights, locate_torchvision
 
@@ -45,7 +45,7 @@ class DetectorModel(NamedTuple):
     run: "Runner"
     # From its outputs on U frames, K "scores", "labels" and "boxes" as fractions of each frame.
     detections: Callable[["Outputs"], "Outputs"]
-    resize: Any = None  # on the host, if the network does not do that
+    resize: Any = None  # for `prepare`, if the network does not do that
 
 
 class Detector(ReadsFrames):
@@ -74,11 +74,9 @@ class Detector(ReadsFrames):
 
         return DetectorModel(runtime.place(network, batch_sizes, compare=compare), detections)
 
-    def prepare(self, model: DetectorModel, sample: Sample) -> Array:
-        return sample.frames.pixels
-
     def extract(self, model: DetectorModel, samples: Sequence[Sample]) -> Deferred:
-        outputs = model.run.start([self.prepared(model, sample) for sample in samples])
+        stacks = [self.prepared(model, s) if model.resize else s.frames.pixels for s in samples]
+        outputs = model.run.start(stacks)
         videos = [sample.frames for sample in samples]
         return Deferred(lambda: map(self._row, videos, map(model.detections, outputs())))
 
