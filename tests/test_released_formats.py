@@ -31,20 +31,41 @@ def released(tmp_path, request):
     return shutil.copytree(fixture, tmp_path / "released")
 
 
-@pytest.mark.parametrize("released", [1, 2], indirect=True)
+def contents_of(data, arrays):
+    values = {array: data[array].concatenated(sorted(data[array].ids)) for array in arrays}
+    return {
+        "ids": data.ids,
+        "questions": json.loads(json.dumps([q[:8] for q in data.annotations.questions.values()])),
+        "arrays": {array: hashlib.sha256(v.tobytes()).hexdigest() for array, v in values.items()},
+    }
+
+
+@pytest.mark.parametrize("released", [1, 2, 3], indirect=True)
 def test_a_released_store_opens_whole(released):
     store = reelcache.open(released / "store")
     expected = json.loads((released / "expected.json").read_text())
     assert store.datasets == list(expected)
     for name, contents in expected.items():
-        data = store.dataset(name)
-        assert data.ids == contents["ids"]
-        questions = json.loads(json.dumps([q[:8] for q in data.annotations.questions.values()]))
-        assert questions == contents["questions"]
+        found = contents_of(store.dataset(name), contents["arrays"])
+        assert (found["ids"], found["questions"]) == (contents["ids"], contents["questions"])
         for array, digest in contents["arrays"].items():
-            values = data[array].concatenated(sorted(data[array].ids))
-            assert hashlib.sha256(values.tobytes()).hexdigest().startswith(digest), array
+            assert found["arrays"][array].startswith(digest), array
     assert reelcache.verify(store.location)["ok"]
+
+
+@pytest.mark.parametrize("released", [2], indirect=True)
+def test_heads_of_format_2_merge_by_their_histories_and_can_be_extended(released):
+    store = reelcache.open(released / "store")
+    before = store.dataset("choices")
+    expected = contents_of(before, before.stages)
+    for path in (released / "store" / "datasets" / "choices").glob("*.snapshot"):
+        if json.loads(path.read_bytes())["depth"] == 1:
+            path.unlink()  # so that the first and the last have no common ancestor
+    merged = store.dataset("choices")
+    assert (len(merged.snapshots), contents_of(merged, before.stages)) == (2, expected)
+    fill(store.location, "a", name="choices", stage="further", add=True)
+    found = contents_of(store.dataset("choices"), before.stages)
+    assert found == expected | {"ids": [*expected["ids"], "a"]}
 
 
 def test_a_format_1_store_keeps_its_gaps_and_can_be_extended(released):

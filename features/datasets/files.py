@@ -1,93 +1,33 @@
 """Lists the media files of a folder, and finds those that annotations name."""
 
-import errno
 import os
-import re
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import islice
 from pathlib import Path
 
 from reelcache.features.annotations import Media, MediaFiles, Source
 from reelcache.features.common.documents import loose
 from reelcache.features.common.errors import UsageError, some
+from reelcache.features.common.media_files import (
+    AUDIO_EXTENSIONS,
+    MEDIA_EXTENSIONS,
+    RATE_FILE,
+    VIDEO_EXTENSIONS,
+    extension,
+    frame_files,
+    is_media,
+    is_timed,
+    names,
+    stem,
+    without_extension,
+)
 
-VIDEO_EXTENSIONS = frozenset(
-    {".3g2", ".3gp", ".asf", ".avi", ".divx", ".dv", ".f4v", ".flv", ".gif", ".m2ts", ".m2v"}
-    | {".m4v", ".mjpeg", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".qt"}
-    | {".264", ".265", ".h264", ".h265", ".hevc", ".rm", ".rmvb", ".ts", ".vob", ".webm", ".wmv"}
-    | {".y4m"}
-)
-AUDIO_EXTENSIONS = frozenset(
-    {".aac", ".ac3", ".aif", ".aiff", ".amr", ".au", ".caf", ".flac", ".m4a", ".mka", ".mp2"}
-    | {".mp3", ".oga", ".ogg", ".opus", ".wav", ".weba", ".wma"}
-)
-IMAGE_EXTENSIONS = frozenset(
-    {".apng", ".avif", ".bmp", ".heic", ".heif", ".hif", ".jfif", ".jpe", ".jpeg", ".jpg", ".png"}
-    | {".tif", ".tiff", ".webp"}
-)
-RATE_FILE = "frame_rate.txt"  # states the rate of the folders of frames at and below its own
-_MEDIA_EXTENSIONS = VIDEO_EXTENSIONS | AUDIO_EXTENSIONS
+__all__ = ["AUDIO_EXTENSIONS", "RATE_FILE", "frame_files", "is_timed", "stem", "without_extension"]
+
 # What archivers, file servers and Windows leave behind, besides names that start with a dot.
 _LITTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle", "Thumbs.db", "desktop.ini"}
-
-
-def _extension(name: str) -> str:
-    return name[name.rfind(".") :].lower()
-
-
-def is_media(name: str) -> bool:
-    return _extension(name) in _MEDIA_EXTENSIONS
-
-
-def is_picture(name: str) -> bool:
-    return _extension(name) in IMAGE_EXTENSIONS
-
-
-def without_extension(name: str) -> str:
-    """Only a media extension is taken off: `take.2` stays whole."""
-    return name[: name.rfind(".")] if is_media(name) else name
-
-
-def stem(path: str) -> str:
-    return without_extension(path.rpartition("/")[2])
-
-
-def names(folder: Path) -> list[str]:
-    """What a folder holds; nothing if it is not there."""
-    try:
-        return sorted(os.listdir(folder))  # noqa: PTH208 (a Path for each name is slow)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except OSError as error:
-        if error.errno == errno.ENAMETOOLONG:
-            return []
-        raise UsageError(f"Cannot list {folder}: {error.strerror}.") from None
-
-
-def frame_files(folder: Path) -> list[Path]:
-    """What makes a folder of frames a video; nothing if it has no pictures.
-
-    Those come in natural order (frame2 before frame10), and then the nearest `RATE_FILE`, if any.
-    """
-    pictures = [n for n in names(folder) if n[0] != "." and is_picture(n)]
-    if not pictures:
-        return []
-    here = Path(os.path.abspath(folder))  # noqa: PTH100 (links are kept, unlike by `resolve`)
-    stated = filter(os.path.isfile, (above / RATE_FILE for above in (here, *here.parents)))
-    return [*(folder / name for name in sorted(pictures, key=_natural)), *islice(stated, 1)]
-
-
-def is_timed(files: list[Path]) -> bool:
-    """Whether these `frame_files` state their rate."""
-    return bool(files) and files[-1].name == RATE_FILE
-
-
-def _natural(name: str) -> list[int | str]:
-    parts = re.split("([0-9]+)", name[: name.rfind(".")].casefold())
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)]
 
 
 @dataclass
@@ -151,7 +91,7 @@ def find_bare_names(source: Source) -> Source:
     bare = [
         id for id, item in media.items() if id not in source.files and not {*"./"} & {*item.path}
     ]
-    by_stem = _by_stem(source.videos, _MEDIA_EXTENSIONS) if bare else {}
+    by_stem = _by_stem(source.videos, MEDIA_EXTENSIONS) if bare else {}
     found = {
         id: _only(source, media[id], by_stem[media[id].path])
         for id in bare
@@ -163,7 +103,7 @@ def find_bare_names(source: Source) -> Source:
 def _by_stem(root: Path, extensions: frozenset[str]) -> dict[str, list[str]]:
     by_stem = defaultdict(list)
     for path in walk(root).media:
-        if _extension(path) in extensions:
+        if extension(path) in extensions:
             by_stem[stem(path)].append(path)
     return by_stem
 
@@ -174,7 +114,7 @@ def _likeliest(source: Source, media: Media, paths: list[str]) -> str:
             path == media.path,
             path == f"{media.id}.mp4",
             path.endswith(f"/{media.path}"),
-            _extension(path) == ".mp4",
+            extension(path) == ".mp4",
         )
 
     best = max(map(rank, paths))

@@ -8,8 +8,9 @@ from pathlib import Path
 from reelcache.features.annotations import Annotations, Media, MediaFiles, Question, Source
 from reelcache.features.common.documents import plain_text
 from reelcache.features.common.errors import UsageError, some
-from reelcache.features.datasets.files import RATE_FILE, frame_files, is_picture, is_timed, walk
-from reelcache.features.datasets.files import names as folder_names
+from reelcache.features.common.media_files import RATE_FILE, frame_files, is_picture, is_timed
+from reelcache.features.common.media_files import names as folder_names
+from reelcache.features.datasets.files import walk
 from reelcache.features.datasets.splitting import SPLIT_NAMES
 from reelcache.features.tables.files import TABLE_SUFFIXES
 from reelcache.features.tasks.builtin import Classification, FeaturesOnly

@@ -7,7 +7,8 @@ from typing import Any
 
 from reelcache.features.annotations import Annotations, Media, Question, Source
 from reelcache.features.common.documents import read_json, whole_number
-from reelcache.features.datasets.files import find_by_id, is_media, is_picture
+from reelcache.features.common.media_files import is_media, is_picture
+from reelcache.features.datasets.files import find_by_id
 from reelcache.features.datasets.interface import DatasetKind, Request, Unit
 from reelcache.features.datasets.splitting import given_splits, split_files, split_in_name
 from reelcache.features.tables.answers import read_answers, repeated_answer_notes

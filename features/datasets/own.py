@@ -9,7 +9,8 @@ from typing import NamedTuple
 from reelcache.features.annotations import Annotations, Box, Media, Question, Source
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.hashing import digest_json
-from reelcache.features.datasets import files, media_folder
+from reelcache.features.common.media_files import is_media, is_picture
+from reelcache.features.datasets import media_folder
 from reelcache.features.datasets.boxes import fit_boxes, parse_box
 from reelcache.features.datasets.interface import Request
 from reelcache.features.datasets.splitting import file_split_of, given_splits, split_files
@@ -34,7 +35,7 @@ class _Entry(NamedTuple):
 def read(request: Request) -> Source:
     path = request.path
     if not path.is_dir() or path.suffix == ".parquet":
-        if files.is_media(path.name) or files.is_picture(path.name):
+        if is_media(path.name) or is_picture(path.name):
             return media_folder.read_files(path.parent, [path.name])
         return _read_tables([request.table(path)], path.parent, request.needs_answers)
     tables, refusals = [], []

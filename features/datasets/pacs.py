@@ -10,8 +10,8 @@ from typing import Any
 from reelcache.features.annotations import Annotations, Media, MediaFiles, Question, Source
 from reelcache.features.common.documents import plain_text, read_json, whole_number
 from reelcache.features.common.errors import UsageError, some
+from reelcache.features.common.media_files import VIDEO_EXTENSIONS, names
 from reelcache.features.datasets.boxes import fit_boxes
-from reelcache.features.datasets.files import VIDEO_EXTENSIONS, names
 from reelcache.features.datasets.interface import DatasetKind, Request, Scores
 from reelcache.features.tasks import TASKS
 

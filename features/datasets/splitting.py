@@ -11,7 +11,7 @@ from reelcache.features.annotations import Annotations, Media, Question
 from reelcache.features.common.documents import loose, whole_number
 from reelcache.features.common.errors import some
 from reelcache.features.common.hashing import DIGEST_LENGTH, digest_bytes
-from reelcache.features.datasets.files import names, without_extension
+from reelcache.features.common.media_files import names, without_extension
 from reelcache.features.keys import Digests
 from reelcache.features.tables.files import TABLE_SUFFIXES
 from reelcache.features.tables.table import Table

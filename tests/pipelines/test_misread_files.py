@@ -15,6 +15,17 @@ from tests.pipelines.test_dataset_changes import Desk
 CLEAR, OTHERS = "clear.png", [f"{number}.png" for number in range(7)]
 
 
+def forget_release(desk):
+    """Move the rows into a part that does not name reelcache's version, as 0.1 and 0.2 wrote."""
+    rows, record = desk.data.rows("bytes"), desk.data.stages["bytes"]
+    writer = Store.open(desk.store).part_writer("bytes", record.fingerprint, lambda: {"written": 0})
+    for key in rows.numbers:
+        writer.add(key, rows.read(key))
+    writer.flush()
+    for part in rows.parts:
+        shutil.rmtree(desk.store / part.folder)
+
+
 def extract_as_released(desk, names):
     """The dataset as 0.1 wrote it: one file of tables, and keys without a picture's revision."""
     (desk.folder / "a").mkdir()
@@ -28,13 +39,7 @@ def extract_as_released(desk, names):
     desk.extract(desk.source, stages=["bytes"])
     data, folder = desk.data, desk.store / "datasets" / "d"
     record, [source] = data.stages["bytes"], data.catalog.version.sources
-    rows = data.rows("bytes")
-    writer = Store.open(desk.store).part_writer("bytes", record.fingerprint, lambda: {"written": 0})
-    for key in rows.numbers:  # into a part that names no release
-        writer.add(key, rows.read(key))
-    writer.flush()
-    for part in rows.parts:
-        shutil.rmtree(desk.store / part.folder)
+    forget_release(desk)
     tables = {
         "media": {id: [None, []] for id in data.ids},
         "questions": {id: list(q[1:7]) for id, q in data.annotations.questions.items()},
@@ -95,6 +100,16 @@ def test_a_file_that_is_absent_at_the_next_extract_stays_in_doubt(desk, tmp_path
 def test_another_dataset_is_not_served_their_rows(desk):
     result = desk.extract(desk.source, name="other", stages=["bytes"])
     assert result["stages"]["bytes"]["computed"] == 1
+
+
+def test_the_rows_that_the_second_release_mended_stay_cached(desk):
+    computed(desk)
+    forget_release(desk)
+    for name in ("d", "other"):
+        assert (
+            desk.extract(desk.source, name=name, stages=["bytes"])["stages"]["bytes"]["cached"] == 8
+        )
+        assert reelcache.open(desk.store).dataset(name).keys("bytes") == desk.data.keys("bytes")
 
 
 def test_a_new_store_opens_no_file_to_tell(desk, tmp_path, monkeypatch):
