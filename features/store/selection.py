@@ -37,8 +37,12 @@ def some_of(
     whole = data.catalog.version
     kept = {n: record for n, record in whole.stages.items() if n in stages or not stages}
     left_out = {n: r for n, r in (whole.left_out | whole.stages).items() if n not in kept}
-    part = Version([] if splits else whole.sources, kept, left_out, whole.call)
-    for source, ids in data.catalog.renamed("text") if splits else ():
+    part = Version([], kept, left_out, whole.call)
+    for source, ids in data.catalog.renamed("text"):
+        if not splits:
+            tables = {name: source.table(name) for name in part.table_names()}
+            part.sources.append(replace(source, tables=tables, read=None))
+            continue
         questions = {
             id: entry | {"split": question.split}  # a made split would otherwise be made anew
             for id, entry in source.questions.items()

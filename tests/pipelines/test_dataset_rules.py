@@ -257,7 +257,7 @@ def play(folder, seed, steps):
     for _ in range(steps):
         world.step()
     for site in world.sites:
-        assert reelcache.verify(site.store)["ok"]
+        assert (found := reelcache.verify(site.store))["ok"], found
         reelcache.copy(site.store, f"{site.store}-copy", datasets=["d"])
     for store, *expected in world.pins[::3]:
         world.check(f"{store}-copy", *expected)

@@ -59,7 +59,7 @@ def mark_misread(
                 digest = found[item.id][role]
                 mark = {f"{role}.picture": digest_json([digest, 1])}
                 if is_in_doubt and digest not in verdicts:
-                    verdicts[digest] = _was_misread(getattr(files[item.id], role))
+                    verdicts[digest] = was_misread(getattr(files[item.id], role))
                 if verdicts[digest] if is_in_doubt else has_old_row(item, mark):
                     digests[item.id] = digests[item.id] | mark
                     changed.add(item.id)
@@ -92,7 +92,7 @@ def check_pictures(
     for id, path in paths.items():
         then, name = catalog.digests.get(id, {}), catalog.media[id].path or id
         is_here = found.get(path, "") == then.get("video")
-        if _was_misread(path) if is_here else path.suffix.lower() in _ALWAYS_MISREAD:
+        if was_misread(path) if is_here else path.suffix.lower() in _ALWAYS_MISREAD:
             wrong.add(name)
         elif not is_here or "image" in then:
             unknown.add(name)
@@ -126,7 +126,7 @@ def _reads_pictures(record: StageRecord) -> bool:
     return record.origin == "extracted" and record.per == "media" and not is_sound
 
 
-def _was_misread(path: Path) -> bool:
+def was_misread(path: Path) -> bool:
     """Of most files this reads the header alone. An earlier release has decoded them all."""
     import av
     from PIL import Image, UnidentifiedImageError
