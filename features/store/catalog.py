@@ -68,12 +68,12 @@ class Catalog:
                 yield source, ids | texts
 
     def table(self, name: str, per: Per) -> Entries:
-        tables = [
-            {ids.get(id, id): v for id, v in source.table(name).items()}
-            if ids
-            else source.table(name)
-            for source, ids in self.renamed(per)
-        ]
+        tables = []
+        for source, ids in self.renamed(per):
+            table = source.table(name)
+            if name == DIGESTS and source.part_of:  # it has those of the other splits too
+                table = {id: files for id, files in table.items() if id in source.media}
+            tables.append({ids.get(id, id): v for id, v in table.items()} if ids else table)
         return tables[0] if len(tables) == 1 else {id: v for t in tables for id, v in t.items()}
 
     def keys(self, stage: str) -> dict[str, str]:

@@ -33,6 +33,7 @@ class History:
         self.snapshots: dict[str, Snapshot | OldSnapshot] = {}
         self.notices: list[str] = []
         self.damaged: dict[str, DamageError] = {}
+        self._bases: dict[tuple[str, ...], Version] = {}
         self.sizes = storage.sizes(self.folder)
         files = sorted(file for file in self.sizes if is_digest(file.removesuffix(SUFFIX)))
         for file, read in zip(files, map_reads(storage, self._read, files), strict=True):
@@ -112,8 +113,9 @@ class History:
         for group in groups:
             (theirs, conflicts), their_past = self.resolve(group), self.past(group)
             merge.conflicts += [] if merge.force else conflicts
-            base, _ = self.resolve(self._latest(past & their_past))
-            version, past = merge.versions(version, theirs, base), past | their_past
+            if (common := tuple(self._latest(past & their_past))) not in self._bases:
+                self._bases[common] = self.resolve(common)[0]  # which may be a merge too
+            version, past = merge.versions(version, theirs, self._bases[common]), past | their_past
         return version
 
     def past(self, names: Iterable[str]) -> set[str]:

@@ -103,7 +103,9 @@ def carry_over(old: SourceRecord, new: SourceRecord, version: Version) -> None:
             digests[id] = files
         if not found and old_id in old.paths and (known or id not in paths):
             paths[id] = old.paths[old_id]
-    new.digests, new.paths, new.videos = digests, paths, new.videos or old.videos
+    if not new.digests:  # none of its files was found there
+        new.videos = old.videos or new.videos
+    new.digests, new.paths = digests, paths
     new.take_outcomes([old], version)
 
 

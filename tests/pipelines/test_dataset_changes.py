@@ -184,6 +184,19 @@ def test_a_partial_copy_neither_drops_nor_reverts_what_it_left_out(desk):
     assert (desk.data["other"]["0.mp4"] == true_features(b"a 0", 5)).all()
 
 
+def test_a_copy_of_one_split_serves_each_source_its_own_videos(desk):
+    for month, splits in (("jan", ["train", "val"]), ("feb", ["val", "train"])):
+        table = desk.table(f"{month}/q.csv", videos=month)
+        rows = [f"{n}.mp4,{month} {n},yes,no,0,{split}" for n, split in enumerate(splits)]
+        table.write_text("\n".join(["video,question,a0,a1,answer,split", *rows]))
+        desk.extract(table, desk.folder / "whole", stages=["bytes"], add=True)
+    reelcache.copy(desk.folder / "whole", desk.store, splits=["train"])
+    assert served(desk) == {"jan 0": "jan 0", "feb 1": "feb 1"}
+    reelcache.copy(desk.store, desk.folder / "whole")
+    reelcache.copy(desk.folder / "whole", desk.store)
+    assert served(desk) == {text: text for text in numbered("jan", 2) + numbered("feb", 2)}
+
+
 def test_two_copies_that_each_replaced_the_source_conflict(desk):
     desk.extract(desk.table("a/q.csv", videos="a"), stages=["letters"])
     fork = shutil.copytree(desk.store, desk.folder / "fork")

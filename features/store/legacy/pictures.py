@@ -4,8 +4,10 @@ A file is opened only if its row lies in a part that does not name its release, 
 version records that. The verdict goes by the file's bytes, never by a library's version.
 """
 
+import io
 import os
 import re
+import struct
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -131,7 +133,8 @@ def was_misread(path: Path) -> bool:
     import av
     from PIL import Image, UnidentifiedImageError
 
-    with suppress(OSError, ValueError, SyntaxError, av.FFmpegError), path.open("rb") as file:
+    bad_data = (OSError, ValueError, SyntaxError, EOFError, LookupError, TypeError, struct.error)
+    with suppress(*bad_data, av.FFmpegError, Image.DecompressionBombError), path.open("rb") as file:
         if re.match(_HEIF_OR_AVIF, file.read(12), re.DOTALL):  # one tile, or unturned
             return True
         with suppress(UnidentifiedImageError):
@@ -146,7 +149,8 @@ def _video_differs(container: Any) -> bool:
     from av.stream import Disposition
 
     def rank(stream: Any) -> tuple[bool, int]:
-        return Disposition.default in stream.disposition, stream.width * stream.height
+        codec = stream.codec_context
+        return Disposition.default in stream.disposition, codec.width * codec.height
 
     streams = [s for s in container.streams.video if Disposition.attached_pic not in s.disposition]
     if not (stream := max((s for s in streams if s.codec_context), key=rank, default=None)):
@@ -170,12 +174,15 @@ def _video_differs(container: Any) -> bool:
 
 
 def _picture_differs(image: Any, data: bytes) -> bool:
-    from PIL import ImageSequence
+    from PIL import Image, ImageSequence
 
     if image.format == "GIF":  # frames before any extension block ran together, or kept a delay
         return bool(re.search(rb"^,.*,|,,!|,!+,,", bytes(_gif_blocks(data))))
-    if image.format == "JPEG" and re.search(rb"(?s)\xff\xd9.{0,1024}?\xff\xd8\xff", data):
-        return True  # Motion JPEG, which was read as its first frame
+    following = re.search(rb"(?s)\xff\xd9.{0,1024}?(\xff\xd8\xff)", data)
+    if image.format == "JPEG" and following:  # Motion JPEG, which was read as its first frame
+        with suppress(OSError):
+            if Image.open(io.BytesIO(data[following.start(1) :])).size == image.size:
+                return True
     across, down = image.info.get("jfif_density") or image.info.get("aspect") or (1, 1)
     wide, high = image.info.get("dpi") or (1, 1)
     if image.format != "BMP" and (across != down or wide != high):
