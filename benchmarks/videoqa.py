@@ -14,8 +14,8 @@ from benchmarks.support.videoqa_plain import Plain
 from reelcache.features.annotations import Kind
 from reelcache.train.interface import Batch
 from reelcache.train.loop.steps import Stepper
+from reelcache.train.videoqa.methods.common import draw_partners
 from reelcache.train.videoqa.methods.mcr import objects_of
-from reelcache.train.videoqa.methods.selection import draw_partners
 
 
 class Case(NamedTuple):

@@ -19,8 +19,7 @@ from reelcache.train.data.splits import Splits
 from reelcache.train.interface import Input, Network, Shapes, Stages
 from reelcache.train.loop.fitting import fit, score
 from reelcache.train.loop.machine import feature_budget
-from reelcache.train.runs.folder import Run
-from reelcache.train.runs.result import Result
+from reelcache.train.runs.folder import Result, Run
 from reelcache.train.scored import Scored
 from reelcache.train.settings import TrainSettings
 

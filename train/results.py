@@ -12,8 +12,7 @@ from reelcache.features.datasets import task_of
 from reelcache.features.tasks.interface import Predictions
 from reelcache.features.tasks.metrics import units_by_group
 from reelcache.train.data.splits import SplitGroupsOf, labelled
-from reelcache.train.runs.folder import Run, best_epoch
-from reelcache.train.runs.result import Overlap, Result, headline, title
+from reelcache.train.runs.folder import Overlap, Result, Run, best_epoch, headline, title
 from reelcache.train.scored import Scored, interval_over
 
 BASELINES = {"chance": "chance", "majority": "the majority answer", "probe": "the probe"}

@@ -21,7 +21,7 @@ from reelcache.pipelines.cli.output import (
 )
 
 if TYPE_CHECKING:
-    from reelcache.train.runs.result import Result
+    from reelcache.train.runs.folder import Result
 
 app = typer.Typer()
 
@@ -89,7 +89,7 @@ def print_figures(result: Mapping[str, Any], json: bool) -> None:
 
 
 def print_result(figures: Mapping[str, Any]) -> None:
-    from reelcache.train.runs.result import headline, title
+    from reelcache.train.runs.folder import headline, title
 
     result = cast("Result", figures)
     if (value := headline(result)) is None:

@@ -15,8 +15,7 @@ from reelcache.pipelines.pages.charts import line_chart
 from reelcache.pipelines.pages.rendering import page_path, well_formed, write_page
 from reelcache.pipelines.pages.stills import VideoFolder, stored_rows
 from reelcache.train.results import doubt
-from reelcache.train.runs.folder import Epoch, Run
-from reelcache.train.runs.result import Result, headline, title
+from reelcache.train.runs.folder import Epoch, Result, Run, headline, title
 from reelcache.train.scored import Scored, paired_gain
 
 _MISTAKES, _SUCCESSES = 6, 4

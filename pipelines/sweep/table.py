@@ -10,8 +10,7 @@ from reelcache.features.common.documents import write_csv
 from reelcache.features.common.errors import UsageError, unknown
 from reelcache.pipelines.sweep.file import Sweep, Trial
 from reelcache.train.results import BASELINES, Evaluation, doubt, over_seeds
-from reelcache.train.runs.folder import Run
-from reelcache.train.runs.result import title
+from reelcache.train.runs.folder import Run, title
 from reelcache.train.scored import paired_gain
 
 _MARKDOWN_SIGNS = re.compile(r"[\\`*_\[\]<>|&~$]")

@@ -15,7 +15,7 @@ from reelcache.features.store import Dataset, Store
 from reelcache.train.data.splits import make_splits
 from reelcache.train.experiment import Experiment
 from reelcache.train.leakage import seen_digests
-from reelcache.train.pacs.networks import Alone
+from reelcache.train.pacs.models import Alone
 from reelcache.train.runs.folder import Run
 from reelcache.train.settings import TrainSettings
 from tests.conftest import ROOT

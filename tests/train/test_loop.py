@@ -17,7 +17,7 @@ from reelcache.pipelines.training import evaluate
 from reelcache.train.data.splits import check_roles, make_splits
 from reelcache.train.loop.fitting import NonFiniteError, score
 from reelcache.train.loop.schedule import epoch_batches, learning_rate, rate_shares
-from reelcache.train.pacs.networks import Cfpacr
+from reelcache.train.pacs.models import Cfpacr
 from reelcache.train.runs.folder import Run
 from reelcache.train.settings import TrainSettings
 from tests.train.pairs import built, outcome, pair_annotations, stopped_after, train, write_pairs

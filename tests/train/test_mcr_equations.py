@@ -12,6 +12,7 @@ from benchmarks.support.videoqa_batches import LABELS
 from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError
 from reelcache.train.videoqa.backbone import Backbone, Encoding, Words
+from reelcache.train.videoqa.methods.common import Selection, draw_partners, select
 from reelcache.train.videoqa.methods.igv import IGV
 from reelcache.train.videoqa.methods.mcr import (
     MCR,
@@ -22,7 +23,6 @@ from reelcache.train.videoqa.methods.mcr import (
     objects_of,
     plan_insertion,
 )
-from reelcache.train.videoqa.methods.selection import Selection, draw_partners, select
 from reelcache.train.videoqa.settings import VideoQASettings
 from tests.train.choices import TINY, tiny_network
 

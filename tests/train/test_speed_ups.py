@@ -7,7 +7,7 @@ import torch
 
 from reelcache.pipelines.training import evaluate
 from reelcache.train.loop import steps
-from reelcache.train.pacs.networks import CfpacrApart
+from reelcache.train.pacs.models import CfpacrApart
 from reelcache.train.runs.folder import Run
 from tests.train.pairs import built, outcome, stopped_after, train, write_pairs
 

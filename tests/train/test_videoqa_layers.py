@@ -11,13 +11,13 @@ from torch.testing import assert_close
 
 from reelcache.features.annotations import Text
 from reelcache.features.tasks.interface import Task
-from reelcache.train.videoqa.answerer import WordEmbedding, dependency_links, question_alone
+from reelcache.train.videoqa.answerer import WordEmbedding, dependency_links, hinges, question_alone
 from reelcache.train.videoqa.backbone import Words
 from reelcache.train.videoqa.backbones.hcrn import RelationUnit
 from reelcache.train.videoqa.backbones.hga import signed_root
 from reelcache.train.videoqa.inputs import heads_of_tokens, tags_of_tokens
 from reelcache.train.videoqa.layers.basic import MaskedBatchNorm
-from reelcache.train.videoqa.losses import distance_from_neutral, divergence, hinges
+from reelcache.train.videoqa.methods.common import distance_from_neutral, divergence
 from reelcache.train.videoqa.settings import VideoQASettings
 from tests.train.choices import tag_names
 

@@ -17,7 +17,6 @@ from reelcache.pipelines.training import evaluate
 from reelcache.train.inference import load_run, predict
 from reelcache.train.registry import create_model
 from reelcache.train.runs.folder import Run
-from reelcache.train.videoqa.methods import selection
 from reelcache.train.videoqa.methods.mcr import MCR
 from tests.train.choices import (
     BACKBONES,
@@ -95,17 +94,19 @@ def test_unknown_tags_are_counted(mcr_run):
     assert mcr_run.result["questions_with_unknown_tags"] == 2  # v18 and v21 have no tags
 
 
-def test_mcr_explains_with_objects_and_answers_without(mcr_run, monkeypatch):
-    monkeypatch.setattr(selection, "_DECIDED", 0.5)
+def test_mcr_explains_with_objects_and_answers_without(mcr_run):
+    predictor = load_run(mcr_run)
+    for indicator in (predictor.network.visual.indicator, predictor.network.textual):
+        indicator.query.register_forward_hook(lambda *call: 1000 * call[2])  # so that it is sure
     question = Question("q", "", "what colour", ("v3",), ("very red", "green"))
-    answer = predict(mcr_run, question, given_rows(question, mcr_run.stages))
+    answer = predictor.predict(question, given_rows(question, mcr_run.stages))
     objects, keywords = answer["explanation"]["objects"], answer["explanation"]["keywords"]
     assert [(o["slot"], o["label"]) for o in objects] == [(0, "cup"), (1, "ball"), (2, "chair")]
     assert all(o["causal"] == (o["probability"] > 0.5) for o in objects)
     assert keywords[0] in ([], [[0, 4]], [[5, 8]], [[0, 4], [5, 8]])
     assert keywords[1] in ([], [[0, 5]])
 
-    without = predict(mcr_run, question, given_rows(question, mcr_run.scoring_stages))
+    without = predictor.predict(question, given_rows(question, mcr_run.scoring_stages))
     assert without["scores"] == answer["scores"]
     assert list(without["explanation"]) == ["keywords"]
     assert len(mcr_run.explanations) == 6

@@ -15,7 +15,7 @@ from reelcache.features.annotations import Annotations, Question
 from reelcache.features.common.rows import Array
 from reelcache.train.pacs.settings import Fusion
 from reelcache.train.pacs.tasks import has_materials, material_class, material_pair
-from reelcache.train.runs.result import Result
+from reelcache.train.runs.folder import Result
 from reelcache.train.scored import Scored, estimate, paired_gain
 
 TAUS = tuple(step / 10 for step in range(11))

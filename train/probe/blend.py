@@ -19,10 +19,8 @@ from reelcache.features.datasets import task_of
 from reelcache.train.data.batches import stage_of
 from reelcache.train.interface import Batch, Input, Network, Shapes, Stages
 from reelcache.train.model import Model, TrainingData
-from reelcache.train.probe.model import Probe
-from reelcache.train.probe.network import TEXT
-from reelcache.train.runs.folder import PROBE_INPUTS
-from reelcache.train.runs.result import Result
+from reelcache.train.probe.model import TEXT, Probe
+from reelcache.train.runs.folder import PROBE_INPUTS, Result
 from reelcache.train.scored import Scored, estimate
 
 PARTS = ("alone", "probe")  # the outputs that are added

@@ -1,25 +1,191 @@
-"""The probe as a model: which stages it reads, how it pools them, and how it is fitted."""
+"""The probe: a model that is linear in pooled vectors, their products and their cosines.
+
+Axes: B or N questions, K candidates, D an input's width; the solver names the others.
+"""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from reelcache.features.annotations import Kind
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.progress import notify
 from reelcache.features.common.rows import Array
 from reelcache.features.datasets import task_of
-from reelcache.train.data.batches import mean_vector
-from reelcache.train.data.splits import Splits
-from reelcache.train.interface import Input, Shapes, Stages
+from reelcache.features.tasks.interface import Task
+from reelcache.train.data.batches import Batches, mean_vector
+from reelcache.train.data.splits import SplitGroupsOf, Splits
+from reelcache.train.interface import Batch, Input, Network, Shapes, Stages
 from reelcache.train.model import Model, TrainingData
-from reelcache.train.probe.network import TEXT, ProbeNetwork
+from reelcache.train.probe import solver
 from reelcache.train.runs.checkpoints import save_epoch
 from reelcache.train.runs.folder import Epoch, Run
 from reelcache.train.settings import TrainSettings, Words
+
+TEXT = "text"
+_CONTEXT_AXES, _CANDIDATE_AXES = 64, 128  # principal axes of each vector, where two are multiplied
+_MOST_OBSERVED = 4096  # questions, for means and axes
+_BATCH = 256
+
+
+class _Block(nn.Module):
+    """Centres a vector, keeps its main axes if it is too wide, and scales it to length 1."""
+
+    mean_D: Tensor
+    scale: Tensor
+    axes_DA: Tensor | None
+
+    def __init__(self, width: int, most: int | None = None) -> None:
+        super().__init__()
+        self.width = min(width, most or width)
+        self.register_buffer("mean_D", torch.zeros(width))
+        self.register_buffer("scale", torch.zeros(self.width))
+        self.register_buffer("axes_DA", torch.zeros(width, most) if most and most < width else None)
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        """An absent row, which is NaN, says nothing: it counts as the mean."""
+        centred = (vectors - self.mean_D).nan_to_num(0)
+        return self.scale * (centred if self.axes_DA is None else centred @ self.axes_DA)
+
+    def observe(self, vectors_ND: Tensor) -> None:
+        """Overwrites the vectors, whose copies would be the peak of a small run's memory."""
+        present = max(1, int(vectors_ND[:, 0].isfinite().sum()))
+        self.mean_D.copy_(vectors_ND.nansum(0) / present)
+        centred_ND = vectors_ND.sub_(self.mean_D).nan_to_num_(0)
+        if self.axes_DA is not None:
+            axes_DA = torch.svd_lowrank(centred_ND, min(self.width, len(centred_ND)))[2]
+            self.axes_DA[:, : axes_DA.shape[1]] = axes_DA
+            centred_ND = centred_ND @ self.axes_DA
+        variance = centred_ND.square_().mean(0)
+        # Halfway to unit variance in each dimension: none rules, and noise is not blown up.
+        scale = (variance + variance.mean()).rsqrt()
+        scale /= (variance * scale.square()).sum().sqrt()
+        self.scale.copy_(torch.where(variance.sum() > 1e-12, scale, 0))
+
+
+class ProbeNetwork(Network):
+    """`target` is what the scores are over, as a task names it. So many `classes` are fitted."""
+
+    weights_CA: Tensor
+    gains_S: Tensor
+    fitted_K: Tensor
+
+    def __init__(self, shapes: Shapes, task: Task, target: str, classes: int) -> None:
+        super().__init__()
+        self.task, self._target = task, target
+        self._media = sorted(shapes.keys() - {TEXT, "classes"})
+        media = [shapes[name][-1] for name in self._media]
+        text = [shapes[TEXT][-1]] if TEXT in shapes else []
+        contexts, candidates = {
+            "class": (media + text, []),
+            "choice": (media + text, text),
+            "video": (text, media),
+        }[target]
+        axes = _CONTEXT_AXES if candidates else None
+        self.contexts = nn.ModuleList(_Block(width, axes) for width in contexts)
+        self.candidates = nn.ModuleList(_Block(width, _CANDIDATE_AXES) for width in candidates)
+        alike = sum(ours == theirs for ours in contexts for theirs in candidates)
+        self.similarities = nn.ModuleList(_Block(1) for _ in range(2 * alike))
+        rows = 1 + sum(min(width, axes or width) for width in contexts)
+        columns = sum(min(width, _CANDIDATE_AXES) for width in candidates) or classes
+        self.register_buffer("weights_CA", torch.zeros(rows, columns))
+        self.register_buffer("gains_S", torch.zeros(2 * alike))
+        self.register_buffer("fitted_K", torch.arange(0 if candidates else columns))
+        self.strength = nn.Parameter(torch.zeros(()), requires_grad=False)
+
+    def forward(self, batch: Batch) -> Tensor:
+        context_BC, *candidates = self._design(batch)
+        wanted_BA = context_BC @ self.weights_CA
+        if not candidates:  # a class too rare to be fitted is never the answer
+            rest_BK = (wanted_BA.amin(1, keepdim=True) - 10).expand_as(batch["valid"])
+            return rest_BK.index_copy(1, self.fitted_K, wanted_BA)
+        return (candidates[0] * wanted_BA[:, None]).sum(-1) + candidates[1] @ self.gains_S
+
+    @torch.no_grad()
+    def solve(self, rows: Batches, split_groups: SplitGroupsOf) -> solver.Solution:
+        kept_N, answers_N = np.arange(len(rows.questions)), rows.targets
+        if self._target == "class":
+            counts_K = np.bincount(answers_N, minlength=len(self.fitted_K))
+            fitted_K = np.sort(np.argsort(-counts_K, kind="stable")[: len(self.fitted_K)])
+            self.fitted_K.copy_(torch.tensor(fitted_K))
+            is_fitted_N = np.isin(answers_N, fitted_K)
+            kept_N, answers_N = kept_N[is_fitted_N], fitted_K.searchsorted(answers_N[is_fitted_N])
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            self._observe(rows, kept_N[:: -(-len(kept_N) // _MOST_OBSERVED)])
+        parts = (
+            (batch["valid"][:, : len(self.fitted_K) or None], *self._design(batch))
+            for batch in rows.in_order(_BATCH, kept_N)
+        )
+        design = (part.numpy() for part in _end_to_end(parts, len(kept_N)))
+        groups = [split_groups(rows.questions[row]) for row in kept_N.tolist()]
+        found = solver.solve(solver.Design(self.task, answers_N, *design), groups)
+        self.weights_CA.copy_(torch.tensor(found.weights_CA))
+        self.gains_S.copy_(torch.tensor(found.gains_S))
+        self.strength.fill_(found.strength)
+        return found
+
+    def _observe(self, rows: Batches, seen_N: Array) -> None:
+        parts = ([*chain(*self._vectors(batch))] for batch in rows.in_order(_BATCH, seen_N))
+        blocks = (*self.contexts, *self.candidates, *self.similarities)
+        for block, vectors in zip(blocks, _end_to_end(parts, len(seen_N)), strict=True):
+            block.observe(vectors.flatten(0, -2))
+
+    def _vectors(self, batch: Batch) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """Contexts (B, D), candidates (B, K, D), and the cosines of those that are equally wide."""
+        media, text = [batch[name] for name in self._media], batch.get(TEXT)
+        if self._target == "choice" and text is not None:
+            shares_BK1 = F.normalize(batch["valid"].float(), 1, 1)[..., None]
+            contexts = [*media, (text[:, :, 0] * shares_BK1).sum(1)]
+            candidates = [text[:, :, 1]]
+        elif self._target == "video":
+            contexts, candidates = [] if text is None else [text], media
+        else:  # the class of a pair is its first object's
+            contexts = [vectors[:, 0] if vectors.ndim > 2 else vectors for vectors in media]
+            contexts, candidates = contexts + ([] if text is None else [text]), []
+        cosines = []
+        for context_BD in contexts:
+            for candidates_BKD in candidates:
+                if context_BD.shape[-1] == candidates_BKD.shape[-1]:
+                    cosines_BK = F.cosine_similarity(context_BD[:, None], candidates_BKD, -1)
+                    cosines += [cosines_BK[..., None], cosines_BK[..., None].square()]
+        return contexts, candidates, cosines
+
+    def _design(self, batch: Batch) -> list[Tensor]:
+        """The context (B, C) and, unless these are classes, (B, K, A) and (B, K, S)."""
+        groups = (self.contexts, self.candidates, self.similarities)
+        contexts, candidates, cosines = (
+            [block(vectors) for block, vectors in zip(blocks, group, strict=True)]
+            for blocks, group in zip(groups, self._vectors(batch), strict=True)
+        )
+        context_BC = torch.cat([torch.ones_like(batch["valid"][:, :1]).float(), *contexts], -1)
+        if not candidates:
+            return [context_BC]
+        return [
+            context_BC,
+            torch.cat(candidates, -1),
+            torch.cat([candidates[0][..., :0], *cosines], -1),
+        ]
+
+
+def _end_to_end(batches: Iterable[Sequence[Tensor]], count: int) -> list[Tensor]:
+    """Each tensor of the batches, with all `count` rows. `torch.cat` would hold them twice."""
+    wholes: list[Tensor] = []
+    end = 0
+    for parts in batches:
+        wholes = wholes or [part.new_empty(count, *part.shape[1:]) for part in parts]
+        start, end = end, end + len(parts[0])
+        for whole, part in zip(wholes, parts, strict=True):
+            whole[start:end] = part
+    return wholes
+
 
 PROBE = "probe"
 _ROLES = ("appearance", "motion", "image", "audio")

@@ -1,4 +1,4 @@
-"""A run's folder, which docs/training.md specifies. Imports without torch."""
+"""A run's folder and its result, which docs/training.md specifies. Imports without torch."""
 
 import json
 import re
@@ -12,12 +12,10 @@ from urllib.parse import quote
 from pydantic import (
     BaseModel,
     BeforeValidator,
-    GetPydanticSchema,
     PlainSerializer,
     TypeAdapter,
     ValidationError,
 )
-from pydantic_core import core_schema
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from reelcache.features.annotations import Kind
@@ -26,9 +24,69 @@ from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.progress import notify
 from reelcache.features.store import Dataset, StageRecord, Store
 from reelcache.features.store.storage import LocalStorage
-from reelcache.features.tasks.interface import Predictions
-from reelcache.train.runs.result import BLENDED, Result
-from reelcache.train.scored import Scored
+from reelcache.features.tasks import TASKS
+from reelcache.features.tasks.interface import Figures, Predictions
+from reelcache.train.scored import Estimate, Gain, Scored
+
+BLENDED = " blended with a probe"  # ends a blend's name
+
+
+class Overlap(TypedDict, total=False):
+    """The reported questions that share a video or a group with the training ones."""
+
+    count: int
+    accuracy_without: float | None
+    interval_without: list[float]
+
+
+class Result(Figures, total=False):
+    model: str
+    seed: int
+    split: str
+    epoch: int
+    selected_on: str
+    trained_on: str
+    dropped: dict[str, int]  # by split
+    warnings: list[str]
+    group_intervals: dict[str, list[float]]
+    splits: dict[str, "Result"]  # the figures of those that are not reported
+    overlap: Overlap
+
+    baselines: dict[str, float]
+    over_probe: Gain
+    verdict: str
+
+    # Over several seeds.
+    deviation: float | None
+    runs: list["Result"]
+
+    # Of a blend.
+    blend: dict[str, float]  # the weights
+    alone: Estimate  # without the probe
+
+    # Of CF-PACR, and of PACS's materials.
+    form: str
+    tau: float
+    without_cf: Estimate
+    backbone: Estimate
+    gain: Gain
+    macro_accuracy: float
+    any_material_accuracy: float
+
+
+def headline(result: Result) -> float | None:
+    """The value of the task's metric. None if the split has no labels."""
+    [name] = {task.metric.name for task in TASKS.values()} & result.keys()
+    value = result.get(name)
+    return value if isinstance(value, int | float) else None
+
+
+def title(result: Result, name: str | None = None) -> str:
+    """What the figures belong to. `name` stands in for the model's own."""
+    form = f" (form={result['form']})" if "form" in result else ""
+    blended = BLENDED if result["model"].endswith(BLENDED) else ""
+    return (name or result["model"].removesuffix(BLENDED)) + form + blended
+
 
 FORMAT = 2
 RECORD = "run.json"
@@ -57,7 +115,6 @@ class Epoch(TypedDict):
 _HISTORY = TypeAdapter(list[Epoch])
 _Stage = Annotated[
     StageRecord,
-    GetPydanticSchema(lambda *_: core_schema.is_instance_schema(StageRecord)),
     BeforeValidator(lambda value: StageRecord.from_json(value) if type(value) is dict else value),
     PlainSerializer(StageRecord.to_json),
 ]

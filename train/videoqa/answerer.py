@@ -21,7 +21,6 @@ from reelcache.train.videoqa.backbone import (
 from reelcache.train.videoqa.inputs import PER_TEXT, UNKNOWN_TAG
 from reelcache.train.videoqa.layers.basic import Classifier, project_frames
 from reelcache.train.videoqa.layers.padding import on_real
-from reelcache.train.videoqa.losses import hinges
 from reelcache.train.videoqa.settings import VideoQASettings
 
 
@@ -295,3 +294,10 @@ def _build(
         if found != expected:
             raise UsageError(f"In {kind.__name__}, {name} must have the shape {axes}.")
     return backbone.train(), Widths(text.states.shape[-1], text.final.shape[-1], fused.shape[-1])
+
+
+def hinges(scores_BK: Tensor, valid_BK: Tensor, answer_B: Tensor) -> tuple[Tensor, Tensor]:
+    """max(0, 1 + wrong - right), summed over the wrong candidates, and their number."""
+    wrong_BK = valid_BK.scatter(1, answer_B[:, None], False)
+    margins_BK = 1 + scores_BK.float() - scores_BK.gather(1, answer_B[:, None])
+    return margins_BK.relu().where(wrong_BK, 0).sum(1), wrong_BK.sum(1)

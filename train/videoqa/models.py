@@ -11,7 +11,7 @@ from reelcache.features.datasets import task_of
 from reelcache.train.interface import Input, Network, Shapes, Stages
 from reelcache.train.model import Family
 from reelcache.train.probe.blend import PARTS, BlendableModel, blend_inputs
-from reelcache.train.runs.result import Result
+from reelcache.train.runs.folder import Result
 from reelcache.train.scored import Scored
 from reelcache.train.videoqa.answerer import Answerer
 from reelcache.train.videoqa.backbone import Backbone, RawTextBackbone

@@ -10,8 +10,13 @@ from reelcache.train.interface import Batch, Rows, Shapes
 from reelcache.train.videoqa.answerer import Answerer, Texts
 from reelcache.train.videoqa.backbone import Backbone, ClipFeatures
 from reelcache.train.videoqa.layers.basic import untracked_statistics
-from reelcache.train.videoqa.losses import divergence, mean_where
-from reelcache.train.videoqa.methods.selection import Selection, draw_partners, select
+from reelcache.train.videoqa.methods.common import (
+    Selection,
+    divergence,
+    draw_partners,
+    mean_where,
+    select,
+)
 from reelcache.train.videoqa.settings import VideoQASettings
 
 

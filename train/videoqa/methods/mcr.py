@@ -21,8 +21,14 @@ from reelcache.train.videoqa.backbone import Backbone, ClipFeatures, Sizes, Word
 from reelcache.train.videoqa.layers.basic import MLP, masked_softmax, untracked_statistics
 from reelcache.train.videoqa.layers.padding import on_real
 from reelcache.train.videoqa.layers.recurrent import Recurrent
-from reelcache.train.videoqa.losses import distance_from_neutral, mean_where
-from reelcache.train.videoqa.methods.selection import Indicator, Selection, draw, draw_partners
+from reelcache.train.videoqa.methods.common import (
+    Indicator,
+    Selection,
+    distance_from_neutral,
+    draw,
+    draw_partners,
+    mean_where,
+)
 from reelcache.train.videoqa.settings import VideoQASettings
 
 

@@ -1,4 +1,4 @@
-"""Random choices that stay on the device: which parts to keep, and whose parts to mix in."""
+"""What MCR and IGV share: random choices that stay on the device, and losses on scores (B, K)."""
 
 from typing import NamedTuple
 
@@ -64,3 +64,29 @@ class Indicator(nn.Module):
         logits_BN2 = keys_BNW @ queries_B2W.mT * keys_BNW.shape[-1] ** -0.5
         temperature = self.temperature if self.training else None
         return select(logits_BN2.view(*real.shape, 2), real, temperature)
+
+
+def mean_where(losses_B: Tensor, counted_B: Tensor) -> Tensor:
+    """The mean over the counted questions, and 0 if there are none."""
+    return losses_B.where(counted_B, 0).sum() / counted_B.sum().clamp(min=1)
+
+
+def candidate_mean(values_BK: Tensor, valid_BK: Tensor) -> Tensor:
+    return values_BK.float().where(valid_BK, 0).sum(1) / valid_BK.sum(1)
+
+
+def log_probabilities(scores_BK: Tensor, valid_BK: Tensor) -> Tensor:
+    """Padding gets a finite 0, to be left out by the caller."""
+    return scores_BK.float().where(valid_BK, float("-inf")).log_softmax(1).where(valid_BK, 0)
+
+
+def distance_from_neutral(scores_BK: Tensor, valid_BK: Tensor, original_BK: Tensor) -> Tensor:
+    """Eq. 11-12: the squared error from `avg`, the original pass's mean score, held fixed."""
+    neutral_B1 = candidate_mean(original_BK.detach(), valid_BK)[:, None]
+    return candidate_mean((scores_BK - neutral_B1).square(), valid_BK)
+
+
+def divergence(scores_BK: Tensor, valid_BK: Tensor, target_scores_BK: Tensor) -> Tensor:
+    """KL(softmax(target) ‖ softmax(scores))."""
+    target_BK = log_probabilities(target_scores_BK, valid_BK)
+    return (target_BK.exp() * (target_BK - log_probabilities(scores_BK, valid_BK))).sum(1)
