@@ -17,7 +17,7 @@ LABELS = ["cup", "ball", "chair"]
 STAGES = ("appearance", "motion", "objects", "text")
 SMALL = {"width": 16, "word_width": 12, "block_chunks": 2, "block_width": 8, "block_rank": 3}
 QUICK = {**SMALL, "probe": False, "epochs": 2, "batch_size": 8, "lr": 5e-3, "holdout": 0}
-QUICK |= {"device": "cpu", "blend": False}  # or the probe would answer for a broken network
+QUICK |= {"device": "cpu"}
 TINY = Generated(6, 4, 6, 5, 12, 10, 8, objects=4, parses=True, question_words=5, answer_words=3)
 
 

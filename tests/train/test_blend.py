@@ -36,7 +36,6 @@ def blended(store, out, model="hga", **settings):
 
 def test_by_default_a_figure_is_the_network_s_own(store, tmp_path):
     settings = choices.QUICK | {"lr": 1e-9, "probe": True}
-    settings.pop("blend", None)
     result = reelcache.train_model("hga", store, "choices", tmp_path, settings=settings)
     assert result["model"] == "hga" and "blend" not in result
     assert result["accuracy"] < 70 and result["baselines"]["probe"] == 100
