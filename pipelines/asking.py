@@ -7,11 +7,11 @@ from typing import Any
 
 from reelcache.features.annotations import Annotations, Box, Media, MediaFiles, Question, Source
 from reelcache.features.common.errors import MediaError, UsageError
+from reelcache.features.common.media_files import frame_files
 from reelcache.features.common.progress import notify
 from reelcache.features.common.rows import Absent, Row
 from reelcache.features.datasets import task_of
 from reelcache.features.datasets.boxes import fit_boxes, parse_box
-from reelcache.features.datasets.files import frame_files
 from reelcache.features.store import Store
 from reelcache.pipelines.new_items import Extraction, run_warnings
 from reelcache.pipelines.pages import write_answer

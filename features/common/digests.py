@@ -14,6 +14,7 @@ from platformdirs import user_cache_path
 
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.hashing import digest_file, digest_json
+from reelcache.features.common.media_files import frame_files
 
 _SAVE_EVERY = 1000  # files, so that an interrupted first pass is not wasted
 
@@ -73,8 +74,6 @@ def remembered_digests(
 
 def _frames(folder: Path) -> list[Path]:
     """A folder stands for its pictures, in the order in which they are shown."""
-    from reelcache.features.datasets.files import frame_files
-
     try:
         return frame_files(folder)
     except UsageError:

@@ -10,8 +10,8 @@ from reelcache.features.annotations import Annotations, Media
 from reelcache.features.captions import STAGE, Caption, captions_to_row
 from reelcache.features.common.documents import loose
 from reelcache.features.common.errors import UsageError, some
+from reelcache.features.common.media_files import stem, without_extension
 from reelcache.features.common.rows import Absent
-from reelcache.features.datasets.files import stem, without_extension
 from reelcache.features.exchange.incoming import Arrival, Incoming, StagePlan
 from reelcache.features.tables.table import Table
 

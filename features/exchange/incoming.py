@@ -12,8 +12,8 @@ import numpy as np
 
 from reelcache.features.annotations import Annotations
 from reelcache.features.common.errors import UsageError, some
+from reelcache.features.common.media_files import stem
 from reelcache.features.common.rows import Absent, Array, Failure, Row
-from reelcache.features.datasets.files import stem
 from reelcache.features.exchange import hdf5
 from reelcache.features.exchange.halves import INFINITY_BITS, to_half
 

@@ -11,8 +11,8 @@ from reelcache.features.annotations import Media
 from reelcache.features.common.documents import loose
 from reelcache.features.common.errors import some
 from reelcache.features.common.hashing import digest_json
+from reelcache.features.common.media_files import without_extension
 from reelcache.features.common.progress import progress
-from reelcache.features.datasets.files import without_extension
 from reelcache.features.exchange.halves import to_single
 from reelcache.features.exchange.outgoing import Export
 

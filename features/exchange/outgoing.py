@@ -11,9 +11,9 @@ import numpy as np
 
 from reelcache.features.clips import follows_the_video, resampled
 from reelcache.features.common.errors import UsageError
+from reelcache.features.common.media_files import stem
 from reelcache.features.common.progress import progress
 from reelcache.features.common.rows import Array
-from reelcache.features.datasets.files import stem
 from reelcache.features.exchange.halves import to_single
 from reelcache.features.store import Dataset, Feature
 
