@@ -64,12 +64,12 @@ def test_gradients_in_bfloat16_are_near_float32_s(store, gpu, name, values):
     assert 0 < steps.relative_distance(half[1], whole[1]) < 0.15
 
 
-@pytest.mark.parametrize(("has_units", "width"), [(True, 2**11), (True, 16), (False, 2**11)])
+@pytest.mark.parametrize(("has_units", "width"), [(True, 384), (True, 16), (False, 384)])
 def test_a_cpu_uses_its_bfloat16_units_for_large_networks(
     store, tmp_path, monkeypatch, has_units, width
 ):
     monkeypatch.setattr(steps, "has_bfloat16_units", lambda: has_units)
-    train(store, tmp_path, MODEL, width=width, epochs=1, batch_size=128)
+    train(store, tmp_path, "token-transformer", width=width, epochs=1, batch_size=128)
     [epoch] = Run.open(tmp_path).history
     assert epoch.get("bfloat16") == (True if has_units and width > 16 else None)
 
