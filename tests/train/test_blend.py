@@ -95,7 +95,7 @@ def test_what_only_the_network_can_learn_is_kept(tmp_path):
 def test_a_network_gets_no_credit_for_rows_that_it_has_learned_by_heart(tmp_path):
     store = write_labelled(tmp_path / "store", stages={"appearance": noise, "motion": noise})
     result = train(
-        store, tmp_path / "run", "hga", **QUICK | {"epochs": 12, "lr": 2e-2, "holdout": 0.4}
+        store, tmp_path / "run", "hga", **QUICK | {"epochs": 20, "lr": 2e-2, "holdout": 0.4}
     )
     assert Run.open(tmp_path / "run").history[-1]["loss"] < 0.3
     assert result["blend"]["alone"] < 0.2
