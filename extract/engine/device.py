@@ -107,14 +107,21 @@ def kernel_choices(device: torch.device, tf32: bool = False) -> Iterator[None]:
     Convolutions round float32 to TF32 on Ampere and later. cuDNN's attention, which Hopper prefers,
     makes a plan for each new shape, and texts and last batches have hundreds of shapes.
     """
+    cuda = torch.backends.cuda
+    cudnn: Any = torch.backends.cudnn
     with ExitStack() as stack:
         if device.type == "cuda":
-            cuda = torch.backends.cuda
-            stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32))
-            stack.callback(setattr, cuda.matmul, "allow_tf32", cuda.matmul.allow_tf32)
             stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
-            cuda.matmul.allow_tf32 = tf32
             cuda.enable_cudnn_sdp(False)
+        if device.type == "cuda" and not tf32:
+            operators = [cuda.matmul, cudnn.conv, cudnn.rnn]
+            for each in operators:
+                stack.callback(setattr, each, "fp32_precision", each.fp32_precision)
+            # torch's older switch raises when it is read, unless it agrees with the newer ones.
+            stack.callback(setattr, cudnn, "allow_tf32", cudnn.conv.fp32_precision == "tf32")
+            cudnn.allow_tf32 = False
+            for each in operators:
+                each.fp32_precision = "ieee"
         yield
 
 

@@ -37,7 +37,7 @@ _PROCESSED_AS = {
     "dinov3_convnext": "dinov3_vit",
     "hgnet_v2": "mobilenet_v2",
 }
-_MOST_WEIGHTS = 60_000_000
+_MAX_WEIGHTS = 60_000_000
 
 
 class NoTinyModel(Exception):
@@ -75,7 +75,7 @@ def tiny_model(config, mapping=hf.MODEL_MAPPING):
     classes = mapping[type(config)]
     model_class = classes[0] if isinstance(classes, tuple) else classes
     with torch.device("meta"):
-        if sum(weight.numel() for weight in model_class(config).parameters()) > _MOST_WEIGHTS:
+        if sum(weight.numel() for weight in model_class(config).parameters()) > _MAX_WEIGHTS:
             raise NoTinyModel("too large")
     return seeded(model_class(config).float())
 

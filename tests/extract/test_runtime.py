@@ -3,6 +3,7 @@
 import shutil
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -211,6 +212,14 @@ def test_the_reference_is_float32_and_not_tf32(gpu, precision, capsys):
     assert_close(features(placed(layer, gpu, precision=precision), inputs), signal, 1e-3)
     assert ("cosine similarity" in capsys.readouterr().err) == (precision == "auto")
     assert torch.backends.cudnn.allow_tf32  # as the rest of the program had it
+
+
+def test_a_program_that_chose_tf32_for_itself_keeps_that_choice(gpu, request):
+    matmul, seen = torch.backends.cuda.matmul, []
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    features(placed(lambda x: seen.append(matmul.fp32_precision) or x, gpu, precision="float32"))
+    assert seen == ["ieee"] and matmul.fp32_precision == "tf32"
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
