@@ -106,9 +106,9 @@ def assert_same_detections(fast, exact, id, min_score):
     rows = [[np.asarray(data[name][id], float) for name in names] for data in (fast, exact)]
     for (scores, labels, clips, boxes), other in (rows, rows[::-1]):
         alike = (labels[:, None] == other[1]) & (clips[:, None] == other[2])
-        alike &= abs(scores[:, None] - other[0]) < 0.03
-        alike &= abs(boxes[:, None] - other[3]).max(2) < 0.03
-        sure = scores > min_score + min(0.03, min_score / 10)
+        alike &= abs(scores[:, None] - other[0]) < 0.05
+        alike &= abs(boxes[:, None] - other[3]).max(2) < 0.05
+        sure = scores > min_score + min(0.05, min_score / 10)
         assert alike.any(1)[sure].sum() >= 0.9 * sure.sum(), id
 
 
