@@ -6,6 +6,7 @@ from operator import eq
 from typing import TypeVar
 
 from reelcache.features.keys import ROLES
+from reelcache.features.store.legacy.format_1 import with_outcomes
 from reelcache.features.store.records import (
     MEDIA,
     ORIGINS,
@@ -51,6 +52,8 @@ class Merge:
                 other[twin] = replace(other.pop(key), key=twin)
         for key in {**before, **mine, **other}:
             if source := self._source(mine.get(key), other.get(key), before.get(key), merged):
+                if before and key not in before:
+                    source = with_outcomes(source, theirs if key in mine else ours, merged)
                 merged.sources.append(source)
         merged.sources.sort(key=lambda source: bool(source.key))
 

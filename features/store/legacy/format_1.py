@@ -152,6 +152,16 @@ def separate(sources: Sequence[SourceRecord], new: SourceRecord) -> list[SourceR
     return separated
 
 
+def with_outcomes(source: SourceRecord, other: Version, merged: Version) -> SourceRecord:
+    """What one side of a merge has set apart keeps the rows that the other lists for the whole."""
+    wholes = [old for old in other.sources if old.is_format_1]
+    if not (source.is_format_1 and wholes):
+        return source
+    filled = replace(source, tables=dict(source.tables))
+    filled.take_outcomes([*wholes, source], merged)
+    return filled
+
+
 def split_notes(old: SourceRecord, new: SourceRecord) -> list[str]:
     unsplit = (id for id, entry in new.questions.items() if not entry["split"])
     if not (old.is_format_1 and any(old.questions.get(id, {}).get("split") for id in unsplit)):

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from reelcache.features.annotations import Media, MediaFiles
 from reelcache.features.common.digests import remembered_digests
@@ -22,7 +22,9 @@ from reelcache.features.keys import media_key
 from reelcache.features.store.catalog import Catalog
 from reelcache.features.store.legacy.models import doubt
 from reelcache.features.store.records import OPENED, SourceRecord, StageRecord
-from reelcache.features.store.stage_rows import StageRows
+
+if TYPE_CHECKING:
+    from reelcache.features.store.stage_rows import StageRows
 
 _ALWAYS_MISREAD = {".avif", ".heic", ".heif", ".hif", ".mjpeg"}
 _HDR_CURVES = (16, 18)  # PQ and HLG
@@ -35,7 +37,7 @@ def mark_misread(
     found: dict[str, dict[str, str]],
     files: Mapping[str, MediaFiles],
     stages: Mapping[str, StageRecord],
-    rows: Mapping[str, StageRows],
+    rows: Mapping[str, "StageRows"],
 ) -> None:
     """Give each misread file a second digest, in the source and among those that were `found`.
 
@@ -78,7 +80,7 @@ def mark_misread(
 
 
 def check_pictures(
-    dataset: str, catalog: Catalog, rows: Mapping[str, StageRows], refuse: bool
+    dataset: str, catalog: Catalog, rows: Mapping[str, "StageRows"], refuse: bool
 ) -> list[str]:
     """Refuses rows that 0.1 made from files which it misread. Returns the warnings."""
     in_doubt: set[str] = set()
@@ -116,7 +118,7 @@ def check_pictures(
     return warnings
 
 
-def _old_keys(record: StageRecord, rows: StageRows) -> set[str]:
+def _old_keys(record: StageRecord, rows: "StageRows") -> set[str]:
     parts = filter(doubt, rows.parts) if _reads_pictures(record) else ()
     return {key for part in parts for key in part.keys if rows.serves(part, key)}
 
