@@ -101,6 +101,8 @@ class Merge:
         recut = _recut(ours, theirs) if ours and theirs else set()
         if not recut <= before.digests.keys():  # each was the first to see a file, and they differ
             base = None
+        elif before.is_disputed:  # both have settled it, so whatever either kept is a change
+            base = SourceRecord("disputed")
         what = f"the source {either.name}".strip()
         winner, is_agreed = self._pick(ours, theirs, base, what, _same_source)
         if not (winner and ours and theirs):

@@ -208,6 +208,18 @@ def test_two_copies_that_each_replaced_the_source_conflict(desk):
     assert desk.words == numbered("c")
 
 
+def test_two_copies_that_settled_a_conflict_in_opposite_ways_conflict_again(desk):
+    desk.extract(desk.table("a/q.csv"), stages=["letters"])
+    fork = shutil.copytree(desk.store, desk.folder / "fork")
+    desk.extract(desk.table("a/q.csv", "ours"), stages=["letters"])
+    desk.extract(desk.table("a/q.csv", "theirs"), fork, stages=["letters"])
+    ours = shutil.copytree(desk.store, desk.folder / "ours")
+    reelcache.copy(fork, desk.store, replace=True)
+    reelcache.copy(ours, fork, replace=True)
+    with pytest.raises(UsageError, match="Nothing was copied"):
+        reelcache.copy(fork, desk.store)
+
+
 def test_a_folder_of_frames_counts_as_its_pictures_in_natural_order(tmp_path):
     def digest(folder, **frames):
         (tmp_path / folder).mkdir(exist_ok=True)

@@ -57,13 +57,14 @@ def rows_of(state, stages):
     return videos | {f"{row[2]} {c}" for row in rows for c in ("yes", "no") if "letters" in stages}
 
 
-def three_way(ours, theirs, base):
-    """Ours wins a conflict. Also returns whether there was one."""
+def three_way(ours, theirs, base, force):
+    """Also returns whether there was a conflict, which ours wins by `force`, and otherwise none."""
     merged, has_conflict = {}, False
     for key in {*ours, *theirs}:
         one, other, old = ours.get(key), theirs.get(key), base.get(key)
         merged[key] = other if one == old else one
-        has_conflict |= old != one != other != old
+        if old != one != other != old:
+            merged[key], has_conflict = one if force else object(), True
     return {key: value for key, value in merged.items() if value}, has_conflict
 
 
@@ -125,11 +126,11 @@ class World:
     def heads(self, versions):
         return sorted(versions.difference(*(self.history[n][1] for n in versions)))
 
-    def merged(self, state, past, heads):
+    def merged(self, state, past, heads, force=False):
         has_conflict = False
         for head in heads:
             theirs, their_past = self.history[head][0], self.history[head][1] | {head}
-            state, conflict = three_way(state, theirs, self.state(past & their_past)[0])
+            state, conflict = three_way(state, theirs, self.state(past & their_past)[0], force)
             past, has_conflict = past | their_past, has_conflict or conflict
         return state, has_conflict
 
@@ -193,7 +194,7 @@ class World:
         stages = {"bytes"} if how == "stages" else origin.stages
         chosen = {"stages": {"stages": ["bytes"]}, "splits": {"splits": ["train"]}}.get(how, {})
         theirs = self.state(origin.versions)[0]
-        forced, has_conflict = self.merged(theirs, origin.versions, self.heads(site.versions))
+        forced, has_conflict = self.merged(theirs, origin.versions, self.heads(site.versions), True)
         if not chosen:
             has_conflict = self.state(site.versions | origin.versions)[1]
         if how == "cp -r":
