@@ -15,6 +15,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from pydantic_core import to_jsonable_python
+
 from reelcache.extract.extractor import Extractor
 from reelcache.extract.media.requests import check_decoder
 from reelcache.features.common.errors import UsageError, unknown
@@ -169,6 +171,16 @@ def build_extractor(
     extractor = entry.extractor.parse(settings, name)
     check_decoder(getattr(extractor, "decoder", "pyav"))
     return entry, extractor
+
+
+def with_old_defaults(
+    name: str, spec: Mapping[str, Any], recorded: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A stage that was `recorded` without a later setting stays so, unless `spec` names it."""
+    if ":" in str(spec.get("extractor")) or spec.get("model") != recorded.get("model"):
+        return dict(spec)
+    later = to_jsonable_python(find_extractor(name, spec).extractor.added_later)
+    return {key: old for key, old in later.items() if recorded.get(key, old) == old} | dict(spec)
 
 
 def find_extractor(stage: str, spec: Mapping[str, Any], own_code: bool = True) -> Entry:
