@@ -47,10 +47,13 @@ class Question(NamedTuple):
     origin: str = ""  # the name of the file that it came from
     group: str = ""  # questions of one group stay on one side of every split that we make
     label: str = ""  # the class or the open answer; `Task.numbered` makes an `answer` of it
+    labels: tuple[str, ...] | None = None  # several at once, sorted; None if unlabelled
+    target: float | None = None  # a number to predict
+    fold: str = ""  # its published fold
 
     @property
     def is_labelled(self) -> bool:
-        return self.answer is not None or bool(self.label)
+        return bool(self.label) or (self.answer, self.labels, self.target) != (None, None, None)
 
     @property
     def texts(self) -> list[Text]:

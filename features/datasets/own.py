@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -14,8 +15,9 @@ from reelcache.features.datasets import media_folder
 from reelcache.features.datasets.boxes import fit_boxes, parse_box
 from reelcache.features.datasets.interface import Request
 from reelcache.features.datasets.splitting import file_split_of, given_splits, split_files
+from reelcache.features.tables.answers import read_labels
 from reelcache.features.tables.files import NoHeaderError
-from reelcache.features.tables.table import Record, Table
+from reelcache.features.tables.table import LABEL_COLUMNS, Record, Table
 from reelcache.features.tasks import task_of_table
 from reelcache.features.tasks.interface import Target, Task
 
@@ -26,6 +28,7 @@ class _Entry(NamedTuple):
     objects: tuple[Media, ...]  # their ids lack the boxes
     split: str
     target: Target
+    fold: str
 
     @property
     def place(self) -> str:
@@ -45,7 +48,7 @@ def read(request: Request) -> Source:
         except NoHeaderError as refusal:
             refusals.append(refusal)
     # A media folder may well carry a train.csv of something else.
-    if not any(table.columns.keys() & {"question", "label"} for table in tables):
+    if not any(table.columns.keys() & {"question", *LABEL_COLUMNS} for table in tables):
         return media_folder.read_folder(path, list(map(str, refusals)))
     if refusals:
         raise refusals[0]
@@ -61,7 +64,8 @@ def _read_tables(tables: Sequence[Table], root: Path, needs_answers: bool) -> So
         _check(table, task, needs_answers and file_split != "test")
         objects = _objects_by_row(table)
         splits, targets = given_splits(table, file_split), task.read(table)
-        entries += map(_Entry, [table] * len(splits), table.records, objects, splits, targets)
+        folds = read_labels(table, "fold")
+        entries += map(_Entry, repeat(table), table.records, objects, splits, targets, folds)
         notes += task.notes(table, targets)
         if unused := table.unused("caption", *["label"] * task.has_text):
             notes.append(f"{table.path.name}: these columns are not used: {some(unused, 20)}.")
@@ -76,18 +80,17 @@ def _read_tables(tables: Sequence[Table], root: Path, needs_answers: bool) -> So
         ids = [entry.record.cells.get("qid") or media_ids[entry.objects[0]] for entry in entries]
     questions: dict[str, Question] = {}
     for id, entry in zip(ids, entries, strict=True):
-        cells, (choices, answer, label) = entry.record.cells, entry.target
+        cells = entry.record.cells
         row = Question(
             id,
             entry.split,
             cells.get("question", ""),
             tuple(map(media_ids.__getitem__, entry.objects)),
-            choices,
-            answer,
-            cells.get("type", ""),
-            entry.table.path.name,
-            cells.get("group", ""),
-            label,
+            type=cells.get("type", ""),
+            origin=entry.table.path.name,
+            group=cells.get("group", ""),
+            fold=entry.fold,
+            **entry.target._asdict(),
         )
         if questions.setdefault(id, row) != row:
             raise entry.table.error(
@@ -97,7 +100,8 @@ def _read_tables(tables: Sequence[Table], root: Path, needs_answers: bool) -> So
             )
     if repeats := len(entries) - len(questions):
         notes.append(f"{repeats:,} rows repeat an earlier one, and count once.")
-    unlabelled = [e.place for e in entries if e.target[1:] == (None, "") and e.split != "test"]
+    rows = zip(ids, entries, strict=True)
+    unlabelled = [e.place for id, e in rows if not questions[id].is_labelled and e.split != "test"]
     if unlabelled and task.target and needs_answers:
         notes.append(f"Rows without an answer ({len(unlabelled):,}): {some(unlabelled)}.")
     return Source(Annotations(task.name, media, questions), {}, root, (*notes, *box_notes))

@@ -18,7 +18,7 @@ from reelcache.features.store.records import (
     Version,
 )
 
-_ASKED = ("text", "choices", "answer", "label")  # with its videos, these make a question
+_ASKED = ("text", "choices", "answer", "label", "labels", "target")  # and its videos
 
 
 def source_path(path: Path) -> str:

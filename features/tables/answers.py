@@ -4,16 +4,19 @@ One cell can often be read in two ways: with the choices 1, 2 and 3, an answer o
 a text. So the column is read as a whole, and what stays in doubt is refused.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from reelcache.features.common.documents import loose, whole_number
+from reelcache.features.common.documents import loose, plain_text, whole_number
 from reelcache.features.common.errors import UsageError, some
-from reelcache.features.tables.table import ANSWER_COLUMNS, Record, Table
+from reelcache.features.tables.table import ANSWER_COLUMNS, THOUSANDS, Record, Table, parse_list
 
 _LETTER = re.compile(r"\(?([a-j])[.)]?", re.IGNORECASE)
 _HEADING = re.compile(r"a(\d+)", re.IGNORECASE)
+_TIMED = re.compile(r"(.+?) \d+\.\d+ \d+\.\d+")
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 _TYPO_SHARE = 0.1
 _FEW_ROWS = 3  # among so few, it means nothing that no answer is 0
 
@@ -194,3 +197,59 @@ def read_labels(table: Table, column: str) -> list[str]:
     if None in numbers.values():
         return labels
     return [label if label.isdecimal() or not label else str(numbers[label]) for label in labels]
+
+
+def read_label_sets(table: Table) -> list[tuple[str, ...] | None]:
+    """The `labels` column. An empty cell is unlabelled, and an empty list says that none applies.
+
+    Outside lists, names are separated by the first of ; | and , that occurs in the column.
+    """
+    cells = [record.cells.get("labels", "") for record in table.records]
+    plain = "".join(cell for cell in cells if not cell.startswith("["))
+    separator = next((mark for mark in ";|" if mark in plain), ",")
+    known: dict[str, tuple[str, ...] | None] = {"": None}
+    for record, cell in zip(table.records, cells, strict=True):
+        if cell not in known:
+            known[cell] = _names(table, record, cell, separator)
+    return [known[cell] for cell in cells]
+
+
+def _names(table: Table, record: Record, cell: str, separator: str) -> tuple[str, ...]:
+    items = parse_list(cell) if cell.startswith("[") else cell.split(separator)
+    if not isinstance(items, list) or not all(type(item) in (str, int, float) for item in items):
+        raise table.error(
+            record, f'its labels are {cell[:80]!r}. Write them as dog;cat or ["dog", "cat"].'
+        )
+    names = [_class_name(plain_text(str(item))) for item in items]
+    if set(names) <= {"0", "1"} and len(set(names)) < len(names):
+        raise table.error(
+            record, f"its labels are {cell[:80]}. List the classes that apply, not a flag for each."
+        )
+    # Charades follows a name by its start and end.
+    untimed = (timed[1] if (timed := _TIMED.fullmatch(name)) else name for name in names)
+    return tuple(sorted(set(untimed) - {""}))
+
+
+def _class_name(written: str) -> str:
+    number = whole_number(written)
+    return written if number is None or written.isdecimal() else str(number)
+
+
+def read_targets(table: Table) -> list[float | None]:
+    """The `target` column; None for an empty cell."""
+    return [_target(table, record) for record in table.records]
+
+
+def _target(table: Table, record: Record) -> float | None:
+    if not (written := record.cells.get("target")):
+        return None
+    if THOUSANDS.fullmatch(written.lstrip("+-")):
+        readings = f"{written.replace(',', '')} or {written.replace(',', '.')}"
+        raise table.error(record, f"its target is {written}. Write it as {readings}.")
+    if _NUMBER.fullmatch(written) and math.isfinite(number := float(written.replace(",", "."))):
+        return number
+    raise table.error(
+        record,
+        f"its target is {written[:80]!r}, which is no number. For classes, give "
+        f"--column label={table.heading('target')}. To leave the column out, give --column target=",
+    )

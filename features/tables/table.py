@@ -1,4 +1,4 @@
-""""""
+"""A table's columns under our names, and its cells as text."""
 
 import ast
 import json
@@ -23,7 +23,7 @@ _CLOCK = re.compile(
     r"(?:(\d{1,4}):(?=[0-5]?\d:))?(\d{1,5}):([0-5]\d(?:[.,]\d+)?)",
     re.ASCII,
 )
-_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
+THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ARRAY = re.compile(rf"\[(?:(?:{_QUOTED})\s*)+\]")
 
@@ -41,7 +41,7 @@ def cell_text(column: str, value: Any) -> str:
         return "" if math.isnan(value) else str(int(value) if value.is_integer() else value)
     if not isinstance(value, list | dict | bytes):
         return "" if value is None else str(value)
-    if column.startswith("box") and isinstance(value, list):
+    if column.startswith(("box", "labels")) and isinstance(value, list):
         return json.dumps(value, default=str)
     if column.startswith("video") and isinstance(value, dict) and "path" in value:
         return cell_text(column, value["path"])  # as Hugging Face's `datasets` names a file
@@ -59,7 +59,7 @@ def plain_texts(values: Sequence[Any]) -> list[str] | None:
 def listed_choices(value: Any) -> tuple[str, ...]:
     """A list of texts or of objects that hold the text, or such a list written as text."""
     items = (
-        value if isinstance(value, list | dict) else _parsed(cell_text("choices", value) or "[]")
+        value if isinstance(value, list | dict) else parse_list(cell_text("choices", value) or "[]")
     )
     if isinstance(items, dict):  # by letter, or a list of objects that was turned inside out
         is_lettered = "abcdefghij".startswith("".join(map(str, items)).lower())
@@ -76,7 +76,7 @@ def _own_text(item: Any) -> Any:
     return item.get("choice", item.get("text", item)) if isinstance(item, dict) else item
 
 
-def _parsed(written: str) -> Any:
+def parse_list(written: str) -> Any:
     # pandas saves an array without commas, and Python would join its texts into one.
     if _ARRAY.fullmatch(written):
         written = f"[{', '.join(re.findall(_QUOTED, written))}]"
@@ -91,7 +91,7 @@ def _parsed(written: str) -> Any:
 def cell_seconds(column: str, written: str) -> float | None:
     if not written:
         return None
-    if "," in written and _THOUSANDS.fullmatch(written):
+    if "," in written and THOUSANDS.fullmatch(written):
         readings = f"{written.replace(',', '')} or {written.replace(',', '.')}"
         raise ValueError(f"its {column} is {written}. Write it as {readings}.")
     if number := _SECONDS.fullmatch(written):
@@ -110,9 +110,11 @@ def cell_seconds(column: str, written: str) -> float | None:
 MAX_CHOICES = 10
 # A header that says how answers are written settles what the column alone cannot.
 ANSWER_COLUMNS = ("answer", "answertext", "answerfrom0", "answerfrom1")
+LABEL_COLUMNS = ("label", "labels", "target")  # of a table without questions; the first counts
 OPTIONAL_COLUMNS = {"type", "qid", "group", "box", "box2", "start", "end", "start2", "end2"}
-_COLUMNS = {"video", "video2", "question", "choices", "label", "caption", "split"}
-_COLUMNS |= {*OPTIONAL_COLUMNS, *ANSWER_COLUMNS}
+OPTIONAL_COLUMNS |= {"fold"}
+_COLUMNS = {"video", "video2", "question", "choices", "caption", "split"}
+_COLUMNS |= {*OPTIONAL_COLUMNS, *ANSWER_COLUMNS, *LABEL_COLUMNS}
 _SYNONYMS = {"videoid": "video", "video1": "video", "box1": "box", "questionid": "qid"}
 _SYNONYMS |= {"options": "choices", "candidates": "choices"}
 _SYNONYMS |= {"starttime": "start", "endtime": "end"}
@@ -160,6 +162,8 @@ def named_columns(header: list[str], mapping: Mapping[str, str]) -> list[tuple[s
     mapped = {_name(ours): parts for ours, parts in mapped_columns(header, mapping).items()}
     taken = {parts[0] for parts in mapped.values() if len(parts) == 1}
     displaced = {*mapped, *(ANSWER_COLUMNS if mapped.keys() & ANSWER_COLUMNS else ())}
+    if any(mapped.get(name) for name in LABEL_COLUMNS):
+        displaced.update(LABEL_COLUMNS)
     own: list[tuple[str, Parts]] = [
         (name, (at,))
         for at, name in enumerate(map(_name, header))
@@ -211,6 +215,10 @@ def sort_columns(
         raise ValueError("there are two answer columns. Keep one.")
     if choices:
         columns.pop("choices", None)
+    if columns.keys() & {"question", "label"}:
+        columns.pop("labels", None)
+    if columns.keys() & {"question", "label", "labels"}:
+        columns.pop("target", None)
     return columns, [choices[key][1] for key in sorted(choices)], first if numbered else None
 
 
@@ -241,6 +249,13 @@ class Table:
         busy = [parts for name, parts in self.columns.items() if name not in idle]
         used = {part for parts in (*busy, *self.choice_columns) for part in parts}
         return [title for at, title in enumerate(self.header) if title and at not in used]
+
+    def heading(self, column: str) -> str:
+        """What `--column` takes to name the column's cells."""
+        parts = self.columns[column]
+        if len(parts) == 1 and isinstance(parts[0], int):
+            return self.header[parts[0]]
+        return "".join(p if isinstance(p, str) else f"{{{self.header[p]}}}" for p in parts)
 
     def error(self, record: Record, problem: str) -> UsageError:
         return row_error(self.path, record.line, problem)
