@@ -25,7 +25,7 @@ from reelcache.pipelines.recipes import load_recipe
 def run(device: str, quick: bool = False) -> Iterator[Comparison]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        videos = inputs.write_videos(folder / "videos", 1 if quick else 24)
+        videos = inputs.write_videos(folder / "videos", 1 if quick else 8)
         seeded = mcr_weights(folder)
         recipes = {"mcr": seeded | {"min_score": 0.06}}
         if not quick:

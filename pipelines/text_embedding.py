@@ -53,7 +53,7 @@ def embed_texts(
 
     tower, vectors = build_text_tower(weights, torch.device("cpu")), []
     for ids_L in tower.tokenize(list(texts)):
-        if failure := misfit(model, len(ids_L), tower.most_tokens):
+        if failure := misfit(model, len(ids_L), tower.max_tokens):
             raise UsageError(f"The text is too long: {failure.reason}.")
         with torch.no_grad():
             vectors.append(tower(torch.tensor(ids_L)[None])["projected"])

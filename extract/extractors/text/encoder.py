@@ -102,7 +102,7 @@ class ClipText(Pretrained):
     def extract(self, model: _Tower, samples: Sequence[Sample]) -> Deferred:
         # CLIP pools at the first end of a sentence, so a pair would be cut.
         ids = model.tower.tokenize([sample.text.joined for sample in samples])
-        failures = [misfit(self.model, len(each), model.tower.most_tokens) for each in ids]
+        failures = [misfit(self.model, len(each), model.tower.max_tokens) for each in ids]
         stacks = [each[None][: not failure] for each, failure in zip(ids, failures, strict=True)]
         encoded = model.run.start(stacks)
         return Deferred(

@@ -76,7 +76,7 @@ class TextTower(nn.Module):
     def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__()
         self.model, self.tokenizer = model.text_model, tokenizer
-        self.most_tokens = max_tokens(model.text_model.config, tokenizer)
+        self.max_tokens = max_tokens(model.text_model.config, tokenizer)
         self.is_siglip = model.config.model_type.startswith("siglip")
         self.projection = None if self.is_siglip else model.text_projection
 
@@ -85,7 +85,7 @@ class TextTower(nn.Module):
         if self.is_siglip:
             # It was trained on lower case, and reads the last place of a text that is filled up.
             texts = [text.lower() for text in texts]
-            options |= {"padding": "max_length", "max_length": self.most_tokens}
+            options |= {"padding": "max_length", "max_length": self.max_tokens}
         encoded = self.tokenizer(texts, truncation=False, **options)["input_ids"]
         return [np.array(ids, np.int32) for ids in encoded]
 
