@@ -11,6 +11,7 @@ from reelcache.features.common.progress import notify, progress
 from reelcache.features.common.rows import Array
 from reelcache.features.store import Dataset, Feature, Store
 from reelcache.pipelines.similarity import directions, has_vectors, scan
+from reelcache.train.probe.zero_shot import has_text_tower
 
 
 def search(
@@ -46,6 +47,7 @@ def search(
         from reelcache.pipelines.text_embedding import embed_texts
 
         [query_D] = embed_texts(data.stages[stage], [str(text)], moved_to)
+        query_D = query_D / np.linalg.norm(query_D)
         if len(query_D) != feature.shape[-1]:
             raise UsageError(f"The rows of {stage} are not in the space of its model's texts.")
     else:
@@ -74,8 +76,6 @@ def _moments(data: Dataset, stage: str) -> Feature:
 
 
 def _stage_for_text(data: Dataset) -> str:
-    from reelcache.pipelines.text_embedding import has_text_tower
-
     for stage in _by_preference(data):
         if has_text_tower(data.stages[stage]) and len(data[stage]):
             return stage

@@ -45,7 +45,9 @@ def remembered_digests(
     """Each file's or folder's digest, or why it cannot be read. Calls `advance` once for each."""
     digests: dict[Path, str | OSError] = {}
     unread: list[Path] = []
-    with closing(_open_memory()) as memory:
+    with closing(
+        open_memory("digests", "path BLOB PRIMARY KEY, stamp TEXT, digest TEXT")
+    ) as memory:
         for path in dict.fromkeys(paths):
             known = None
             with suppress(OSError, sqlite3.Error):  # reading the file will tell what is wrong
@@ -99,12 +101,12 @@ def _read(path: Path) -> tuple[str | OSError, str | None]:
         return error, None
 
 
-def _open_memory() -> sqlite3.Connection:
+def open_memory(table: str, columns: str) -> sqlite3.Connection:
     """A cache that is read-only, locked or broken costs time, never the run."""
-    schema = "CREATE TABLE IF NOT EXISTS digests (path BLOB PRIMARY KEY, stamp TEXT, digest TEXT)"
+    schema = f"CREATE TABLE IF NOT EXISTS {table} ({columns})"
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
-        memory = sqlite3.connect(cache_folder() / "digests.sqlite", timeout=30)
+        memory = sqlite3.connect(cache_folder() / f"{table}.sqlite", timeout=30)
         memory.executescript(schema)
     except (OSError, sqlite3.Error):
         memory = sqlite3.connect(":memory:")

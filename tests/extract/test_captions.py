@@ -10,7 +10,8 @@ from reelcache.extract.stages import resolve_stages
 from reelcache.features.captions import captions_from_row
 from reelcache.features.common.errors import UsageError
 from reelcache.pipelines.extraction.plan import stage_records
-from reelcache.pipelines.text_embedding import embed_texts, has_text_tower
+from reelcache.pipelines.text_embedding import embed_texts
+from reelcache.train.probe.zero_shot import has_text_tower
 from tests.extract import models
 from tests.extract.seeded import item_of, pictures, row_of, run, write_media
 
@@ -94,7 +95,8 @@ def test_texts_score_a_row_as_the_whole_model_scores_its_picture(name, video):
         FRAMES[12], size=size, return_tensors="pt"
     )
     own = hf.AutoModel.from_pretrained(folder).requires_grad_(False)(input_ids=ids, **pixels)
-    cosines = embed_texts(record_of("image", folder), texts) @ row / np.linalg.norm(row)
+    logits = embed_texts(record_of("image", folder), texts) @ row / np.linalg.norm(row)
+    cosines = logits / hf.AutoModel.from_pretrained(folder).logit_scale.exp().item()
     np.testing.assert_allclose(cosines, own.text_embeds @ own.image_embeds[0], atol=0.005)
 
 

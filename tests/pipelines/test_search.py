@@ -89,7 +89,9 @@ def test_a_text_is_compared_with_each_moment(tmp_path, monkeypatch):
     store = write(tmp_path, motion=videos(3), tower=rows)
     with pytest.raises(UsageError, match="--recipe modern"):
         search(store, "d", text="a dog")
-    monkeypatch.setattr(text_embedding, "has_text_tower", lambda r: r.identity["stage"] == "tower")
+    monkeypatch.setattr(
+        "reelcache.pipelines.search.has_text_tower", lambda r: r.identity["stage"] == "tower"
+    )
     monkeypatch.setattr(text_embedding, "embed_texts", lambda *_: query[None])
     assert search(store, "d", text="a dog", top=5)["matches"] == plainly(rows, query, False)[:5]
 
@@ -162,7 +164,7 @@ def test_segments_at_a_fixed_rate_are_searched_on_their_files_clock(tmp_path):
 
 
 @pytest.mark.parametrize("setting", ["model", "weights"])
-def test_a_text_is_searched_for_after_the_models_folder_has_moved(tmp_path, setting):
+def test_a_text_is_searched_for_after_the_models_folder_has_moved(tmp_path, setting, monkeypatch):
     write_media(tmp_path / "a.mp4", pictures(0))
     (tmp_path / "d.csv").write_text("video\na.mp4\n")
     folder, store = shutil.copytree(models.siglip(), tmp_path / "model"), tmp_path / "s"
@@ -171,6 +173,8 @@ def test_a_text_is_searched_for_after_the_models_folder_has_moved(tmp_path, sett
     reelcache.extract_features(tmp_path / "d.csv", store, **options)
     before = search(store, "d", text="the dog")
     moved = folder.rename(tmp_path / "moved")
+    assert search(store, "d", text="the dog") == before  # its vector is remembered
+    monkeypatch.setenv("REELCACHE_CACHE", str(tmp_path / "another cache"))
     for given, message in [
         ({}, str(folder)),
         ({"appearance.weights": models.clip()}, "not those that the rows were extracted with"),

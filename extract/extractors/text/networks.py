@@ -79,6 +79,9 @@ class TextTower(nn.Module):
         self.max_tokens = max_tokens(model.text_model.config, tokenizer)
         self.is_siglip = model.config.model_type.startswith("siglip")
         self.projection = None if self.is_siglip else model.text_projection
+        # What makes logits of cosines. CLAP has one for each direction.
+        log_scale = model.logit_scale_a if hasattr(model, "logit_scale_a") else model.logit_scale
+        self.logit_scale = float(log_scale.detach().exp())
 
     def tokenize(self, texts: list[str]) -> list[Array]:
         options: dict[str, Any] = {"split_special_tokens": True, "verbose": False}
