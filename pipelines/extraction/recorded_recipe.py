@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from reelcache.extract.registry import find_extractor
+from reelcache.extract.registry import find_extractor, with_old_defaults
 from reelcache.extract.stages import Stage, resolve_stages
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.folders import user_path
@@ -69,6 +69,8 @@ def choose_stages(
             if stage in recorded and stage not in specs:
                 find_extractor(stage, recorded[stage], own_code=False)
         chosen = recipes.select(specs, task, wanted, name)
+        for stage in () if is_fresh else chosen.keys() & before.stages.keys():
+            chosen[stage] = with_old_defaults(stage, chosen[stage], before.stages[stage].recipe)
         revisions = recorded_revisions(before.stages.values())
         resolved = resolve_stages(chosen, revisions, own_code=chosen.keys() - foreign)
     except UsageError as error:
