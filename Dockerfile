@@ -1,23 +1,38 @@
 # docker build -t reelcache .                              for NVIDIA GPUs
 # docker build -t reelcache --build-arg VARIANT=cpu .      for CPUs
 #
-# torch and detectron2 come from conda-forge, the only place with matching builds of the two.
-# Those builds carry the CUDA libraries, so the base needs none.
+# torch carries the CUDA libraries, so the base needs none.
 ARG BASE_IMAGE=debian:bookworm-slim
 ARG MICROMAMBA_IMAGE=mambaorg/micromamba:2.3.2
+ARG VARIANT=cuda
 
 FROM ${MICROMAMBA_IMAGE} AS micromamba
 
-FROM ${BASE_IMAGE} AS build
-ARG VARIANT=cuda
+FROM ${BASE_IMAGE} AS conda
+ARG VARIANT
 COPY --from=micromamba /bin/micromamba /usr/local/bin/micromamba
 COPY --from=micromamba /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/ca-certificates.crt
 COPY docker/conda-${VARIANT}.txt /tmp/conda.txt
-# The override lets a machine without a GPU build the CUDA variant.
-RUN CONDA_OVERRIDE_CUDA=12.9 micromamba create --yes --quiet --prefix /opt/env \
-        --override-channels --channel conda-forge --file /tmp/conda.txt \
-    && micromamba clean --all --force-pkgs-dirs --yes
-COPY docker/requirements.txt /tmp/requirements.txt
+RUN micromamba create --yes --quiet --prefix /opt/env \
+        --override-channels --channel conda-forge --file /tmp/conda.txt
+COPY docker/requirements*.txt /tmp/
+
+# conda-forge has matching CPU builds of torch and detectron2.
+FROM conda AS torch-cpu
+
+# PyPI has no detectron2, so this takes the CPU image's, without the extension that is compiled
+# for another torch. That only serves deformable convolutions and rotated boxes.
+FROM conda AS torch-cuda
+RUN micromamba create --yes --quiet --prefix /tmp/cpu --no-deps --override-channels \
+        --channel conda-forge 'detectron2=0.6=cpu_py312*_17' \
+    && rm /tmp/cpu/lib/python3.12/site-packages/detectron2/_C.*.so \
+    && mv /tmp/cpu/lib/python3.12/site-packages/detectron2* /opt/env/lib/python3.11/site-packages \
+    && /opt/env/bin/python -m pip install --no-cache-dir --constraint /tmp/requirements.txt \
+        --requirement /tmp/requirements-cuda.txt
+COPY docker/detectron2_extension.py /opt/env/lib/python3.11/site-packages/detectron2/_C.py
+
+# hadolint ignore=DL3006
+FROM torch-${VARIANT} AS build
 RUN /opt/env/bin/python -m pip install --no-cache-dir --requirement /tmp/requirements.txt
 COPY . /src
 RUN /opt/env/bin/python -m pip install --no-cache-dir --constraint /tmp/requirements.txt "/src[decord]"
