@@ -19,8 +19,8 @@ from PIL import Image
 
 from benchmarks.harness import Comparison, compare, measure
 from benchmarks.support.inputs import DATA
+from benchmarks.support.whole_results import decode
 from reelcache.extract.media.audio import read_sound
-from reelcache.extract.media.decoding import decode
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.extract.media.readers.stream import StreamReader
 from reelcache.extract.media.requests import FrameRequest, Frames

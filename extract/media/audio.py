@@ -96,8 +96,8 @@ class MonoStream:
                 frames, bad = [], True
             bad_packets += bad
             begun = self._reached is not None
-            most = _RAGGED_START if broadcast and not begun else _RAGGED_END
-            if bad_packets > most or (bad_packets and begun and packet and frames and not bad):
+            allowed = _RAGGED_START if broadcast and not begun else _RAGGED_END
+            if bad_packets > allowed or (bad_packets and begun and packet and frames and not bad):
                 raise damaged(self._reached or 0, "has damaged sound")
             if frames and not bad:
                 bad_packets = 0
@@ -162,11 +162,11 @@ def read_sound(
     path: str | Path,
     rate: int,
     window: float | None = None,
-    most: int | None = None,
+    max_windows: int | None = None,
     span: Span | None = None,
 ) -> Sound:
     """See `SoundRequest`. Raises `AbsentError` for a file without sound."""
-    request = SoundRequest(rate, window, most, span)
+    request = SoundRequest(rate, window, max_windows, span)
     with naming(Path(path)), closing(Soundtrack(Path(path), [request])) as track:
         try:
             return next(track.cut(request))
@@ -199,8 +199,9 @@ class Soundtrack:
         first, stop = self._extent(request.span, request.rate)
         length = max(round(request.window * request.rate), 1) if request.window else stop - first
         starts_W = np.arange(first, stop, length)
-        if not request.streamed and request.most is not None and len(starts_W) > request.most:
-            starts_W = starts_W[np.arange(request.most) * len(starts_W) // request.most]
+        limit = None if request.streamed else request.max_windows
+        if limit is not None and len(starts_W) > limit:
+            starts_W = starts_W[np.arange(limit) * len(starts_W) // limit]
         bounds_W2 = np.stack([starts_W, np.minimum(starts_W + length, stop)], axis=1)
         step = max(_PIECE_SAMPLES // length, 1) if request.streamed else len(bounds_W2)
         for piece_W2 in np.split(bounds_W2, range(step, len(bounds_W2), step)):

@@ -4,9 +4,6 @@ from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from reelcache.extract.media.audio import Soundtrack
 from reelcache.extract.media.container import ffmpeg_errors
@@ -14,12 +11,9 @@ from reelcache.extract.media.gathering import Gatherer, failure
 from reelcache.extract.media.packets import NoStreamError
 from reelcache.extract.media.readers.opening import open_reader
 from reelcache.extract.media.requests import (
-    Decoded,
     FrameRequest,
-    Frames,
     Piece,
     Request,
-    Sound,
     SoundRequest,
     Span,
 )
@@ -46,15 +40,6 @@ def pieces(path: str | Path, requests: Iterable[Request]) -> Generator[Piece, No
             yield from _with_sound(piece, track, sounds.pop(piece.span, ()) if piece.last else ())
         for span, asked in sounds.items():
             yield from _with_sound(Piece(span, {}, True), track, asked)
-
-
-def decode(path: str | Path, requests: Iterable[Request]) -> Decoded:
-    """A result for each request, all held at once."""
-    parts = defaultdict(list)
-    for piece in pieces(path, requests):
-        for request, result in piece.results.items():
-            parts[request].append(result)
-    return {request: _joined(results) for request, results in parts.items()}
 
 
 def _frame_pieces(path: Path, requests: dict[Span | None, list[FrameRequest]]) -> Iterator[Piece]:
@@ -90,21 +75,3 @@ def _with_sound(
 
 def _lack(error: MediaError) -> Absent | Failure:
     return Absent(failure(error).reason) if isinstance(error, NoStreamError) else failure(error)
-
-
-def _joined(parts: list[Any]) -> Frames | Sound | Absent | Failure:
-    def whole(name: str) -> Any:
-        return np.concatenate([getattr(part, name) for part in parts])
-
-    last: Frames | Sound | Absent | Failure = parts[-1]
-    if len(parts) == 1 or isinstance(last, Absent | Failure):
-        return last
-    if isinstance(last, Sound):
-        return Sound(tuple(w for part in parts for w in part.windows), whole("times"), last.rate)
-    held_N = np.concatenate([np.unique(part.indices) for part in parts])
-    distinct_U, firsts_U = np.unique(held_N, return_index=True)
-    indices_CF = whole("indices")
-    pixels, positions_CF = whole("pixels")[firsts_U], np.searchsorted(distinct_U, indices_CF)
-    return Frames(
-        pixels, positions_CF, indices_CF, whole("times"), last.full_size, whole("moments")
-    )

@@ -66,9 +66,9 @@ class SoundRequest:
 
     rate: int
     window: float | None = None  # seconds; None is one window of everything
-    most: int | None = None  # of more windows than this, keep this many, spread from the first
+    max_windows: int | None = None  # of more than this, keep this many, spread from the first
     span: Span | None = None
-    streamed: bool = False  # every window, whatever `most` says, in as many pieces as it takes
+    streamed: bool = False  # every window, whatever that says, in as many pieces as it takes
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def test_windows(tmp_path):
     every = read_sound(tmp_path / "a.wav", RATE, window=1)
     assert np.array_equal(np.concatenate(every.windows), whole)
     assert every.times[-1].tolist() == [9, 9.5]
-    few = read_sound(tmp_path / "a.wav", RATE, window=1, most=2)
+    few = read_sound(tmp_path / "a.wav", RATE, window=1, max_windows=2)
     assert few.times.tolist() == [[0, 1], [5, 6]]
     assert np.array_equal(few.windows[1], whole[5 * RATE : 6 * RATE])
 

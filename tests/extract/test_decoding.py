@@ -14,7 +14,7 @@ import psutil
 import pytest
 from PIL import Image, ImageCms
 
-from reelcache.extract.media.decoding import decode
+from benchmarks.support.whole_results import decode
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.extract.media.readers.stream import StreamReader
 from reelcache.extract.media.requests import FrameRequest, Frames, Sound, SoundRequest

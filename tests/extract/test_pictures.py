@@ -5,8 +5,8 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
+from benchmarks.support.whole_results import decode
 from reelcache.extract.media import container
-from reelcache.extract.media.decoding import decode
 from reelcache.extract.media.readers import stills
 from reelcache.extract.media.requests import FrameRequest, Frames, SoundRequest
 from reelcache.extract.media.revision import picture_revision

@@ -8,9 +8,10 @@ import av
 import numpy as np
 import pytest
 
+from benchmarks.support.whole_results import decode
 from reelcache.extract.media import audio, gathering
 from reelcache.extract.media.audio import read_sound
-from reelcache.extract.media.decoding import decode, pieces
+from reelcache.extract.media.decoding import pieces
 from reelcache.extract.media.readers import stream
 from reelcache.extract.media.readers.stream import Cursor
 from reelcache.extract.media.requests import FrameRequest, Frames, Sound, SoundRequest
@@ -155,7 +156,7 @@ def test_the_pieces_of_overlapping_spans_do_not_mingle(awkward, monkeypatch):
     monkeypatch.setattr(audio, "_PIECE_SAMPLES", 8000)
     spans = [(0, 3), (1, 4), (1.5, 1.7)]
     requests = [FrameRequest(Rate(5), SIZE, span=span) for span in spans]
-    requests += [SoundRequest(8000, 0.5, most=1, span=span, streamed=True) for span in spans]
+    requests += [SoundRequest(8000, 0.5, max_windows=1, span=span, streamed=True) for span in spans]
     found = list(pieces(awkward("plain.mp4"), requests))
     groups = [(span, list(group)) for span, group in groupby(found, key=lambda piece: piece.span)]
     assert sorted(span for span, _ in groups) == spans

@@ -6,8 +6,8 @@ import av
 import numpy as np
 import pytest
 
+from benchmarks.support.whole_results import decode
 from reelcache.extract.media.audio import read_sound
-from reelcache.extract.media.decoding import decode
 from reelcache.extract.media.requests import FrameRequest
 from reelcache.extract.media.sampling import Rate
 from reelcache.extract.media.video import Video
