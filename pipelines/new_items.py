@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from reelcache.extract.engine.settings import settings_by_stage, split_settings
+from reelcache.extract.registry import with_old_defaults
 from reelcache.extract.stages import Stage, resolve_stages
 from reelcache.features.annotations import Source
 from reelcache.features.captions import STAGE as CAPTIONS
@@ -84,7 +85,7 @@ def _rebuild_stages(
             )
         records[name] = known[name]
         pending += known[name].inputs.keys() - records.keys()
-    specs = {name: _trusted_spec(record, code) for name, record in records.items()}
+    specs = {n: with_old_defaults(n, _trusted_spec(r, code), r.recipe) for n, r in records.items()}
     for assignment, value in settings.items():
         stage, _, key = assignment.rpartition(".")
         if not stage:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from reelcache.extract.extractors.text.encoder import misfit
+from reelcache.extract.registry import with_old_defaults
 from reelcache.extract.stages import Stage, resolve_stages
 from reelcache.features.common.digests import open_memory
 from reelcache.features.common.errors import UsageError
@@ -61,7 +62,8 @@ def embed_texts(
 def _same_model(record: StageRecord, moved_to: str | Path | None) -> Weights:
     name = record.recipe.get("extractor", "stage")
     recipe = {**record.recipe, "weights": str(moved_to)} if moved_to else record.recipe
-    stage = resolve_stages({name: recipe}, recorded_revisions([record]), own_code=False)[name]
+    spec = with_old_defaults(name, recipe, record.recipe)
+    stage = resolve_stages({name: spec}, recorded_revisions([record]), own_code=False)[name]
     if record.fingerprint != stage.fingerprint:
         raise UsageError(
             f"The files of {recipe['model']} are not those that the rows were extracted with. "
