@@ -18,8 +18,8 @@ from reelcache.extract.media.requests import (
     Span,
 )
 from reelcache.features.common.errors import MediaError
+from reelcache.features.common.media_files import AUDIO_EXTENSIONS
 from reelcache.features.common.rows import Absent, Failure
-from reelcache.features.datasets.files import AUDIO_EXTENSIONS
 
 
 def pieces(path: str | Path, requests: Iterable[Request]) -> Generator[Piece, None, None]:

@@ -17,8 +17,8 @@ from reelcache.extract.media.requests import Decoded, FrameRequest, Frames, Piec
 from reelcache.extract.media.sampling import Rate, on_screen
 from reelcache.extract.media.spans import bounds, check_inside, frames_within
 from reelcache.features.common.errors import MediaError
+from reelcache.features.common.media_files import RATE_FILE
 from reelcache.features.common.rows import Array, Failure
-from reelcache.features.datasets.files import RATE_FILE
 
 _PIECE_BYTES = 2**25
 _OPEN_BYTES = 2**28  # of the overlapping spans that are filled at once

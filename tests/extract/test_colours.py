@@ -5,9 +5,9 @@ import struct
 import numpy as np
 import pytest
 
-from reelcache.extract.media.revision import picture_revision
 from reelcache.extract.media.video import Video
 from reelcache.features.common.errors import MediaError
+from reelcache.features.store.legacy.pictures import was_misread
 from tests.extract.test_video import PLAYABLE
 from tests.extract.videos import H264, HEVC, awkward, ffmpeg  # noqa: F401
 
@@ -41,7 +41,7 @@ def test_hdr_shows_the_colour_that_was_filmed(tmp_path, curve, levels):
         tmp_path / "a.mov",
     )
     assert np.abs(first(tmp_path / "a.mov") - [192, 48, 32]).max() <= levels
-    assert picture_revision(tmp_path / "a.mov") == 1
+    assert was_misread(tmp_path / "a.mov")
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_hdr_highlights_stay_apart(tmp_path, options, white):
     assert row[0] == 0 and (np.diff(row) >= -1).all()
     assert row[round(219 * white)] == pytest.approx(226, abs=3)  # BT.2408's reference white
     assert 235 < row[round(219 * (white + 0.1))] < row[-1]
-    assert picture_revision(tmp_path / "a.mp4") == 1
+    assert was_misread(tmp_path / "a.mp4")
 
 
 # For constant luminance, zimg reads the source with a gamma of 2.4 and writes BT.2020's curve.
@@ -96,12 +96,12 @@ def test_what_is_transparent_is_white(tmp_path, name, options):
     with Video(tmp_path / name) as video:
         rows = np.concatenate([video.frames([index])[:, 32, :, 0] for index in (4, 0, 2)])
     assert (rows < 128).sum(1).tolist() == [48, 16, 32]
-    assert picture_revision(tmp_path / name) == 1
+    assert was_misread(tmp_path / name)
 
 
 def test_a_browser_recording_that_only_claims_transparency(tmp_path):
     ffmpeg(RED, "-c:v libvpx-vp9 -pix_fmt yuv420p -metadata:s:v alpha_mode=1", tmp_path / "a.webm")
-    assert picture_revision(tmp_path / "a.webm") == 0
+    assert not was_misread(tmp_path / "a.webm")
 
 
 def test_a_screen_recordings_unused_fourth_byte(tmp_path):
@@ -126,9 +126,9 @@ def test_only_the_clean_aperture_is_shown(tmp_path, turned):
     frame = first(path)
     assert frame.shape == ((100, 60, 3) if turned else (60, 100, 3))
     assert np.abs(frame - [255, 0, 0]).max() < 30
-    assert picture_revision(path) == 1
+    assert was_misread(path)
 
 
 def test_ordinary_files_keep_their_keys(awkward):
     for name in [*PLAYABLE, "empty.mp4", "cover_only.mp4", "cut_off_no_index.mp4"]:
-        assert picture_revision(awkward(name)) == 0, name
+        assert not was_misread(awkward(name)), name

@@ -175,17 +175,6 @@ def test_decoders_of_a_plain_script_load_no_torch_and_die_with_it(awkward, tmp_p
             time.sleep(0.05)
 
 
-def test_revisions_are_read_in_the_pool_where_a_crash_costs_one_file(awkward, tmp_path):
-    Image.new("RGBA", (8, 8)).save(tmp_path / "clear.png")
-    paths = [awkward("plain.mp4"), tmp_path / "clear.png", awkward("empty.mp4"), tmp_path]
-    with DecoderPool(1, patience=3) as pool:
-        assert list(pool.picture_revisions(paths)) == [0, 1, 0, 0]
-        [worker] = decoders()
-        worker.suspend()
-        hung, after = pool.picture_revisions(paths[:2])
-        assert "hung" in hung.reason and after == 1
-
-
 def test_frames_with_a_colour_profile_do_not_crash_the_process(tmp_path):
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     Image.new("RGB", (64, 48), "red").save(tmp_path / "0.png", icc_profile=profile)

@@ -9,12 +9,12 @@ from benchmarks.support.whole_results import decode
 from reelcache.extract.media import container
 from reelcache.extract.media.readers import stills
 from reelcache.extract.media.requests import FrameRequest, Frames, SoundRequest
-from reelcache.extract.media.revision import picture_revision
 from reelcache.extract.media.sampling import Rate, Spread
 from reelcache.extract.media.video import Video
 from reelcache.features.common.digests import remembered_digest
 from reelcache.features.common.errors import MediaError
 from reelcache.features.common.rows import Absent, Failure
+from reelcache.features.store.legacy.pictures import was_misread
 
 pillow_heif.register_heif_opener()
 
@@ -56,7 +56,7 @@ def test_a_picture_is_one_frame_without_sound(tmp_path, name, mode):
     path = (tmp_path / name).rename(tmp_path / "named wrongly.mp4")
     assert_shows(path, PHOTO)
     assert isinstance(decode(path, [SoundRequest(8000)])[SoundRequest(8000)], Absent)
-    assert picture_revision(path) == (name in ("a.avif", "a.heic"))
+    assert was_misread(path) == (name in ("a.avif", "a.heic"))
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.tif", "a.avif", "a.heic"])
@@ -91,7 +91,7 @@ def test_what_is_transparent_is_white(tmp_path, name):
         image.paste("black", (0, 0, 32, 64))
     picture.save(tmp_path / name)
     assert_shows(tmp_path / name, expected)
-    assert picture_revision(tmp_path / name) == (name != "a.gif")
+    assert was_misread(tmp_path / name) == (name != "a.gif")
 
 
 def test_an_hdr_picture_is_tone_mapped(tmp_path):
@@ -102,14 +102,14 @@ def test_an_hdr_picture_is_tone_mapped(tmp_path):
     white.save(tmp_path / "a.heic", color_primaries=9, transfer_characteristics=16)
     for path in tmp_path.iterdir():
         assert_shows(path, np.full((64, 64, 3), 226), levels=3)
-        assert picture_revision(path) == 1
+        assert was_misread(path)
 
 
 def test_a_printing_resolution_stretches_nothing(tmp_path):
     for name in ("a.jpg", "a.png"):
         PHOTO.save(tmp_path / name, dpi=(200, 100))
         assert_shows(tmp_path / name, PHOTO)
-        assert picture_revision(tmp_path / name) == 1
+        assert was_misread(tmp_path / name)
 
 
 @pytest.mark.parametrize("kept", [0, 10**6])
@@ -124,16 +124,16 @@ def test_an_animation_has_each_frame_at_its_time(tmp_path, monkeypatch, name, ke
             assert numbers(video.frames(indices)) == indices
     request = FrameRequest(Rate(2))
     assert decode(tmp_path / name, [request])[request].indices.ravel().tolist() == [2, 2, 4, 4]
-    assert picture_revision(tmp_path / name) == (name == "a.avif")
+    assert was_misread(tmp_path / name) == (name == "a.avif")
 
 
 def test_a_gif_without_delays(tmp_path):
     first, *rest = map(Image.fromarray, NOISE)
     first.save(tmp_path / "a.gif", save_all=True, append_images=rest)
     assert Video(tmp_path / "a.gif").times == pytest.approx(np.arange(8) / 10)
-    assert picture_revision(tmp_path / "a.gif") == 1
+    assert was_misread(tmp_path / "a.gif")
     first.save(tmp_path / "a.gif", save_all=True, append_images=rest, loop=0)
-    assert picture_revision(tmp_path / "a.gif") == 0
+    assert not was_misread(tmp_path / "a.gif")
 
 
 def test_which_further_pictures_are_frames(tmp_path):
@@ -152,7 +152,7 @@ def test_which_further_pictures_are_frames(tmp_path):
         "pages.tif": [0, 1, 2, 3],
         "a.mjpeg": [0, 1, 2, 3],
     }
-    revised = [path.name for path in sorted(tmp_path.iterdir()) if picture_revision(path)]
+    revised = [path.name for path in sorted(tmp_path.iterdir()) if was_misread(path)]
     assert revised == ["a.mjpeg", "pages.tif"]
 
 
@@ -163,7 +163,7 @@ def test_half_a_picture_is_refused(tmp_path, name):
     (tmp_path / name).write_bytes(data[: len(data) // 2])
     with pytest.raises(MediaError, match="cut off"):
         Video(tmp_path / name)
-    assert picture_revision(tmp_path / name) == (name in ("a.avif", "a.heic"))
+    assert was_misread(tmp_path / name) == (name in ("a.avif", "a.heic"))
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png"])
@@ -187,7 +187,7 @@ def test_any_header_gives_frames_or_a_reason(tmp_path, monkeypatch, name):
         data = whole.copy()
         data[random.integers(4, min(len(data), 200), 3)] = random.integers(256, size=3)
         path.write_bytes(data.tobytes())
-        assert picture_revision(path) in (0, 1)
+        assert was_misread(path) in (0, 1)
         assert isinstance(decode(path, [request])[request], Frames | Failure)
 
 
@@ -212,7 +212,7 @@ def test_a_folder_of_frames(tmp_path):
     assert numbers(results[FrameRequest(Spread(3))].pixels) == [2, 6, 10]
     assert isinstance(results[SoundRequest(8000)], Absent)
     assert all("without a frame rate" in results[request].reason for request in timed)
-    assert picture_revision(tmp_path) == 0
+    assert not was_misread(tmp_path)
     (tmp_path / "frame6.png").write_bytes(b"")
     with pytest.raises(MediaError, match=r"frame6\.png, that is empty"):
         read(tmp_path)

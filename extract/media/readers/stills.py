@@ -13,8 +13,8 @@ from reelcache.extract.media.geometry import Geometry
 from reelcache.extract.media.pictures import first_frame, images, upright_rgb
 from reelcache.extract.media.readers.interface import RATE_WITHOUT_CLOCK, Reader
 from reelcache.features.common.errors import MediaError, UsageError
+from reelcache.features.common.media_files import RATE_FILE, frame_files, is_timed
 from reelcache.features.common.rows import Array
-from reelcache.features.datasets.files import RATE_FILE, frame_files, is_timed
 
 # Seconds for which a frame without a delay is shown, as FFmpeg has them; 0.1 in other formats.
 _DEFAULT_DELAYS = {"PNG": 1 / 15, "TIFF": 1 / RATE_WITHOUT_CLOCK}
