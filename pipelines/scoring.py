@@ -20,6 +20,7 @@ from reelcache.features.datasets.splitting import SPLIT_NAMES, split_groups
 from reelcache.features.tasks.metrics import SplitGroups, bootstrap_interval, score_predictions
 from reelcache.features.tasks.predictions import (
     choice_indexes,
+    read_graded,
     read_predicted_rows,
     read_predictions,
 )
@@ -34,7 +35,7 @@ def score(
     videos: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """Accuracy in percent on `split`: by default val, or the one split that the file answers.
+    """The task's metric on `split`: by default val, or the one split that the file answers.
 
     Of a source that names no splits, all that the file answers is scored.
     """
@@ -43,8 +44,10 @@ def score(
     task = task_of(kind)
     if not task.target:
         raise UsageError(f"{source} holds media and no questions, so there is nothing to score.")
-    rows = read_predicted_rows(path)
-    answered = rows or read_predictions(kind, path)
+    rows = read_predicted_rows(path) if task.is_exclusive else None
+    answered, classes = (
+        (rows or read_predictions(kind, path), []) if task.is_exclusive else read_graded(kind, path)
+    )
     if not answered or not answered.keys() <= written.annotations.questions.keys():
         written = read_annotations(source, labels, columns)
     chosen: dict[str, Any] = answered
@@ -63,8 +66,7 @@ def score(
         split, notes = _choose_split(found.annotations, placed, split), found.notes
         questions = _asked(found.annotations, placed, split)
 
-    classes: list[str] = []
-    if task.target == "class":
+    if task.target == "class" and task.is_exclusive:
         classes = sorted({*task.classes(questions), *chosen.values()})
         places = {name: place for place, name in enumerate(classes)}
         chosen = {id: places[name] for id, name in chosen.items()}
@@ -72,7 +74,7 @@ def score(
     if not any(question.is_labelled for question in questions):
         hint = " Give a label file with --labels." * dataset_kind(kind).takes_labels
         raise UsageError(f"These {split} questions of {source} have no labels to score by.{hint}")
-    if not classes:
+    if task.target != "class":
         _check_range(path, questions, chosen)
     others = {question.id for question in known} - {question.id for question in questions}
     if others:
@@ -89,7 +91,7 @@ def score(
     groups = None
     if not dataset_kind(kind).is_published:
         groups = _split_groups(read_source(source, videos, labels, columns), questions)
-    interval = bootstrap_interval(kind, questions, chosen, together=groups)
+    interval = bootstrap_interval(kind, questions, chosen, together=groups, classes=classes)
     return {**result, "interval": list(interval), "split": split}
 
 

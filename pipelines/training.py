@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.progress import notify
 from reelcache.features.datasets.splitting import SPLIT_NAMES
 from reelcache.features.store import Store
+from reelcache.pipelines.text_embedding import embed_texts
 from reelcache.train.results import Evaluation, over_seeds
 from reelcache.train.runs.folder import RECORD, Run, RunRecord, run_folders, seed_folder
 from reelcache.train.settings import MACHINE_SETTINGS, ScoringSettings
@@ -59,15 +61,16 @@ def prepare(
 
     from reelcache.train.experiment import Experiment
 
+    embed = partial(embed_texts, device=str(values.get("device", "auto")))
     before = earlier[0].record if earlier else None
-    experiment = Experiment(model, store, dataset, values, earlier=before)
+    experiment = Experiment(model, store, dataset, values, None, before, embed)
     first = experiment.settings.seed
     record = experiment.record(first)
     by_seed = seeds > 1 or any(run.folder != out for run in earlier)
     for run in earlier:
         _check_same(run, experiment.record(run.settings["seed"]) if by_seed else record)
     if before and before.pin != record.pin:  # two copies of a row may differ slightly
-        experiment = Experiment(model, store, dataset, values, before.pin, before)
+        experiment = Experiment(model, store, dataset, values, before.pin, before, embed)
     return experiment, [
         Run(seed_folder(out, seed) if by_seed else out, experiment.record(seed))
         for seed in range(first, first + seeds)
@@ -106,10 +109,12 @@ def evaluate(
 
     from reelcache.train.evaluation import evaluate_run
 
-    seeds = []
+    seeds, embed = [], partial(embed_texts, device=device)
     for each in runs:
         folder = None if out is None else Path(out, each.folder.relative_to(run))
-        seeds.append(evaluate_run(each, data, split, device=device, code=code, out=folder))
+        seeds.append(
+            evaluate_run(each, data, split, device=device, code=code, out=folder, embed=embed)
+        )
     return dict(over_seeds(seeds) if len(seeds) > 1 else seeds[0].result)
 
 

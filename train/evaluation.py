@@ -18,7 +18,7 @@ from reelcache.train.data.plan import InputPlan, dropped_warning, gaps_error
 from reelcache.train.data.splits import Splits, by_split, check_roles, labelled
 from reelcache.train.inference import Predictor, load_run
 from reelcache.train.loop.machine import is_out_of_memory
-from reelcache.train.model import Model, TrainingData
+from reelcache.train.model import Embed, Model, TrainingData
 from reelcache.train.probe.model import PROBE, Probe
 from reelcache.train.registry import create_model
 from reelcache.train.results import Evaluation, Evaluator
@@ -78,11 +78,12 @@ def evaluate_run(
     device: str = "auto",
     code: Sequence[str | Path] | None = None,
     out: Path | None = None,
+    embed: Embed | None = None,
 ) -> Evaluation:
     """Score the best checkpoint anew. With `out`, write its predictions there."""
     predictor = load_run(run, code)
     model, plan, annotations = predictor.model, predictor.plan, data.annotations
-    settings = model.settings
+    settings, model.embed = model.settings, embed
     rows = task_of(run.kind).numbered(model.questions(annotations), model.classes)
     split, questions = split or check_roles(rows, settings), by_split(rows)
     if split not in questions:
@@ -156,6 +157,7 @@ def _probe_predictions(
     known = type(create_model(PROBE, {}, kind).settings).model_fields.keys() - {"stages"}
     probe = cast(Probe, create_model(PROBE, model.settings.model_dump(include=known), kind))
     probe.classes, plan = model.classes, InputPlan.of(probe, data)
+    probe.embed = model.embed
     data.check_rows(plan.stages)
     inputs = {
         name: spec

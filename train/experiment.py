@@ -32,7 +32,7 @@ from reelcache.train.data.splits import (
 from reelcache.train.evaluation import finish
 from reelcache.train.inference import Predictor
 from reelcache.train.loop.machine import find_device, on_device
-from reelcache.train.model import TrainingData
+from reelcache.train.model import Embed, TrainingData
 from reelcache.train.runs import checkpoints
 from reelcache.train.runs import folder as runs
 from reelcache.train.runs.folder import Run, RunRecord
@@ -50,10 +50,12 @@ class Experiment:
         values: Mapping[str, Any],
         pin: Mapping[str, Any] | None = None,
         earlier: RunRecord | None = None,
+        embed: Embed | None = None,
     ) -> None:
         self._name, self._store = model, store
         self._data = data = store.dataset(dataset, pin)
         self._model = registry.create_model(model, values, data.annotations.kind)
+        self._model.embed = embed
         files = registry.code_files(model)
         self._code = [(str(file.absolute()), code_digest(file)) for file in files]
         self._named, self._format = sorted(values), earlier.format if earlier else runs.FORMAT
@@ -64,7 +66,7 @@ class Experiment:
         self._model.classes = task.classes(by_split(questions).get(self.settings.train_split, ()))
         questions = task.numbered(questions, self._model.classes)
         report_split = check_roles(questions, self.settings)
-        if task.target == "class" and len(self._model.classes) < 2:
+        if task.target == "class" and len(self._model.classes) <= task.is_exclusive:
             raise UsageError(
                 f"All of {self.settings.train_split} has one answer: nothing can be learned."
             )

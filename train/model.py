@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -12,7 +12,7 @@ from reelcache.features.annotations import Annotations, Kind, Question
 from reelcache.features.common.progress import notify
 from reelcache.features.common.rows import Array
 from reelcache.features.datasets import task_of
-from reelcache.features.store import Dataset
+from reelcache.features.store import Dataset, StageRecord
 from reelcache.train.data.batches import Batches
 from reelcache.train.data.plan import InputPlan
 from reelcache.train.data.splits import Splits
@@ -22,6 +22,8 @@ from reelcache.train.loop.machine import feature_budget
 from reelcache.train.runs.folder import Result, Run
 from reelcache.train.scored import Scored
 from reelcache.train.settings import TrainSettings
+
+Embed: TypeAlias = Callable[[StageRecord, Sequence[str]], Array]
 
 
 class TrainingData:
@@ -64,6 +66,8 @@ class Model(ABC):
 
     settings: TrainSettings
     classes: Sequence[str] = ()  # set by the loop, where the task has them
+    embed: Embed | None = None  # the stages' text towers, set likewise
+    prefers_folds = False  # whether it fits so quickly that small data is cross-validated
 
     @abstractmethod
     def inputs(self, stages: Stages) -> Mapping[str, Input]:
@@ -85,7 +89,7 @@ class Model(ABC):
             assert select
             lengths_N = self.batch_lengths(select.questions)
             scored = score(network, select, annotations.kind, settings.batch_size, lengths_N)
-            return network.calibrate(scored).accuracy()
+            return rows.task.metric.lead(network.calibrate(scored).accuracy(), 0)
 
         return fit(
             run,

@@ -47,11 +47,15 @@ class Evaluator:
             return figures
         task, questions = task_of(scored.kind), labelled(scored.questions)
         units = units_by_group(scored.kind, questions)[None]
-        guesses = {"majority": task.majority(self.training, questions)}
+        guesses = task.guesses(self.training, questions)
         guesses |= _answering(scored, self.rivals)
         values = {"chance": task.metric.chance(units, scored.classes)}
-        values |= {name: task.metric.value(units, said) for name, said in guesses.items()}
-        figures["baselines"] = {name: round(value, 2) for name, value in values.items()}
+        values |= {
+            name: task.metric.value(units, said, scored.classes) for name, said in guesses.items()
+        }
+        figures["baselines"] = {
+            n: task.metric.rounded(x) for n, x in values.items() if x is not None
+        }
         figures |= _judgement(self.run.names | figures, [scored], self.rivals)
         if overlap := self._overlap(scored):
             figures["overlap"] = overlap

@@ -1,10 +1,10 @@
 """Questions with the scores that a model gave them. Imports without torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypedDict
+from typing import Any, Self, TypedDict, cast
 
 import numpy as np
 
@@ -12,7 +12,9 @@ from reelcache.features.annotations import Kind, Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
 from reelcache.features.datasets import task_of
-from reelcache.features.tasks.interface import Figures, Predictions
+from reelcache.features.tasks.interface import BEST_KEPT as BEST_KEPT
+from reelcache.features.tasks.interface import MOST_KEPT as MOST_KEPT
+from reelcache.features.tasks.interface import Answer, Figures, Predictions, Task
 from reelcache.features.tasks.metrics import (
     SplitGroups,
     bootstrap_interval,
@@ -20,8 +22,6 @@ from reelcache.features.tasks.metrics import (
     units_by_group,
 )
 from reelcache.features.tasks.predictions import write_predictions
-
-MOST_KEPT, BEST_KEPT = 100, 10  # of over a hundred scores, a file keeps the ten best
 
 
 class Estimate(TypedDict):
@@ -53,6 +53,10 @@ class Scored:
     classes: Sequence[str] = ()
     split_groups: SplitGroups | None = None  # for intervals; runs before version 0.3 kept none
 
+    @property
+    def task(self) -> Task:
+        return task_of(self.kind)
+
     def candidates(self, question: Question) -> Sequence[str]:
         return self.classes or question.choices or question.media
 
@@ -66,15 +70,25 @@ class Scored:
     @cached_property
     def predictions(self) -> dict[str, Any]:
         ids = (question.id for question in self.questions)
-        return dict(zip(ids, task_of(self.kind).decide(self.scores), strict=True))
+        return dict(zip(ids, self.task.decide(self.scores, self.classes), strict=True))
 
     @property
     def probabilities(self) -> Array:
-        return task_of(self.kind).probabilities(self.scores)
+        return self.task.probabilities(self.scores)
+
+    def answers(self) -> list[Answer]:
+        rows = zip(self.scores, self.questions, strict=True)
+        return [self.task.answer(scores_K, self.candidates(q)) for scores_K, q in rows]
 
     @cached_property
+    def errors(self) -> Array:
+        """See `Task.errors`. A question without a label has 0."""
+        errors_N = self.task.errors(self.scores, self.task.targets(self.questions, self.classes))
+        return np.where([question.is_labelled for question in self.questions], errors_N, 0)
+
+    @property
     def correct(self) -> Array:
-        return np.array([self.predictions[q.id] == q.answer for q in self.questions])
+        return self.errors < 0
 
     @property
     def is_labelled(self) -> bool:
@@ -83,14 +97,16 @@ class Scored:
     def accuracy(self, group: str | None = None) -> float:
         """Or whatever the task's metric is, by the dataset's own rules."""
         units = units_by_group(self.kind, [q for q in self.questions if q.is_labelled])[group]
-        return round(task_of(self.kind).metric.value(units, self.predictions), 2)
+        metric = self.task.metric
+        return metric.rounded(metric.value(units, self.predictions, self.classes))
 
     def interval(self, group: str | None = None) -> list[float]:
         return interval_over([self], group=group)
 
     def figures(self) -> Figures:
         if not self.is_labelled:
-            return {"accuracy": None, "count": 0, "groups": {}, "unlabelled": len(self.questions)}
+            nothing = cast(Figures, {self.task.metric.name: None})
+            return {**nothing, "count": 0, "groups": {}, "unlabelled": len(self.questions)}
         figures = score_predictions(self.kind, self.questions, self.predictions, self.classes)
         return {**figures, "interval": self.interval()}
 
@@ -109,29 +125,29 @@ class Scored:
         return replace(self, questions=questions, outputs=outputs)
 
     def worst_mistakes(self, count: int) -> list[int]:
-        """The rows whose wrong answer leads the right one by most."""
-        leads = {
-            row: self.scores[row].max() - self.scores[row, question.answer]
-            for row, question in enumerate(self.questions)
-            if question.answer is not None and question.answer >= 0 and not self.correct[row]
-        }
-        return sorted(leads, key=lambda row: -leads[row])[:count]
+        """The rows that are most surely wrong."""
+        rows_N = np.argsort(-self.errors, kind="stable")[:count]
+        return list(rows_N[self.errors[rows_N] > 0].tolist())
 
     def to_json(self) -> dict[str, Any]:
         return {
             "kind": self.kind,
             "questions": [question._asdict() for question in self.questions],
-            "outputs": {name: _packed(values) for name, values in self.outputs.items()},
+            "outputs": {
+                name: rows.tolist() if self.task.lists_all(rows.shape[1]) else _packed(rows)
+                for name, rows in self.outputs.items()
+            },
             "classes": list(self.classes),
             "split_groups": self.split_groups,
         }
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> Self:
-        questions = [
-            Question(**{**row, "media": tuple(row["media"]), "choices": tuple(row["choices"])})
+        fields: Iterable[dict[str, Any]] = (
+            {key: tuple(x) if isinstance(x, list) else x for key, x in row.items()}
             for row in document["questions"]
-        ]
+        )
+        questions = [Question(**row) for row in fields]
         classes = tuple(document.get("classes", ()))
         outputs = {
             name: _unpacked(rows, len(classes)) for name, rows in document["outputs"].items()
@@ -141,8 +157,6 @@ class Scored:
 
 def _packed(values_NK: Array) -> Any:
     """The others get one value, which leaves the best their probabilities."""
-    if values_NK.shape[1] <= MOST_KEPT:
-        return values_NK.tolist()
     rows = []
     for values_K in values_NK:
         # With the answer, however many tie with it.
@@ -169,7 +183,13 @@ def interval_over(
     """Of the mean over the seeds, or of its lead over any `baselines`."""
     first, ours = seeds[0], [scored.predictions for scored in seeds]
     found = bootstrap_interval(
-        first.kind, first.questions, ours, baselines, group=group, together=first.split_groups
+        first.kind,
+        first.questions,
+        ours,
+        baselines,
+        group=group,
+        together=first.split_groups,
+        classes=first.classes,
     )
     return list(found)
 
@@ -183,12 +203,15 @@ def paired_gain(
     runs: Sequence[Scored], baselines: Sequence[Scored], group: str | None = None
 ) -> Gain:
     """The lead over the baseline. Seeds are averaged."""
-    answers = {question.id: question.answer for question in runs[0].questions}
+    task = runs[0].task
+    answers = {q.id: (q.answer, q.labels, q.target) for q in runs[0].questions}
     for other in (*runs, *baselines):
-        if {question.id: question.answer for question in other.questions} != answers:
+        if {q.id: (q.answer, q.labels, q.target) for q in other.questions} != answers or (
+            task.has_names and not task.is_exclusive and other.classes != runs[0].classes
+        ):
             raise UsageError("These runs were scored on different questions and cannot be paired.")
     means = [np.mean([scored.accuracy(group) for scored in side]) for side in (runs, baselines)]
     return {
-        "points": round(task_of(runs[0].kind).metric.lead(*map(float, means)), 2),
+        "points": task.metric.rounded(task.metric.lead(*map(float, means))),
         "interval": interval_over(runs, [scored.predictions for scored in baselines], group),
     }

@@ -1,4 +1,4 @@
-"""What is asked of a model, and how its answers are scored. Each task has one file."""
+"""What is asked of a model, and how its answers are scored."""
 
 from reelcache.features.common.errors import UsageError
 from reelcache.features.tables.table import Table
@@ -6,13 +6,16 @@ from reelcache.features.tasks.builtin import (
     Choices,
     Classification,
     FeaturesOnly,
+    Labels,
+    Number,
     OpenAnswer,
     Pairs,
 )
 from reelcache.features.tasks.interface import Task
 
 TASKS: dict[str, Task] = {
-    task.name: task for task in (Pairs(), Choices(), OpenAnswer(), Classification(), FeaturesOnly())
+    kind.name: kind()
+    for kind in (Pairs, Choices, OpenAnswer, Classification, Labels, Number, FeaturesOnly)
 }
 
 

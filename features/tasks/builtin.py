@@ -2,15 +2,35 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import scipy  # which loads each part on first use
 
 from reelcache.features.annotations import Question
 from reelcache.features.common.documents import loose
 from reelcache.features.common.errors import UsageError, some
-from reelcache.features.tables.answers import read_answers, read_labels, repeated_answer_notes
+from reelcache.features.common.rows import Array
+from reelcache.features.tables.answers import (
+    read_answers,
+    read_label_sets,
+    read_labels,
+    read_targets,
+    repeated_answer_notes,
+)
 from reelcache.features.tables.table import ANSWER_COLUMNS, Table
-from reelcache.features.tasks.interface import OUTSIDE, Figures, Predictions, Target, Task
+from reelcache.features.tasks.interface import OUTSIDE, Answer, Figures, Predictions, Target, Task
+from reelcache.features.tasks.measures import (
+    MeanAbsoluteError,
+    MeanAveragePrecision,
+    multi_hot,
+    precision_points,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Choices(Task):
@@ -107,7 +127,9 @@ class Classification(Task):
         """The confusion matrix has a row for each true class and a column for each predicted."""
         counts = Counter(question.label for question in questions)
         pairs = Counter((q.label, classes[predictions[q.id]]) for q in questions)
+        recalls = [100 * pairs[name, name] / count for name, count in counts.items()]
         figures: Figures = {
+            "balanced_accuracy": round(float(np.mean(recalls)), 2),
             "classes": {c: round(100 * pairs[c, c] / counts[c], 2) for c in sorted(counts)},
             "class_counts": dict(sorted(counts.items())),
         }
@@ -116,6 +138,152 @@ class Classification(Task):
             matrix = [[pairs.get((true, said), 0) for said in labels] for true in labels]
             figures["confusion"] = {"labels": labels, "counts": matrix}
         return figures
+
+
+class _Graded(Task):
+    """Each score has a target of its own, so targets are floats (N, K)."""
+
+    like = "media"
+    has_text = False
+    target = "class"
+    is_exclusive = False
+
+    def recognises(self, table: Table) -> bool:
+        return self.answer_columns[0] in table.columns and "video2" not in table.columns
+
+    def can_judge(self, fitted: Array, held: Array) -> Array:
+        return np.ones(len(held), bool)
+
+
+class Labels(_Graded):
+    """A score is the logit of one label, and a prediction the probabilities of all."""
+
+    name = "labels"
+    description = "videos or sounds with several labels each"
+    answer_columns = ("labels",)
+    metric: MeanAveragePrecision = MeanAveragePrecision()
+
+    def read(self, table: Table) -> list[Target]:
+        return [Target(labels=labels) for labels in read_label_sets(table)]
+
+    def classes(self, training: Iterable[Question]) -> tuple[str, ...]:
+        return tuple(sorted({name for question in training for name in question.labels or ()}))
+
+    def targets(self, questions: Sequence[Question], classes: Sequence[str]) -> Array:
+        return multi_hot(questions, classes).astype(np.float32)
+
+    def loss(self, scores_BK: "Tensor", valid_BK: "Tensor", targets: "Tensor") -> "Tensor":
+        """The binary cross-entropy, summed over the labels."""
+        scores_BK = scores_BK.float()
+        return (scores_BK.logaddexp(scores_BK.new_zeros(())) - targets * scores_BK).sum(1)
+
+    def decide(self, scores_NK: Array, classes: Sequence[str] = ()) -> list[Any]:
+        return list(self.probabilities(scores_NK))
+
+    def probabilities(self, scores_NK: Array) -> Array:
+        p_NK: Array = scipy.special.expit(scores_NK.astype(float))
+        return p_NK
+
+    def merit(self, scores_NK: Array, targets: Array, classes: Sequence[str]) -> float:
+        return self.metric.rounded(precision_points(scores_NK, targets > 0).mean())
+
+    def errors(self, scores_NK: Array, targets: Array) -> Array:
+        errors_N: Array = np.where(targets, -scores_NK, scores_NK).max(1)
+        return errors_N
+
+    def truth(self, question: Question) -> Any:
+        return list(question.labels or ())
+
+    def answer(self, scores_K: Array, names: Sequence[str]) -> Answer:
+        return {
+            "prediction": [name for name, score in zip(names, scores_K, strict=True) if score > 0],
+            "choices": list(names),
+            # Fixed decimals would tie all the items of a rare label.
+            "probabilities": [float(f"{p:.9g}") for p in self.probabilities(scores_K)],
+        }
+
+    def text(self, prediction: Any) -> Any:
+        return ";".join(prediction)
+
+    def guesses(
+        self, training: Sequence[Question], asked: Sequence[Question]
+    ) -> dict[str, Predictions]:
+        """None: an answer that is the same for all items ranks them no better than chance."""
+        return {}
+
+    def figures(
+        self, questions: Sequence[Question], predictions: Predictions, classes: Sequence[str]
+    ) -> Figures:
+        names, said_NK, has_NK = self.metric.table([[q] for q in questions], predictions, classes)
+        return {
+            "classes": {
+                n: self.merit(said_NK[:, [k]], has_NK[:, [k]], ()) for k, n in enumerate(names)
+            },
+            "class_counts": dict(zip(names, has_NK.sum(0).tolist(), strict=True)),
+        }
+
+
+class Number(_Graded):
+    """The one score is the standardised number z, so that any unit trains alike.
+
+    Its class is named by the line that undoes this, such as "3.5 + 1.2 z".
+    """
+
+    name = "number"
+    description = "videos or sounds with a number each"
+    answer_columns = ("target",)
+    has_names = False
+    metric = MeanAbsoluteError()
+
+    def read(self, table: Table) -> list[Target]:
+        return [Target(target=target) for target in read_targets(table)]
+
+    def classes(self, training: Iterable[Question]) -> tuple[str, ...]:
+        values = [question.target for question in training if question.target is not None]
+        return (f"{np.mean(values):.12g} + {np.std(values):.6g} z",) if len({*values}) > 1 else ()
+
+    def targets(self, questions: Sequence[Question], classes: Sequence[str]) -> Array:
+        mean, deviation = self._line(classes)
+        values_N1 = np.array([[mean if q.target is None else q.target] for q in questions])
+        return np.asarray((values_N1 - mean) / deviation, np.float32)
+
+    def loss(self, scores_BK: "Tensor", valid_BK: "Tensor", targets: "Tensor") -> "Tensor":
+        """Pseudo-Huber: half the square of a small error, and the size of an outlier's."""
+        return (((scores_BK.float() - targets).square() + 1).sqrt() - 1).sum(1)
+
+    def decide(self, scores_NK: Array, classes: Sequence[str] = ()) -> list[Any]:
+        mean, deviation = self._line(classes)
+        return [mean + deviation * z for z in scores_NK[:, 0].tolist()]
+
+    def merit(self, scores_NK: Array, targets: Array, classes: Sequence[str]) -> float:
+        return -self.metric.rounded(self._line(classes)[1] * np.abs(scores_NK - targets).mean())
+
+    def errors(self, scores_NK: Array, targets: Array) -> Array:
+        """A prediction counts as right within half a deviation of the training numbers."""
+        errors_N: Array = np.abs(scores_NK - targets)[:, 0] - 0.5
+        return errors_N
+
+    def truth(self, question: Question) -> Any:
+        return question.target
+
+    def answer(self, scores_K: Array, names: Sequence[str]) -> Answer:
+        places = 6 - int(np.log10(self._line(names)[1]))
+        return {"prediction": round(self.decide(scores_K[None], names)[0], places)}
+
+    def realigned(self, scores_NK: Array, own: Sequence[str], classes: Sequence[str]) -> Array:
+        mean, deviation = self._line(classes)
+        return np.array([[(x - mean) / deviation] for x in self.decide(scores_NK, own)])
+
+    def guesses(
+        self, training: Sequence[Question], asked: Sequence[Question]
+    ) -> dict[str, Predictions]:
+        """No other constant has a smaller absolute error in training."""
+        median = float(np.median([q.target for q in training if q.target is not None]))
+        return {"median": {question.id: median for question in asked}}
+
+    def _line(self, classes: Sequence[str]) -> tuple[float, float]:
+        mean, _, deviation, _ = classes[0].split()
+        return float(mean), float(deviation)
 
 
 class FeaturesOnly(Task):

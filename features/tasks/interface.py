@@ -13,13 +13,14 @@ import scipy  # which loads each part on first use
 from reelcache.features.annotations import Question
 from reelcache.features.common.rows import Array
 from reelcache.features.tables.table import ANSWER_COLUMNS, Table
-from reelcache.features.tasks.measures import Accuracy
+from reelcache.features.tasks.measures import Accuracy, Metric
 from reelcache.features.tasks.measures import Predictions as Predictions
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 OUTSIDE = -1  # the answer of a question whose label is no class, so that every prediction is wrong
+MOST_KEPT, BEST_KEPT = 100, 10  # of over a hundred rival scores, a file keeps the ten best
 
 
 class Target(NamedTuple):
@@ -28,6 +29,17 @@ class Target(NamedTuple):
     choices: tuple[str, ...] = ()
     answer: int | None = None
     label: str = ""
+    labels: tuple[str, ...] | None = None
+    target: float | None = None
+
+
+class Answer(TypedDict, total=False):
+    """A prediction as users get it."""
+
+    prediction: Any  # of the kind that `Task.truth` is
+    probability: float
+    choices: list[str]
+    probabilities: list[float]
 
 
 class Confusion(TypedDict):
@@ -39,6 +51,8 @@ class Figures(TypedDict, total=False):
     """Of some predictions. A group is a type of question."""
 
     accuracy: float | None  # each metric under its name; None without labels
+    map: float | None
+    mae: float | None
     interval: list[float]
     count: int
     unlabelled: int
@@ -46,6 +60,7 @@ class Figures(TypedDict, total=False):
     counts: dict[str, int]
     classes: dict[str, float]
     class_counts: dict[str, int]
+    balanced_accuracy: float
     confusion: Confusion
     unseen_answers: int
 
@@ -59,8 +74,10 @@ class Task:
     videos = 1  # a question
     has_text = True
     answer_columns: tuple[str, ...] = ANSWER_COLUMNS  # a labelled table has one of them
-    target: Literal["choice", "video", "class"] | None  # what `Question.answer` indexes
-    metric = Accuracy()
+    target: Literal["choice", "video", "class"] | None  # what the scores are over
+    is_exclusive = True  # one candidate is right; otherwise each score has a target of its own
+    has_names = True  # whether its classes are words
+    metric: Metric = Accuracy()
 
     def recognises(self, table: Table) -> bool:
         raise NotImplementedError
@@ -99,7 +116,7 @@ class Task:
         log_p_BK = scores_BK.float().where(valid_BK, -np.inf).log_softmax(1)
         return -log_p_BK.gather(1, targets[:, None])[:, 0]
 
-    def decide(self, scores_NK: Array) -> list[Any]:
+    def decide(self, scores_NK: Array, classes: Sequence[str] = ()) -> list[Any]:
         """Each question's prediction. Padding has the score minus infinity."""
         return list(scores_NK.argmax(1).tolist())
 
@@ -107,9 +124,56 @@ class Task:
         p_NK: Array = scipy.special.softmax(scores_NK.astype(float), axis=1)
         return p_NK
 
+    def merit(self, scores_NK: Array, targets: Array, classes: Sequence[str]) -> float:
+        """The metric, from arrays alone, and negated if lower is better."""
+        return round(100 * float((scores_NK.argmax(1) == targets).mean()), 2)
+
+    def errors(self, scores_NK: Array, targets: Array) -> Array:
+        """(N,): how surely each row is wrong. It is negative for one that is right."""
+        leads_N = scores_NK.max(1) - np.take_along_axis(scores_NK, targets[:, None], 1)[:, 0]
+        wrong_N = np.where(targets < 0, 0, leads_N + 1e-6)  # one that lost a tie is wrong too
+        return np.where(scores_NK.argmax(1) == targets, -1, wrong_N)
+
+    def truth(self, question: Question) -> Any:
+        """A labelled question's right answer, as users get it."""
+        return question.label or (question.choices or question.media)[question.answer or 0]
+
+    def answer(self, scores_K: Array, names: Sequence[str]) -> Answer:
+        """`names` are the classes, or the question's own candidates."""
+        [shares_K] = self.probabilities(scores_K[None, : len(names)])
+        best_first = np.argsort(-shares_K, kind="stable").tolist()
+        shown = list(range(len(names))) if self.lists_all(len(names)) else best_first[:BEST_KEPT]
+        return {
+            "prediction": names[best_first[0]],
+            "probability": round(float(shares_K[best_first[0]]), 6),
+            "choices": [names[place] for place in shown],
+            "probabilities": shares_K[shown].round(6).tolist(),
+        }
+
+    def text(self, prediction: Any) -> Any:
+        """As one cell of a table."""
+        return prediction
+
+    def lists_all(self, count: int) -> bool:
+        """Whether a file keeps each of so many scores."""
+        return count <= MOST_KEPT or not self.is_exclusive
+
+    def realigned(self, scores_NK: Array, own: Sequence[str], classes: Sequence[str]) -> Array:
+        """Scores over a model's `own` classes, as scores over `classes`, which include those."""
+        places = {name: place for place, name in enumerate(classes)}
+        wide_NK = np.full((len(scores_NK), len(classes)), min(0, scores_NK.min()) - 20, np.float32)
+        wide_NK[:, [places[name] for name in own]] = scores_NK
+        return wide_NK
+
     def can_judge(self, fitted: Array, held: Array) -> Array:
         """Which of the `held` targets a model could have learned from the `fitted` ones."""
         return np.isin(held, fitted) if self.target == "class" else np.ones(len(held), bool)
+
+    def guesses(
+        self, training: Sequence[Question], asked: Sequence[Question]
+    ) -> dict[str, Predictions]:
+        """By name, the answers of the rivals that read no features."""
+        return {"majority": self.majority(training, asked)}
 
     def majority(self, training: Sequence[Question], asked: Sequence[Question]) -> Predictions:
         """The choice whose words were most often right. Ties go to the commonest position."""

@@ -1,8 +1,9 @@
 """The figure that judges a task's predictions, and its 95% interval.
 
-Axes: U units that each earn points, G independent groups of them, R resamples.
+Axes: U units that each earn points, G independent groups of them, K classes, R resamples.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -16,6 +17,7 @@ Predictions: TypeAlias = Mapping[str, Any]  # by question id, what `Task.decide`
 Units: TypeAlias = Sequence[Sequence[Question]]  # usually one question each
 
 _RESAMPLES = 10_000
+_MOST_KINDS = 1000  # of groups; beyond that, those that are nearly equal are drawn together
 
 
 class Dependence(NamedTuple):
@@ -32,25 +34,37 @@ class Dependence(NamedTuple):
         return cls(scipy.sparse.csgraph.connected_components(graph)[1][: len(ties)], objects)
 
 
-class Accuracy:
-    """A task with another metric overrides these."""
+class Metric:
+    """The mean of the points that units earn. As it stands: in percent, and higher is better."""
 
-    name = "accuracy"  # the key in a result
+    name: str  # the key in a result
+    title: str  # within a sentence
+    unit = "%"
 
-    def value(self, units: Units, predictions: Predictions) -> float:
-        return float(self._points(units, [predictions]).mean())
+    def points(self, units: Units, predictions: Predictions, classes: Sequence[str]) -> Array:
+        raise NotImplementedError
+
+    def value(self, units: Units, predictions: Predictions, classes: Sequence[str]) -> float:
+        return float(self.points(units, predictions, classes).mean())
+
+    def chance(self, units: Units, classes: Sequence[str]) -> float | None:
+        """The value of random guesses, if there is such a thing."""
+        return None
 
     def lead(self, ours: float, theirs: float) -> float:
         """Positive where ours is the better."""
         return ours - theirs
 
-    def chance(self, units: Units, classes: Sequence[str]) -> float:
-        """The value of random guesses. An answer that is no class cannot be guessed."""
-        odds = (
-            np.prod([((q.answer or 0) >= 0) / len(classes or q.choices or q.media) for q in unit])
-            for unit in units
-        )
-        return 100 * float(sum(odds)) / len(units)
+    def most(self, points_U: Array) -> float:
+        """What a unit that is not among these could earn, or lead by."""
+        return 100
+
+    def rounded(self, value: float) -> float:
+        return round(float(value), 2)
+
+    def text(self, value: float) -> str:
+        """Without the unit."""
+        return f"{value:.2f}"
 
     def interval(
         self,
@@ -58,17 +72,107 @@ class Accuracy:
         dependence: Dependence,
         runs: Sequence[Predictions],
         baselines: Sequence[Predictions],
+        classes: Sequence[str],
     ) -> tuple[float, float]:
         """Of the mean value over `runs`, or of its lead over that of any `baselines`."""
-        points_U = self._points(units, runs)
+        points_U = np.mean([self.points(units, run, classes) for run in runs], axis=0)
         if baselines:
-            return mean_interval(points_U - self._points(units, baselines), dependence, -100, 100)
-        return mean_interval(points_U, dependence, 0, 100)
+            theirs_U = np.mean([self.points(units, run, classes) for run in baselines], axis=0)
+            points_U = self.lead(1, 0) * (points_U - theirs_U)
+        most = self.most(points_U)
+        return mean_interval(points_U, dependence, -most if baselines else 0, most)
 
-    def _points(self, units: Units, runs: Sequence[Predictions]) -> Array:
-        right = [[all(run[q.id] == q.answer for q in unit) for unit in units] for run in runs]
-        points_U: Array = 100 * np.mean(right, axis=0)
-        return points_U
+
+class Accuracy(Metric):
+    name = title = "accuracy"
+
+    def points(self, units: Units, predictions: Predictions, classes: Sequence[str]) -> Array:
+        return np.array([100.0 * all(predictions[q.id] == q.answer for q in u) for u in units])
+
+    def chance(self, units: Units, classes: Sequence[str]) -> float:
+        """An answer that is no class cannot be guessed."""
+        odds = (
+            np.prod([((q.answer or 0) >= 0) / len(classes or q.choices or q.media) for q in unit])
+            for unit in units
+        )
+        return 100 * float(sum(odds)) / len(units)
+
+
+class MeanAveragePrecision(Metric):
+    """Over the labels that some unit has. One that is no class has the probability 0."""
+
+    name, title = "map", "mAP"
+
+    def points(self, units: Units, predictions: Predictions, classes: Sequence[str]) -> Array:
+        return precision_points(*self.table(units, predictions, classes)[1:])
+
+    def chance(self, units: Units, classes: Sequence[str]) -> float:
+        """What random scores earn on average, which on few units is over a label's share."""
+        count = len(units)
+        having_K = np.array([*Counter(n for [q] in units for n in q.labels or ()).values()])
+        alone = (1 / np.arange(1, count + 1)).mean()
+        precisions_K = alone + (having_K - 1) / max(1, count - 1) * (1 - alone)
+        return 100 * float(precisions_K.sum()) / max(1, len(having_K))
+
+    def table(
+        self, units: Units, predictions: Predictions, classes: Sequence[str]
+    ) -> tuple[list[str], Array, Array]:
+        """The K labels that occur, their probabilities (U, K), and which units have them."""
+        questions = [question for [question] in units]
+        names = sorted({name for question in questions for name in question.labels or ()})
+        places = {name: place for place, name in enumerate(classes)}
+        said_UK = np.pad([predictions[question.id] for question in questions], ((0, 0), (0, 1)))
+        return names, said_UK[:, [places.get(n, -1) for n in names]], multi_hot(questions, names)
+
+
+class MeanAbsoluteError(Metric):
+    name, title, unit = "mae", "MAE", ""
+
+    def points(self, units: Units, predictions: Predictions, classes: Sequence[str]) -> Array:
+        errors_U: Array = np.abs([predictions[q.id] - q.target for [q] in units])
+        return errors_U
+
+    def lead(self, ours: float, theirs: float) -> float:
+        return theirs - ours
+
+    def most(self, points_U: Array) -> float:
+        """Errors have no bound, so this is a guess: half as much again as the largest."""
+        return 1.5 * float(np.abs(points_U).max())
+
+    def rounded(self, value: float) -> float:
+        return float(f"{value:.6g}")
+
+    def text(self, value: float) -> str:
+        return np.format_float_positional(value, 4, fractional=False, trim="-")
+
+
+def multi_hot(questions: Sequence[Question], names: Sequence[str]) -> Array:
+    places = {name: place for place, name in enumerate(names)}
+    has_NK = np.zeros((len(questions), len(names)), bool)
+    for has_K, question in zip(has_NK, questions, strict=True):
+        has_K[[places[name] for name in question.labels or () if name in places]] = True
+    return has_NK
+
+
+def precision_points(scores_UK: Array, has_UK: Array) -> Array:
+    """Each unit's influence on the mAP, plus the mAP: points that vary as a mean's would.
+
+    Tied scores share the precision at their end. A label that no unit has is left out.
+    """
+    count, occurring = len(has_UK), np.flatnonzero(has_UK.any(0))
+    points_U = np.zeros(count)
+    for label in occurring:
+        has_U = has_UK[:, label]
+        level_U = np.unique(-scores_UK[:, label], return_inverse=True)[1]  # L levels, best first
+        hits_L, ranks_L = np.bincount(level_U, has_U), np.bincount(level_U).cumsum()
+        precisions_L = hits_L.cumsum() / ranks_L
+        average = hits_L @ precisions_L / hits_L.sum()
+        # A unit counts in the precision of every hit that is not ranked above it.
+        shares_2L = np.stack([hits_L, hits_L * precisions_L]) / ranks_L
+        as_hit_U, as_any_U = shares_2L[:, ::-1].cumsum(1)[:, ::-1][:, level_U]
+        influence_U = has_U * (precisions_L[level_U] - average + as_hit_U) - as_any_U
+        points_U += average + count / hits_L.sum() * influence_U
+    return 100 * points_U / max(1, len(occurring))
 
 
 def mean_interval(
@@ -83,7 +187,9 @@ def mean_interval(
     if len(sizes_G) == 1:
         return least, most
     # Equal groups are drawn together, which is quick, and blind to the order of the rows.
-    kinds, counts = np.unique(np.c_[sums_G.round(6), sizes_G], axis=0, return_counts=True)
+    step = sums_G.std() / (50 if len(np.unique(sums_G)) > _MOST_KINDS else 1e9) or 1
+    centred_G = ((sums_G - sums_G.mean()) / step).round() * step + sums_G.mean()
+    kinds, counts = np.unique(np.c_[centred_G, sizes_G], axis=0, return_counts=True)
     rng, totals_2R = np.random.default_rng(0), np.zeros((2, _RESAMPLES))
     for kind_2, count in zip(kinds, counts, strict=True):
         totals_2R += kind_2[:, None] * rng.standard_gamma(count, _RESAMPLES)

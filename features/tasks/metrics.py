@@ -21,7 +21,10 @@ def score_predictions(
     """The task's metric over the labelled questions, overall and by group."""
     task, labelled = task_of(kind), _labelled(list(questions), [predictions])
     units = units_by_group(kind, labelled)
-    values = {name: round(task.metric.value(own, predictions), 2) for name, own in units.items()}
+    values = {
+        name: task.metric.rounded(task.metric.value(own, predictions, classes))
+        for name, own in units.items()
+    }
     usual = [group for group in dataset_kind(kind).group_order if group in units]
     groups = usual + sorted(group for group in units if group and group not in usual)
     return {
@@ -41,6 +44,7 @@ def bootstrap_interval(
     *,
     group: str | None = None,
     together: SplitGroups | None = None,
+    classes: Sequence[str] = (),
 ) -> tuple[float, float]:
     """The 95% interval of the metric, or of its lead over `baseline`.
 
@@ -52,8 +56,9 @@ def bootstrap_interval(
     if group not in by_group:
         raise unknown("question group", str(group), filter(None, by_group))
     dependence = _dependence([unit[0] for unit in by_group[group]], together)
-    low, high = task_of(kind).metric.interval(by_group[group], dependence, runs, baselines)
-    return round(float(low), 2), round(float(high), 2)
+    metric = task_of(kind).metric
+    low, high = metric.interval(by_group[group], dependence, runs, baselines, classes)
+    return metric.rounded(low), metric.rounded(high)
 
 
 def units_by_group(kind: Kind, labelled: Sequence[Question]) -> dict[str | None, Units]:

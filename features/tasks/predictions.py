@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from reelcache.features.datasets.interface import best, flattened
 from reelcache.features.tables.files import open_sheet, row_error
 
 _AS_TEXT = 'the answer\'s text, or {"prediction": TEXT}.'
+_AS_LABELS = 'a list of labels, or {"choices": LABELS, "probabilities": NUMBERS}.'
 _AS_INDEX = '{"prediction": INDEX}, an index, or a list of one score per choice.'
 
 
@@ -43,10 +44,13 @@ def write_predictions(
     for question, values in scored:
         if not np.isfinite(values).all():
             raise Error(f"The scores of question {question.id} are not finite: {values}.")
-    document = dataset_kind(kind).prediction_document(scored, classes)
+    if (task := task_of(kind)).is_exclusive:
+        document = dataset_kind(kind).prediction_document(scored, classes)
+    else:
+        document = {q.id: {**task.answer(s, classes), "answer": task.truth(q)} for q, s in scored}
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"predictions-{split}.json"
-    path.write_text(json.dumps(document, indent=1), encoding="utf-8")
+    path.write_text(json.dumps(document, indent=1 if task.is_exclusive else None), encoding="utf-8")
     return [path, *dataset_kind(kind).write_submission(document, folder, split)]
 
 
@@ -93,6 +97,61 @@ def read_predicted_rows(path: Path) -> dict[str, str] | None:
     if not answers:
         raise UsageError(f"{path} has a header but no rows.")
     return answers
+
+
+def read_graded(kind: Kind, path: Path) -> tuple[dict[str, Any], list[str]]:
+    """By id, a number or a probability for each label, and the names of those labels."""
+    said: dict[str, Any] = {}
+    has_names = task_of(kind).has_names
+    for id, entry in _entries(path):
+        if id in said:
+            raise UsageError(f"{path}: {id} has two predictions. Keep one.")
+        try:
+            said[id] = _label_shares(entry) if has_names else _finite(entry["prediction"])
+        except (TypeError, ValueError, LookupError, OverflowError):
+            raise UsageError(
+                f"{path}: the entry for {id} is {json.dumps(entry)[:80]}. It must be "
+                + (_AS_LABELS if has_names else 'a number, or {"prediction": NUMBER}.')
+            ) from None
+    if not has_names:
+        return said, []
+    names = sorted({name for shares in said.values() for name in shares})
+    return {id: [shares.get(name, 0.0) for name in names] for id, shares in said.items()}, names
+
+
+def _entries(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Of a file that `predict` or a run wrote, each as a row of the JSON that `predict` writes."""
+    if (answers := read_predicted_rows(path)) is None:
+        for id, entry in read_json(path).items():
+            yield id, entry if isinstance(entry, dict) else {"prediction": entry}
+    elif path.suffix.lower() == ".csv":
+        sheet = open_sheet(path, lambda header: "prediction" in map(loose, header))
+        named = {at: name[2:] for at, name in enumerate(sheet.header) if name.startswith("p_")}
+        columns = sheet.columns(list(named), 1 + max(named))[1] if named else []
+        for (id, answer), *shares in zip(answers.items(), *columns, strict=True):
+            yield id, {"prediction": answer, "choices": [*named.values()], "probabilities": shares}
+    else:
+        data = read_bytes(path)
+        lines = filter(bytes.strip, data.splitlines())
+        rows = json.loads(data) if path.suffix.lower() == ".json" else map(json.loads, lines)
+        yield from zip(answers, rows, strict=True)
+
+
+def _label_shares(entry: Mapping[str, Any]) -> dict[str, float]:
+    if not entry.get("probabilities"):
+        said = entry["prediction"]
+        names = said.split(";") if isinstance(said, str) else said
+        if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+            raise TypeError(said)
+        return {plain_text(name): 1.0 for name in names if name.strip()}
+    shares = map(_finite, entry["probabilities"])
+    return dict(zip(map(plain_text, map(str, entry["choices"])), shares, strict=True))
+
+
+def _finite(value: Any) -> float:
+    if isinstance(value, bool) or not math.isfinite(number := float(value)):
+        raise ValueError(value)
+    return number
 
 
 def choice_indexes(

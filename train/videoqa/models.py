@@ -108,6 +108,12 @@ def create(
     backbone = backbones[0]
     defaults = backbone.defaults(kind, method) | {"alternate": "k1" in values or "k2" in values}
     settings = backbone.settings_type.parse(defaults | dict(values), "training")
+    task = task_of(kind)
+    if not task.is_exclusive and (method or settings.blend or settings.loss != "cross_entropy"):
+        raise UsageError(
+            f"This dataset holds {task.description}. MCR, IGV, blend=true and the hinge losses "
+            "need one right answer: train probe, lm or a backbone without them."
+        )
     return VideoQA(method, backbone, settings, kind)
 
 
