@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import numpy as np
 
@@ -79,6 +79,10 @@ class Extractor(Settings):
     def locate(self, library: Library) -> Weights:
         """Find the files that `load` needs, without importing torch."""
         return Weights()
+
+    def for_weights(self, weights: Weights) -> Self:
+        """With the defaults that depend on the model filled in, as the dataset records them."""
+        return self
 
     def check_inputs(self, inputs: Sequence["Extractor"]) -> None:
         """Raise `UsageError` if it cannot work on the rows of these extractors."""

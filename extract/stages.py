@@ -69,7 +69,7 @@ def resolve_stages(
     weights = _locate_all(parsed, revisions or {}, own)
     stages: dict[str, Stage] = {}
     for name in order:
-        entry, extractor = parsed[name]
+        entry, extractor = parsed[name][0], extractors[name].for_weights(weights[name])
         inputs = [stages[input_stage] for input_stage in extractor.inputs]
         identity = _identity(entry, extractor, weights[name], inputs)
         stages[name] = Stage(

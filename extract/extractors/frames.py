@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from pydantic import Field, PositiveFloat
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from reelcache.extract.extractor import Pretrained, Sample
 from reelcache.extract.items import Computed
@@ -21,6 +21,13 @@ Fps: TypeAlias = Annotated[float, Field(gt=0, le=240)]  # entries a second
 Pixels: TypeAlias = Annotated[int, Field(ge=32, le=4096)]
 Mean: TypeAlias = tuple[float, float, float]  # of red, green and blue, on a scale of 0 to 1
 Std: TypeAlias = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+Layers: TypeAlias = Annotated[  # of an encoder, counted from 1
+    tuple[PositiveInt, ...],
+    BeforeValidator(
+        lambda given: given if isinstance(given, list | tuple) else str(given).split(",")
+    ),
+    AfterValidator(lambda numbers: tuple(sorted(set(numbers)))),
+]
 
 
 class SquareNetwork(NamedTuple):

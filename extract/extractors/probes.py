@@ -1,6 +1,6 @@
 """The check that a stage makes as it loads: its network against the library's own pipeline."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from reelcache.extract.engine.device import DEVICE_ERRORS, kernel_choices
 from reelcache.features.common.errors import UsageError
-from reelcache.features.common.rows import Array
+from reelcache.features.common.rows import Array, layer_name
 
 _MAX_DIFFERENCE = 1e-3  # relative; float32's rounding stays a hundred times below it
 
@@ -34,6 +34,13 @@ def probing(network: nn.Module, device: torch.device, inputs: str) -> Iterator[N
             f"it does not run on {inputs} alone, which is all that this stage gives it. Choose "
             f'another model. The library says: "{detail}"'
         ) from error
+
+
+def chosen_layers(states: Sequence[Tensor], numbers: Sequence[int]) -> dict[str, Tensor]:
+    """`states` are the outputs of all layers, and `numbers` count from 1."""
+    if max(numbers, default=0) > len(states):
+        raise UsageError(f"it gives {len(states)} layers, so leave {max(numbers)} out of `layers`.")
+    return {layer_name(number): states[number - 1] for number in numbers}
 
 
 def differ(found: Tensor, expected: Tensor) -> bool:

@@ -27,6 +27,11 @@ class Failure:
     reason: str
 
 
+def layer_name(number: int | str) -> str:
+    """Of an array from inside an encoder. It has the leading axes of "features"."""
+    return f"layer{number}"
+
+
 def is_finite(array: Array) -> bool:
     if array.dtype == np.float16:  # NumPy has no fast float16 loop, so look at the exponent bits
         return bool(np.maximum.reduce(array.view(np.uint16) & 0x7FFF, None, initial=0) < 0x7C00)

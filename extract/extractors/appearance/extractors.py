@@ -8,6 +8,7 @@ from pydantic import model_validator
 
 from reelcache.extract.extractor import Pretrained, Sample
 from reelcache.extract.extractors.frames import (
+    Layers,
     Mean,
     Pixels,
     ReadsClips,
@@ -21,7 +22,7 @@ from reelcache.extract.media.requests import FrameRequest, Kernel, ShortSide
 from reelcache.extract.media.sampling import Spread
 from reelcache.features.annotations import Box
 from reelcache.features.common.errors import MediaError, UsageError
-from reelcache.features.common.rows import Array
+from reelcache.features.common.rows import Array, layer_name
 from reelcache.features.weights.hub import PROCESSOR_FILES
 from reelcache.features.weights.library import Library, Weights, is_folder
 
@@ -52,20 +53,23 @@ def load_image_model(
     weights: Weights,
     runtime: "Runtime",
     size: int | None,
+    layers: Layers,
     mean: Mean | None = None,
     std: Std | None = None,
 ) -> SquareNetwork:
     from reelcache.extract.extractors.appearance.networks import build_image_network
 
-    network, size, kernel = build_image_network(weights, runtime.device, size, mean, std)
+    network, size, kernel = build_image_network(weights, runtime.device, size, mean, std, layers)
     return SquareNetwork(runtime.place(network, (8, 256), fixed_shape=True), size, kernel)
 
 
 class Appearance(ReadsClips):
     stored_as: ClassVar = "appearance"
+    added_later: ClassVar = {"fps": None, "layers": ()}
 
     mean: Mean | None = None  # by default, the network's own
     std: Std | None = None
+    layers: Layers = ()  # to store too
 
     @model_validator(mode="before")
     @classmethod
@@ -76,7 +80,7 @@ class Appearance(ReadsClips):
         return locate_image_model(self, library)
 
     def load(self, weights: Weights, runtime: "Runtime") -> SquareNetwork:
-        return load_image_model(weights, runtime, self.size, self.mean, self.std)
+        return load_image_model(weights, runtime, self.size, self.layers, self.mean, self.std)
 
     def extract(self, model: SquareNetwork, samples: Sequence[Sample]) -> Iterator[Computed]:
         # Each distinct frame runs once, and only the clips' centres keep their maps.
@@ -89,6 +93,7 @@ class Appearance(ReadsClips):
                 "times": video.moments[:, None] if self.fps else video.times,
                 "frames": video.indices,
                 "maps": outputs["maps"],
+                **{name: by_clip(outputs[name], video) for name in map(layer_name, self.layers)},
             }
 
 
@@ -99,17 +104,19 @@ _FRAME_SIDE = 720  # the short side of PACS's frames
 class BoxedImage(ReadsFrames):
     stored_as: ClassVar = "image"
     reads: ClassVar = "image"
+    added_later: ClassVar = {"layers": ()}
 
     outline: bool = True  # draw the box in red
     zoom: bool = True  # keep only a square around the box
     fit: Literal["crop", "squash"] = "crop"  # how a picture that is not square becomes so
     size: Pixels | None = None
+    layers: Layers = ()  # to store too
 
     def locate(self, library: Library) -> Weights:
         return locate_image_model(self, library)
 
     def load(self, weights: Weights, runtime: "Runtime") -> SquareNetwork:
-        return load_image_model(weights, runtime, self.size)
+        return load_image_model(weights, runtime, self.size, self.layers)
 
     def request(self, model: SquareNetwork) -> FrameRequest:
         return FrameRequest(Spread(1), decoder=self.decoder)
@@ -119,9 +126,11 @@ class BoxedImage(ReadsFrames):
 
     def extract(self, model: SquareNetwork, samples: Sequence[Sample]) -> Iterator[Computed]:
         pictures = [self.prepared(model, sample)[None] for sample in samples]
-        encoded = model.run.on_device(pictures, keep=["features"])
+        encoded = model.run.on_device(pictures, keep=["features", *map(layer_name, self.layers)])
         for sample, outputs in zip(samples, encoded, strict=True):
-            yield {"features": outputs["features"][0], "times": sample.frames.times[0]}
+            yield {name: own[0] for name, own in outputs.items()} | {
+                "times": sample.frames.times[0]
+            }
 
     def picture(
         self, frame_HW3: Array, box: Box | None, size: int, kernel: Kernel = "bicubic"

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from reelcache.extract.engine.device import DEVICE_ERRORS
 from reelcache.extract.extractors.pixels import MeasuredProcessor, Normalize
-from reelcache.extract.extractors.probes import check_same, noise, probing
+from reelcache.extract.extractors.probes import check_same, chosen_layers, noise, probing
 from reelcache.extract.media.requests import Kernel
 from reelcache.features.common.errors import UsageError
 from reelcache.features.weights.checkpoints import fill_from, read_tensors
@@ -23,16 +23,25 @@ _BY_MEAN = {"ijepa", "pvt_v2", "segformer"}
 
 
 class ImageEncoder(nn.Module):
+    layers: Sequence[int] = ()  # whose means over the picture it gives too
+
     def __init__(self, normalize: nn.Module, trunk: nn.Module) -> None:
         super().__init__()
         self.normalize, self.trunk = normalize, trunk
 
     def forward(self, pixels_BHW3: Tensor) -> dict[str, Tensor]:
-        features, maps = self.trunk(self.normalize(pixels_BHW3).permute(0, 3, 1, 2))
+        images_B3HW = self.normalize(pixels_BHW3).permute(0, 3, 1, 2)
+        features, maps, states = self.trunk(images_B3HW, bool(self.layers))
+        inner = {name: _mean(state) for name, state in chosen_layers(states, self.layers).items()}
         if maps.ndim == 3:  # tokens: a square of patches, after any class or register tokens
             side = math.isqrt(maps.shape[1])
             maps = maps[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
-        return {"features": features.flatten(1), "maps": maps}
+        return {"features": features.flatten(1), "maps": maps, **inner}
+
+
+def _mean(state: Tensor) -> Tensor:
+    """Of tokens (B, L, D), or of a map (B, D, H, W)."""
+    return state.mean(1) if state.ndim == 3 else state.mean((2, 3))
 
 
 class ImageNetwork(NamedTuple):
@@ -48,12 +57,15 @@ class _TimmTrunk(nn.Module):
         self.colours_last = getattr(model, "output_fmt", "") == "NHWC"
         self.tokens_last = type(model).__name__ == "EfficientViM"
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        maps = self.model.forward_features(images)
+    def forward(self, images: Tensor, inner: bool = False) -> tuple[Tensor, Tensor, list[Tensor]]:
+        if inner and hasattr(self.model, "forward_intermediates"):
+            maps, states = self.model.forward_intermediates(images)
+        else:
+            maps, states = self.model.forward_features(images), []
         features = self.model.forward_head(maps, pre_logits=True)
         if isinstance(maps, list | tuple):  # one for each scale, the coarsest last
             maps = maps[-1].mT if self.tokens_last else maps[-1]
-        return features, maps.permute(0, 3, 1, 2) if self.colours_last else maps
+        return features, maps.permute(0, 3, 1, 2) if self.colours_last else maps, states
 
     def plain(self, images: Tensor) -> Any:
         return self.model(images)
@@ -67,20 +79,20 @@ class _TransformersTrunk(nn.Module):
         if self.has_towers and hasattr(model, "text_model"):
             model.text_model = None
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, images: Tensor, inner: bool = False) -> tuple[Tensor, Tensor, list[Tensor]]:
         run = self.model.get_image_features if self.has_towers else self.model
-        outputs = run(pixel_values=images)
+        outputs = run(pixel_values=images, output_hidden_states=inner)
         maps, pooled = outputs.last_hidden_state, outputs.get("pooler_output")
         if pooled is None and self.family in _BY_CLASS_TOKEN:
             pooled = maps[:, 0]
         elif pooled is None and self.family in _BY_MEAN:
-            pooled = maps.mean(1) if maps.ndim == 3 else maps.mean((2, 3))
+            pooled = _mean(maps)
         if not isinstance(pooled, Tensor) or pooled.shape[1] != pooled[0].numel():
             raise UsageError(
                 f"a {self.family} model does not give one vector for a picture, and reelcache does "
                 "not guess a pooling. Choose another model, or pool it in an extractor of your own."
             )
-        return pooled, maps
+        return pooled, maps, list(outputs.get("hidden_states", ()))[1:]  # 0 is the first input
 
     def plain(self, images: Tensor) -> Any:
         return self(images)[0].flatten(1)
@@ -92,10 +104,11 @@ def build_image_network(
     size: int | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    layers: Sequence[int] = (),
 ) -> ImageNetwork:
     from_timm = weights.architecture or "architecture" in weights.json("config.json")
     encoder, own_size, kernel = (_timm if from_timm else _transformers)(weights, mean, std)
-    size = size or own_size
+    encoder.layers, size = layers, size or own_size
     pixels_2HW3 = torch.tensor(noise(2, size, size, 3), device=device)
     pixels_2HW3[1] //= 4
     with probing(encoder, device, "a batch of pictures"):

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field
 
 from reelcache.extract.extractor import Deferred, Pretrained, Sample
-from reelcache.extract.extractors.frames import Count, Fps
+from reelcache.extract.extractors.frames import Count, Fps, Layers
 from reelcache.extract.media.requests import Sound, SoundRequest
-from reelcache.features.common.rows import Array, Row
+from reelcache.features.common.rows import Array, Row, layer_name
 from reelcache.features.weights.hub import PROCESSOR_FILES
 from reelcache.features.weights.library import Library, Weights
 
@@ -83,6 +83,8 @@ def at_least(samples: Array, length: int) -> Array:
 
 
 _SHORTEST_SECONDS = 0.1  # some encoders give nothing for less
+_USUAL_LAYERS = 6
+_WITH_OWN_VECTOR = ("audio-spectrogram-transformer", "clap")
 
 
 class _Model(NamedTuple):
@@ -92,17 +94,28 @@ class _Model(NamedTuple):
 
 class AudioEncoder(ReadsSound):
     stored_as: ClassVar = "audio"
-    added_later: ClassVar = {"pad": True, "fps": None}
+    added_later: ClassVar = {"pad": True, "fps": None, "layers": ()}
 
     pad: bool = True  # whether Whisper gets a short sound filled up to 30 s, as in its training
+    layers: Layers | None = None  # to store too; by default, some of a speech encoder's
 
     def locate(self, library: Library) -> Weights:
         return library.folder(self.model, self.weights, PROCESSOR_FILES)
 
+    def for_weights(self, weights: Weights) -> Self:
+        """A speech encoder's last layer keeps the words, and little of how they were said."""
+        if self.layers is not None:
+            return self
+        config = weights.json("config.json")
+        depth = config.get("encoder_layers") or config.get("num_hidden_layers") or 0
+        count = 0 if config.get("model_type") in _WITH_OWN_VECTOR else min(depth, _USUAL_LAYERS)
+        layers = tuple(depth * step // count for step in range(1, count + 1))
+        return self.model_copy(update={"layers": layers})
+
     def load(self, weights: Weights, runtime: "Runtime") -> _Model:
         from reelcache.extract.extractors.audio.networks import build_audio_network
 
-        network = build_audio_network(weights, runtime.device, self.pad)
+        network = build_audio_network(weights, runtime.device, self.pad, self.layers or ())
         return _Model(runtime.place(network, (2, 64), network.fixed_shape), network)
 
     def request(self, model: _Model) -> SoundRequest:
@@ -124,19 +137,31 @@ class AudioEncoder(ReadsSound):
         self, network: "AudioNetwork", sounds: Sequence[Sound], encoded: Iterator["Outputs"]
     ) -> Iterator[Row]:
         for sound in sounds:
-            steps, vectors = [], []
-            for window in sound.windows:
-                outputs, seconds = next(encoded), len(window) / sound.rate
-                steps_TD = outputs["steps"][0]
-                # What the encoder made of the padding is left out.
-                heard = len(steps_TD) * seconds / network.covered_seconds(seconds)
-                steps.append(steps_TD := steps_TD[: math.ceil(heard - 1e-9)])
-                vectors.append(outputs["vector"][0] if "vector" in outputs else steps_TD.mean(0))
+            heard = [_heard(network, next(encoded), len(w) / sound.rate) for w in sound.windows]
+            steps = [outputs["steps"] for outputs in heard]
             if self.fps:
-                yield self.entries(sound, steps)
+                row = self.entries(sound, steps)
             else:
-                pooled = {"features": mean_over_time(sound, vectors)}
-                yield pooled | self.coarse_tokens(sound, steps)
+                vectors = (outputs.get("vector", outputs["steps"].mean(0)) for outputs in heard)
+                row = {"features": mean_over_time(sound, vectors)}
+                row |= self.coarse_tokens(sound, steps)
+            for name in map(layer_name, self.layers or ()):
+                moments = (_moments(outputs[name]) for outputs in heard)
+                row[name] = _mean_and_deviation(
+                    self.entries(sound, moments)["features"]
+                    if self.fps
+                    else mean_over_time(sound, (each.mean(0) for each in moments))
+                )
+            yield row
+
+
+def _heard(network: "AudioNetwork", outputs: "Outputs", seconds: float) -> "Outputs":
+    """One window's outputs, without the steps that the encoder made of its padding."""
+    share = seconds / network.covered_seconds(seconds)
+    return {
+        name: own if name == "vector" else own[: math.ceil(len(own) * share - 1e-9)]
+        for name, [own] in outputs.items()
+    }
 
 
 _RATE, _FFT, _HOP = 22_050, 1024, 512
@@ -155,9 +180,7 @@ class LogMel(ReadsSound):
 
     def extract(self, model: Any, samples: Sequence[Sample]) -> Iterator[Row]:
         for sample in samples:
-            spectra = [self._decibels(window) for window in sample.sound.windows]
-            # The mean of squares over a stretch gives its deviation.
-            moments = [np.hstack([spectrum_TB, spectrum_TB**2]) for spectrum_TB in spectra]
+            moments = [_moments(self._decibels(window)) for window in sample.sound.windows]
             if self.fps:
                 entries = self.entries(sample.sound, moments)
                 yield entries | {"features": _mean_and_deviation(entries["features"])}
@@ -176,6 +199,11 @@ class LogMel(ReadsSound):
             y=at_least(window, _FFT), sr=_RATE, n_fft=_FFT, hop_length=_HOP, n_mels=self.bands
         )
         return np.asarray(librosa.power_to_db(power_BT, top_db=None).T, np.float64)
+
+
+def _moments(steps_TD: Array) -> Array:
+    """The mean of squares over a stretch gives its deviation."""
+    return np.hstack([steps_TD, np.square(steps_TD, dtype=np.float64)])
 
 
 def _mean_and_deviation(moments: Array) -> Array:

@@ -1,6 +1,7 @@
 """Audio encoders of transformers. Each gives "steps" in time, and a "vector" if it has its own."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AutoFeatureExtractor
 
-from reelcache.extract.extractors.probes import check_same, noise, probing
+from reelcache.extract.extractors.probes import check_same, chosen_layers, noise, probing
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
 from reelcache.features.weights.library import Weights
@@ -23,6 +24,7 @@ class AudioNetwork(nn.Module):
 
     fixed_shape = False  # whether its processor fills every window up
     has_one_step = False  # for a whole window
+    layers: Sequence[int] = ()  # whose steps it gives too
 
     def __init__(self, model: Any, processor: Any) -> None:
         super().__init__()
@@ -49,7 +51,12 @@ class AudioNetwork(nn.Module):
         return np.asarray(main, np.float32)
 
     def forward(self, inputs: Tensor) -> dict[str, Tensor]:
-        return {"steps": self.model(inputs).last_hidden_state}
+        outputs = self.model(inputs, output_hidden_states=bool(self.layers))
+        return {"steps": outputs.last_hidden_state, **self.inner(outputs)}
+
+    def inner(self, outputs: Any) -> dict[str, Tensor]:
+        """The library's first state is the first layer's input."""
+        return chosen_layers(outputs.hidden_states[1:], self.layers) if self.layers else {}
 
     def plain(self, inputs: Any) -> Tensor:
         """The first of `forward`'s outputs, from all that the processor gives."""
@@ -70,10 +77,13 @@ class _Ast(AudioNetwork):
         return float(self.processor.max_length * 0.010 + 0.015)  # frames of 25 ms, every 10 ms
 
     def forward(self, inputs: Tensor) -> dict[str, Tensor]:
-        outputs, config = self.model(inputs), self.model.config
+        outputs = self.model(inputs, output_hidden_states=bool(self.layers))
+        config, states = self.model.config, {"steps": outputs.last_hidden_state}
         bands = (config.num_mel_bins - config.patch_size) // config.frequency_stride + 1
-        patches_BFTD = outputs.last_hidden_state[:, 2:].unflatten(1, (bands, -1))
-        return {"vector": outputs.pooler_output, "steps": patches_BFTD.mean(1)}
+        return {"vector": outputs.pooler_output} | {
+            name: tokens_BLD[:, 2:].unflatten(1, (bands, -1)).mean(1)
+            for name, tokens_BLD in (states | self.inner(outputs)).items()
+        }
 
     def plain(self, inputs: Any) -> Tensor:
         vector_BD: Tensor = self.model(inputs["input_values"]).pooler_output
@@ -125,34 +135,38 @@ class _Whisper(AudioNetwork):
 
     def forward(self, inputs: Tensor) -> dict[str, Tensor]:
         if not self.pads:
-            return {"steps": self._unpadded_steps(inputs)}
-        steps_BTD = self.model(self._padded(inputs)).last_hidden_state
-        return {"steps": steps_BTD[:, : inputs.shape[2] // 2]}
+            return self._unpadded(inputs)
+        outputs = super().forward(self._padded(inputs))
+        return {name: steps_BTD[:, : inputs.shape[2] // 2] for name, steps_BTD in outputs.items()}
 
     def check(self, batch: Tensor, own_inputs: Any) -> None:
         """The library's encoder gets the library's input. Passes over 30 s would take too long."""
         check_same(self._padded(batch[:1]), own_inputs["input_features"])
-        check_same(self._unpadded_steps(batch)[:1], self._unpadded_steps(batch[:1]))
+        check_same(self._unpadded(batch)["steps"][:1], self._unpadded(batch[:1])["steps"])
 
     def _padded(self, inputs: Tensor) -> Tensor:
         silence = 2 * self.model.max_source_positions - inputs.shape[2]
         return functional.pad(inputs, (0, silence), mode="replicate")
 
-    def _unpadded_steps(self, inputs: Tensor) -> Tensor:
+    def _unpadded(self, inputs: Tensor) -> dict[str, Tensor]:
         """The library's encoder refuses a short input, but its layers take one."""
         encoder = self.model
         steps_BTD = functional.gelu(encoder.conv2(functional.gelu(encoder.conv1(inputs)))).mT
         steps_BTD = steps_BTD + encoder.embed_positions.weight[: steps_BTD.shape[1]]
-        for layer in encoder.layers:
-            steps_BTD = layer(steps_BTD, None)
-        normed_BTD: Tensor = encoder.layer_norm(steps_BTD)
-        return normed_BTD
+        states = [steps_BTD := layer(steps_BTD, None) for layer in encoder.layers]
+        states[-1] = encoder.layer_norm(steps_BTD)
+        return {"steps": states[-1], **chosen_layers(states, self.layers)}
 
 
-def build_audio_network(weights: Weights, device: torch.device, pad: bool) -> AudioNetwork:
+def build_audio_network(
+    weights: Weights, device: torch.device, pad: bool, layers: Sequence[int] = ()
+) -> AudioNetwork:
     processor, model = load_companion(AutoFeatureExtractor, weights), load_model(weights)
     families = {"audio-spectrogram-transformer": _Ast, "clap": _Clap, "whisper": _Whisper}
     network = families.get(model.config.model_type, AudioNetwork)(model, processor)
+    network.layers = layers
+    if layers and network.has_one_step:
+        raise UsageError("it gives only its own vector; leave `layers` out.")
     if isinstance(network, _Whisper):
         network.pads = pad
     elif network.fixed_shape and not pad:
