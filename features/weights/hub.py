@@ -2,16 +2,19 @@
 
 import json
 import re
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*.model", "*_tokens*.json")
 PROCESSOR_FILES = ("*processor_config.json",)
 
+_BUSY = (429, 500, 502, 503, 504)  # HTTP statuses
+_PAUSES = (1, 2, 4, 8, 16)  # seconds before each further try
 _CONFIG = "config.json"
 # In the order that transformers prefers them: a layout's first file, and its shards.
 _TENSOR_LAYOUTS = (
@@ -54,6 +57,7 @@ class Checkout(NamedTuple):
     repository: str
     commit: str
     names: list[str]  # all the repository's files, downloaded or not
+    is_listed: bool = True  # else `names` are only those that another program downloaded
 
     @property
     def folder(self) -> Path:
@@ -86,10 +90,10 @@ def on_disk(repository: str, revision: str, wanted: Wanted) -> Checkout | None:
 
 
 def download(repository: str, revision: str, wanted: Wanted) -> Checkout:
-    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub import hf_hub_download
 
     try:
-        info = model_info(repository, revision=revision, timeout=30)
+        info = _model_info(repository, revision)
         checkout = Checkout(repository, str(info.sha), [f.rfilename for f in info.siblings or ()])
         for name in wanted.among(checkout.names):
             hf_hub_download(repository, name, revision=checkout.commit)
@@ -99,6 +103,21 @@ def download(repository: str, revision: str, wanted: Wanted) -> Checkout:
         raise HubError(_explanation(error)) from error
     _record(checkout, revision, overwrite=True)
     return checkout
+
+
+def _model_info(repository: str, revision: str) -> Any:
+    """The client tries a download again when the hub is busy, but not a listing."""
+    from huggingface_hub import model_info
+    from huggingface_hub.errors import HfHubHTTPError
+
+    for pause in _PAUSES:
+        try:
+            return model_info(repository, revision=revision, timeout=30)
+        except HfHubHTTPError as error:
+            if error.response.status_code not in _BUSY:
+                raise
+        time.sleep(pause)
+    return model_info(repository, revision=revision, timeout=30)
 
 
 def _explanation(error: BaseException) -> str:
@@ -117,7 +136,7 @@ def _explanation(error: BaseException) -> str:
 def _record(checkout: Checkout, revision: str, overwrite: bool) -> None:
     """All within the hub's cache, so that a copy of it serves us and transformers offline."""
     files = {
-        _listing(checkout.repository, name): json.dumps(checkout)
+        _listing(checkout.repository, name): json.dumps(checkout[:3])
         for name in (revision, checkout.commit)
     }
     if not checkout.commit.startswith(revision):
@@ -147,7 +166,7 @@ def _fetched_by_others(repository: str, revision: str, wanted: Wanted) -> Checko
     reference = _repository_folder(repository) / "refs" / revision
     commit = reference.read_text().strip() if reference.is_file() else revision
     names = files_under(Checkout(repository, commit, []).folder)
-    return None if wanted.lacking(names) else Checkout(repository, commit, names)
+    return None if wanted.lacking(names) else Checkout(repository, commit, names, False)
 
 
 def _repository_folder(repository: str) -> Path:

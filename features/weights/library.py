@@ -25,6 +25,7 @@ class Weights:
     folder: Path | None = None
     random: bool = False
     revisions: Mapping[str, str] = field(default_factory=dict)  # hub repository -> commit
+    may_lack_files: bool = field(default=False, compare=False)  # of the model's, unknown offline
 
     def identity(self, seed: int) -> dict[str, Any]:
         identity: dict[str, Any] = {
@@ -89,18 +90,18 @@ class Library:
         if local and local.is_dir():
             model, weights, local = str(local), None, None
         wanted = hub.Wanted(tuple(companions), tensors=weights is None)
-        folder, revisions = user_path(model), {}
+        folder, revisions, is_listed = user_path(model), {}, True
         if folder.is_dir():
             folder = folder.absolute()
             names = wanted.among(hub.files_under(folder))
         else:
             checkout = self._checkout(model, wanted)
             folder, names = checkout.folder, wanted.among(checkout.names)
-            revisions = {checkout.repository: checkout.commit}
+            revisions, is_listed = {checkout.repository: checkout.commit}, checkout.is_listed
         if lacking := wanted.lacking(names):
             raise UsageError(f"{self.stage}: {model} has no {lacking}.")
         files = {name: folder / name for name in names} | ({CHECKPOINT: local} if local else {})
-        return Weights(None, files, folder, weights == RANDOM, revisions)
+        return Weights(None, files, folder, weights == RANDOM, revisions, not is_listed)
 
     def unavailable(self, problem: str, source: str) -> UsageError:
         other = f", or use --set {self.stage}.model={self.alternative}, which downloads by itself"

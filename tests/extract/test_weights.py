@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+from contextlib import nullcontext
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 import torch
+from huggingface_hub.errors import HfHubHTTPError
 from safetensors.torch import load_file, save_file
 
 from reelcache.extract.extractors.motion import extractors as motion
@@ -44,7 +46,7 @@ class StandInHub:
     def hf_hub_download(self, repository, name, revision):
         self.downloads.append(name)
         folder = self.cache / "models--owner--bert" / "snapshots" / revision
-        folder.mkdir(parents=True, exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(json.dumps({name: revision}))
 
 
@@ -101,11 +103,38 @@ def test_a_recorded_revision_is_kept_on_a_machine_that_knows_a_newer_one(hub, tm
 
 
 def test_without_a_network_a_cache_that_others_filled_serves(hub, tmp_path):
+    hub.names.append("1_Pooling/config.json")
     first = resolve_stages(TEXT)["text"]
     hub.online = False
     shutil.rmtree(hub.cache / "models--owner--bert" / "reelcache")
     assert resolve_stages(TEXT, first.info["revisions"])["text"] == first
     assert resolve_stages(TEXT)["text"] == first
+
+
+def test_a_cache_that_cannot_tell_the_pooling_is_refused_with_a_way_out(hub):
+    first = resolve_stages(TEXT)["text"]
+    hub.online = False
+    shutil.rmtree(hub.cache / "models--owner--bert" / "reelcache")
+    with pytest.raises(Error, match="fetch-weights") as refusal:
+        resolve_stages(TEXT)
+    assert str(first.weights.folder) in str(refusal.value)
+    named = {"text": TEXT["text"] | {"weights": str(first.weights.folder)}}
+    assert resolve_stages(named)["text"].fingerprint == first.fingerprint
+
+
+@pytest.mark.parametrize(("status", "is_tried_again"), [(429, True), (503, True), (404, False)])
+def test_a_busy_hub_is_asked_again(hub, monkeypatch, status, is_tried_again):
+    response = SimpleNamespace(status_code=status, headers={}, request=None)
+    refusals = [HfHubHTTPError("refused", response=response)]
+
+    def model_info(*arguments, **options):
+        if refusals:
+            raise refusals.pop()
+        return hub.model_info(*arguments, **options)
+
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
+    with nullcontext() if is_tried_again else pytest.raises(Error, match="refused"):
+        assert "vocab.txt" in resolve_stages(TEXT)["text"].weights.files
 
 
 def test_the_hubs_cache_alone_serves_us_and_the_hubs_client_offline(hub, tmp_path):

@@ -38,6 +38,13 @@ class TextEncoder(Pretrained):
                 f"and none for its words. Add --set {library.stage}.extractor=clip_text "
                 f"--set {library.stage}.model={self.model}, or choose a text model."
             )
+        if weights.may_lack_files and not (self.pooling or declared_pooling(weights.json)):
+            raise UsageError(
+                f"{library.stage}: the hub cannot be reached, and the cached files of {self.model} "
+                "do not say how it pools a text. Run `reelcache fetch-weights` once with a "
+                f"network. If it declares no pooling, as BERT does not, give --set "
+                f"{library.stage}.weights={weights.folder} instead."
+            )
         return weights
 
     def describe(self, weights: Weights) -> dict[str, Any]:
