@@ -1,17 +1,22 @@
-"""The features of items that are in no dataset. `ask` and `predict` both get them here."""
+"""Items that are in no dataset: their features, and the run or zero-shot that answers for them."""
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from reelcache.extract.engine.settings import settings_by_stage, split_settings
 from reelcache.extract.registry import with_old_defaults
 from reelcache.extract.stages import Stage, resolve_stages
-from reelcache.features.annotations import Source
+from reelcache.features.annotations import Annotations, Kind, Question, Source
 from reelcache.features.captions import STAGE as CAPTIONS
 from reelcache.features.common.errors import UsageError, some, unknown
+from reelcache.features.common.media_files import AUDIO_EXTENSIONS, extension
 from reelcache.features.common.user_code import trusted_files
+from reelcache.features.datasets import task_of
+from reelcache.features.gaps import Gaps, describe_gaps, find_gaps
 from reelcache.features.store import StageRecord, Store
 from reelcache.features.store.commits import changed_settings
 from reelcache.features.store.legacy.models import check_models
@@ -19,8 +24,14 @@ from reelcache.pipelines.cluster import open_cluster
 from reelcache.pipelines.cluster.local import ThisProcess, local_devices
 from reelcache.pipelines.extraction.plan import recorded_revisions, stage_records
 from reelcache.pipelines.extraction.rows import Extracted, extract_rows
+from reelcache.pipelines.recipes import check_settings, read_recipe, select, with_settings
+from reelcache.pipelines.text_embedding import embed_texts
+from reelcache.train.data.batches import GivenArray, Stored
+from reelcache.train.inference import GivenRows, load_run, prediction_of
 from reelcache.train.loop.machine import find_device
+from reelcache.train.probe.zero_shot import ZERO_SHOT, has_text_tower, zero_shot_scores
 from reelcache.train.runs.folder import Run
+from reelcache.train.scored import Scored
 
 
 class Extraction:
@@ -41,26 +52,149 @@ class Extraction:
             open_cluster(gpus) if device == "auto" else nullcontext(ThisProcess(self.device))
         )
 
-    @classmethod
-    def of_run(
-        cls,
-        run: Run,
-        names: Sequence[str],
+    def run(
+        self, found: Source, store: Store, names: Collection[str] | None = None
+    ) -> dict[str, Extracted]:
+        """Of all its stages, or of those with these names."""
+        stages = {n: stage for n, stage in self.stages.items() if names is None or n in names}
+        settings = {
+            k: v for k, v in self._settings.items() if k.rpartition(".")[0] in ("", *stages)
+        }
+        return extract_rows(found, stages, store, self._workers, settings) if stages else {}
+
+
+class Answerer(ABC):
+    """A run, or zero-shot."""
+
+    name: str
+    kind: Kind
+    classes: Sequence[str]
+    stages: Mapping[str, StageRecord]  # that scoring reads
+    warnings: list[str]
+
+    def __init__(self, settings: Mapping[str, Any], gpus: str | None) -> None:
+        self._settings, engine_settings = split_settings(settings)
+        device = self._settings.pop("device", "auto")
+        self._extraction = partial(
+            Extraction, engine_settings=engine_settings, device=device, gpus=gpus
+        )
+
+    @abstractmethod
+    def extraction(self, names: Sequence[str]) -> Extraction:
+        """Of the stages with these names, and of those that they read."""
+
+    @abstractmethod
+    def score(
+        self, questions: Sequence[Question], feature: Callable[[str], Stored], device: str
+    ) -> tuple[Scored | None, Gaps]:
+        """Of the questions that have all their rows, and what the others lack."""
+
+    @abstractmethod
+    def predict(self, question: Question, rows: GivenRows, device: str) -> dict[str, Any]:
+        """See `Predictor.predict`."""
+
+    def questions(self, annotations: Annotations) -> list[Question]:
+        return list(annotations.questions.values())
+
+    def pose(self, question: Question) -> Question:
+        return question
+
+
+class Trained(Answerer):
+    def __init__(
+        self,
+        folder: str | Path,
         settings: Mapping[str, Any],
         code: Sequence[str | Path],
         gpus: str | None = None,
-    ) -> "Extraction":
-        """Of the run's stages with these names, and of those that they read."""
-        moved, engine_settings = split_settings(settings)
-        device = moved.pop("device", "auto")
-        return cls(_rebuild_stages(run, names, moved, code), engine_settings, device, gpus)
+    ) -> None:
+        super().__init__(settings, gpus)
+        self.run = run = Run.open(folder).with_text_model(self._settings.pop("lm", None))
+        self._code, self._predictor = code, load_run(run, code)
+        self.name, self.kind, self.classes = run.model, run.kind, run.record.classes
+        self.stages = {name: run.stages[name] for name in run.scoring_stages}
+        self.warnings = list(
+            run.result["warnings"] if run.is_finished else ["The run is unfinished."]
+        )
 
-    def run(self, found: Source, store: Store) -> dict[str, Extracted]:
-        return extract_rows(found, self.stages, store, self._workers, self._settings)
+    def extraction(self, names: Sequence[str]) -> Extraction:
+        return self._extraction(_rebuild_stages(self.run, names, self._settings, self._code))
+
+    def score(
+        self, questions: Sequence[Question], feature: Callable[[str], Stored], device: str
+    ) -> tuple[Scored | None, Gaps]:
+        plan = self._predictor.plan
+        features = {name: feature(name) for name in plan.index}
+        whole, gaps = plan.gaps(questions, plan.scoring, features)
+        return self._predictor.score(whole, features, device) if whole else None, gaps
+
+    def predict(self, question: Question, rows: GivenRows, device: str) -> dict[str, Any]:
+        return self._predictor.predict(question, rows)
+
+    def questions(self, annotations: Annotations) -> list[Question]:
+        return self._predictor.model.questions(annotations)
+
+    def pose(self, question: Question) -> Question:
+        return self._predictor.model.pose(question)
 
 
-def run_warnings(run: Run) -> list[str]:
-    return list(run.result["warnings"]) if run.is_finished else ["The run is unfinished."]
+class ZeroShot(Answerer):
+    """It looks at pictures, unless all the files are sounds or settings name only `audio`."""
+
+    def __init__(
+        self,
+        kind: Kind,
+        classes: Sequence[str],
+        found: Source,
+        settings: Mapping[str, Any],
+        gpus: str | None = None,
+    ) -> None:
+        super().__init__(settings, gpus)
+        files = [file.video.name for file in found.files.values() if file.video]
+        named = {key.partition(".")[0] for key in settings} & {"appearance", "audio"}
+        is_sound = bool(files) and AUDIO_EXTENSIONS.issuperset(map(extension, files))
+        name = "audio" if is_sound or named == {"audio"} else "appearance"
+        specs = {
+            "appearance": read_recipe("modern")["appearance"],
+            "audio": read_recipe("pacs")["clap"],
+        }
+        specs = with_settings(specs, self._settings)
+        check_settings(self._settings, specs)
+        self._stages = resolve_stages(select(specs, task_of("media"), [name], ZERO_SHOT))
+        self.stages = stage_records(self._stages)
+        if not has_text_tower(self.stages[name]):
+            raise UsageError(
+                f"Zero-shot needs a trained model that also reads text, and {specs[name]['model']} "
+                f"as {name} is none. Name a SigLIP or CLIP, or for sound a CLAP, with --set "
+                f"{name}.model=MODEL."
+            )
+        self.name, self.kind, self.classes = ZERO_SHOT, kind, classes
+        is_boxed = any(media.box for media in found.annotations.media.values())
+        self.warnings = ["Zero-shot reads whole frames, and no boxes."] * is_boxed
+
+    def extraction(self, names: Sequence[str]) -> Extraction:
+        return self._extraction(self._stages)
+
+    def score(
+        self, questions: Sequence[Question], feature: Callable[[str], Stored], device: str
+    ) -> tuple[Scored | None, Gaps]:
+        [(name, record)] = self.stages.items()
+        rows, embed = feature(name), partial(embed_texts, device=device)
+        whole, gaps = find_gaps(questions, {name: False}, {name: rows}, self.stages)
+        if not whole:
+            return None, gaps
+        return zero_shot_scores(embed, record, rows, self.kind, whole, self.classes), gaps
+
+    def predict(self, question: Question, rows: GivenRows, device: str) -> dict[str, Any]:
+        scored, gaps = self.score([question], lambda name: GivenArray(rows[name], ""), device)
+        if not scored:
+            raise UsageError(f"Zero-shot cannot answer:\n{describe_gaps(gaps)}")
+        return prediction_of(self.kind, scored.candidates(question), scored.scores)
+
+
+def is_zero_shot(run: str | Path) -> bool:
+    """A run in a folder of that name is written ./zero-shot, or given as a `Path`."""
+    return run == ZERO_SHOT
 
 
 def _rebuild_stages(

@@ -1,4 +1,4 @@
-"""`predict`: a run applied to a folder or a table of new items."""
+"""`predict`: a run, or zero-shot, applied to a folder or a table of new items."""
 
 import csv
 import json
@@ -9,9 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from reelcache.features.annotations import Annotations, Question
+from reelcache.features.annotations import Annotations, Kind, Question
 from reelcache.features.captions import STAGE as CAPTIONS
 from reelcache.features.common.digests import cache_folder
 from reelcache.features.common.documents import write_csv
@@ -21,22 +19,19 @@ from reelcache.features.common.progress import notify
 from reelcache.features.common.rows import Absent, Failure, Row
 from reelcache.features.datasets import read_source, task_of
 from reelcache.features.exchange.captions import read as read_captions
-from reelcache.features.gaps import Gaps, ids_read
+from reelcache.features.gaps import ids_read
 from reelcache.features.store import Feature, Store
 from reelcache.features.store.layout import DamageError
 from reelcache.features.store.verification import repair_parts
 from reelcache.features.tables.table import read_table
 from reelcache.pipelines.extraction.rows import Extracted
-from reelcache.pipelines.new_items import Extraction, run_warnings
+from reelcache.pipelines.new_items import Answerer, Trained, ZeroShot, is_zero_shot
 from reelcache.train.data.batches import GivenArray, Stored
-from reelcache.train.inference import load_run
-from reelcache.train.model import Model
-from reelcache.train.runs.folder import Run
-from reelcache.train.scored import BEST_KEPT, MOST_KEPT, Scored
+from reelcache.train.scored import Scored
 
-# What every row of a prediction file has, and what some have. Tables spread the lists over p_*.
+# What a row of a prediction file may have, and what all have. Tables spread the lists over p_*.
 _COLUMNS = ("id", "video", "video2", "question", "prediction", "probability")
-_OPTIONAL = {"video2", "question"}
+_NEEDED = {"id", "video", "prediction"}
 _LISTS = ("choices", "probabilities")
 
 
@@ -45,6 +40,7 @@ def predict(
     source: str | Path,
     out: str | Path | None = None,
     *,
+    classes: str | Sequence[str] = (),
     store: str | Path | None = None,
     videos: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
@@ -55,40 +51,41 @@ def predict(
 ) -> dict[str, Any]:
     """Answer for each item of `source`, and write that to `out`, a .csv, .json or .jsonl file.
 
+    `run` is a run's folder, or "zero-shot", which chooses among `classes` or the source's own.
     Rows are cached in `store`, by default one in the cache folder. An item that fails is returned
     under "failures", and does not stop the others. A run that was trained on imported captions
     takes the new items' from the table `captions`. `settings` may give `batch_size`, `precision`
     and `device`, and where `lm` or an extractor's weights lie if they have moved.
     """
-    settings = dict(settings or {})
-    opened = Run.open(run).with_text_model(settings.pop("lm", None))
     file = _checked(user_path(out)) if out else None
     found = read_source(source, videos, None, columns, needs_answers=False)
-    predictor = load_run(opened, code)
-    questions = _questions(opened, predictor.model, found.annotations, source)
-    captioned = _captions(opened, captions, columns, found.annotations)
-    computed = [name for name in opened.scoring_stages if not (captioned and name == CAPTIONS)]
-    extraction = Extraction.of_run(opened, computed, settings, code, gpus)
-    annotations = Annotations(opened.kind, found.annotations.media, {q.id: q for q in questions})
-    cache, read = Store.create(store) if store else _own_cache(), predictor.plan
+    answerer: Answerer
+    if is_zero_shot(run):
+        kind, names = _zero_shot_task(found.annotations, classes, source)
+        answerer = ZeroShot(kind, names, found, settings or {}, gpus)
+    elif classes:
+        raise UsageError("A run knows its classes. --classes is for `predict zero-shot`.")
+    else:
+        answerer = Trained(run, settings or {}, code, gpus)
+    questions = _questions(answerer, found.annotations, source)
+    captioned = _captions(answerer, captions, columns, found.annotations)
+    extraction = answerer.extraction([n for n in answerer.stages if not captioned or n != CAPTIONS])
+    annotations = Annotations(answerer.kind, found.annotations.media, {q.id: q for q in questions})
+    cache = Store.create(store) if store else _own_cache()
 
-    def answer(extracted: Mapping[str, Extracted]) -> tuple[Scored | None, Gaps]:
-        data = {name: _feature(name, extracted, captioned) for name in read.index}
-        whole, gaps = read.gaps(questions, read.scoring, data)
-        if not whole:
-            return None, gaps
-        return predictor.score(whole, data, extraction.device), gaps
+    def feature(name: str) -> Stored:
+        return _feature(name, extracted, captioned)
 
     asked = replace(found, annotations=annotations)
     extracted = extraction.run(asked, cache)
     try:
-        scored, gaps = answer(extracted)
+        scored, gaps = answerer.score(questions, feature, extraction.device)
     except DamageError:
         notify(f"Some rows in {cache.location} are damaged, and are computed again.")
         for stage in extracted.values():
             repair_parts(cache, stage.rows.parts, set(stage.keys.values()))
         extracted = extraction.run(asked, cache)
-        scored, gaps = answer(extracted)
+        scored, gaps = answerer.score(questions, feature, extraction.device)
 
     rows = _rows(scored) if scored else []
     if file and scored:
@@ -98,22 +95,40 @@ def predict(
         question.id: f"{id} has no {stage}: {reasons[id]}"
         for stage, reasons in gaps.items()
         for question in questions
-        for id in ids_read(question, read.stages[stage].per)
+        for id in ids_read(question, answerer.stages[stage].per)
         if id in reasons
     }
     counts = {name: _counts(stage) for name, stage in extracted.items()}
     partial = [
         f"{count['absent']:,} items have no {stage}, and are judged without it."
         for stage, count in counts.items()
-        if count["absent"] and stage in read.stages and stage not in gaps
+        if count["absent"] and stage in answerer.stages and stage not in gaps
     ]
     return {
         "predictions": rows,
         "out": str(file) if file and scored else None,
         "stages": counts,
         "failures": [{"id": id, "reason": reason} for id, reason in failures.items()],
-        "warnings": run_warnings(opened) + partial,
+        "warnings": answerer.warnings + partial,
     }
+
+
+def _zero_shot_task(
+    found: Annotations, classes: str | Sequence[str], source: object
+) -> tuple[Kind, Sequence[str]]:
+    task = task_of(found.kind)
+    given = classes.split(",") if isinstance(classes, str) else classes
+    names = list(dict.fromkeys(filter(None, map(str.strip, given))))
+    if task.target in ("choice", "video"):
+        if names:
+            raise UsageError(f"{source} holds {task.description}, so --classes has no use.")
+        return found.kind, ()
+    has_classes = task.target == "class" and task.has_names
+    if has_classes and not names:
+        names = list(task.classes(found.questions.values()))
+    if len(names) < 2:
+        raise UsageError("Name two or more classes to choose among, as in --classes dog,cat.")
+    return found.kind if has_classes else "classification", names
 
 
 def _own_cache() -> Store:
@@ -159,7 +174,7 @@ def _checked(out: Path) -> Path:
 
 def _is_prediction_file(path: Path) -> bool:
     """Not so one with a further column, which may be someone's corrections."""
-    needed, suffix = set(_COLUMNS) - _OPTIONAL, path.suffix.lower()
+    suffix = path.suffix.lower()
     with (
         suppress(ValueError, AttributeError, TypeError, RecursionError, csv.Error),
         path.open(encoding="utf-8-sig", newline="") as file,
@@ -168,21 +183,24 @@ def _is_prediction_file(path: Path) -> bool:
             lines = csv.reader(file)
             header = next(lines, [])
             names = {name for name in header if not name.startswith("p_")}
-            return names - _OPTIONAL == needed and all(len(line) <= len(header) for line in lines)
+            return _NEEDED <= names <= {*_COLUMNS} and all(len(n) <= len(header) for n in lines)
         rows = json.load(file) if suffix == ".json" else list(map(json.loads, file))
-        return bool(rows) and all(row.keys() - _OPTIONAL == {*needed, *_LISTS} for row in rows)
+        return bool(rows) and all(_NEEDED <= row.keys() <= {*_COLUMNS, *_LISTS} for row in rows)
     return False
 
 
 def _captions(
-    run: Run, table: str | Path | None, columns: Mapping[str, str] | None, found: Annotations
+    answerer: Answerer,
+    table: str | Path | None,
+    columns: Mapping[str, str] | None,
+    found: Annotations,
 ) -> dict[str, Row | Absent | Failure]:
-    is_needed = CAPTIONS in run.scoring_stages and run.stages[CAPTIONS].origin == "imported"
+    is_needed = CAPTIONS in answerer.stages and answerer.stages[CAPTIONS].origin == "imported"
     if is_needed != bool(table):
         raise UsageError(
             "This run reads imported captions. Give a table of the new items' with --captions."
             if is_needed
-            else "This run reads no imported captions, so --captions has no use."
+            else f"{answerer.name} reads no imported captions, so --captions has no use."
         )
     if not table:
         return {}
@@ -192,16 +210,22 @@ def _captions(
     return {id: row for _, id, row in incoming.arrivals}
 
 
-def _questions(run: Run, model: Model, found: Annotations, source: object) -> list[Question]:
-    """The source's rows as the run takes them, without any answers."""
-    task, reads_text = task_of(run.kind), any(s.per == "text" for s in run.stages.values())
-    given = model.questions(found) if found.kind == run.kind else list(found.questions.values())
+def _questions(answerer: Answerer, found: Annotations, source: object) -> list[Question]:
+    """The source's rows as the answerer takes them, without any answers."""
+    task = task_of(answerer.kind)
+    reads_text = any(stage.per == "text" for stage in answerer.stages.values())
+    is_alike = found.kind == answerer.kind
+    given = answerer.questions(found) if is_alike else list(found.questions.values())
     if not task_of(found.kind).has_text:
         given = [*given, *found.unlisted()]
     questions = []
     for question in given:
         choices = question.choices if task.target == "choice" else ()
-        posed = model.pose(question._replace(split="test", choices=choices, answer=None, label=""))
+        posed = answerer.pose(
+            Question(
+                question.id, "test", question.text, question.media, choices, None, question.type
+            )
+        )
         lacks_words = not posed.text and (reads_text or (task.has_text and task.videos == 1))
         if (
             lacks_words
@@ -218,23 +242,15 @@ def _questions(run: Run, model: Model, found: Annotations, source: object) -> li
 
 
 def _rows(scored: Scored) -> list[dict[str, Any]]:
-    rows = []
-    for question, shares_K in zip(scored.questions, scored.probabilities, strict=True):
-        names = scored.candidates(question)
-        best_first = np.argsort(-shares_K, kind="stable").tolist()
-        shown = range(len(names)) if len(names) <= MOST_KEPT else best_first[:BEST_KEPT]
-        rows.append(
-            {
-                "id": question.id,
-                **dict(zip(("video", "video2"), question.media, strict=False)),
-                **({"question": question.text} if question.text else {}),
-                "prediction": names[best_first[0]],
-                "probability": round(float(shares_K[best_first[0]]), 6),
-                "choices": [names[place] for place in shown],
-                "probabilities": shares_K[list(shown)].round(6).tolist(),
-            }
-        )
-    return rows
+    return [
+        {
+            "id": question.id,
+            **dict(zip(("video", "video2"), question.media, strict=False)),
+            **({"question": question.text} if question.text else {}),
+            **answer,
+        }
+        for question, answer in zip(scored.questions, scored.answers(), strict=True)
+    ]
 
 
 def _write(out: Path, suffix: str, rows: Sequence[Mapping[str, Any]], scored: Scored) -> None:
@@ -244,9 +260,12 @@ def _write(out: Path, suffix: str, rows: Sequence[Mapping[str, Any]], scored: Sc
         out.write_text(text + "\n", encoding="utf-8")
         return
     first = [name for name in _COLUMNS if any(name in row for row in rows)]
-    width = scored.scores.shape[1] if len(scored.classes) <= MOST_KEPT else 0
+    is_spread = "probabilities" in rows[0] and scored.task.lists_all(len(scored.classes))
+    width = scored.scores.shape[1] if is_spread else 0
     header = [*first, *(f"p_{name}" for name in (scored.classes or range(width))[:width])]
-    cells = (
-        [*map(row.get, first), *[*row["probabilities"], *[""] * width][:width]] for row in rows
-    )
-    write_csv(out, header, cells)
+
+    def cells(row: Mapping[str, Any]) -> list[Any]:
+        row = {**row, "prediction": scored.task.text(row["prediction"])}
+        return [*map(row.get, first), *[*row.get("probabilities", ()), *[""] * width][:width]]
+
+    write_csv(out, header, map(cells, rows))

@@ -8,7 +8,7 @@ import torch
 
 from reelcache.features.annotations import Kind, Question
 from reelcache.features.common.errors import UsageError
-from reelcache.features.common.rows import Absent, Failure, Row
+from reelcache.features.common.rows import Absent, Array, Failure, Row
 from reelcache.features.common.user_code import trusted_files
 from reelcache.features.datasets import task_of
 from reelcache.features.gaps import describe_gaps, ids_read
@@ -47,12 +47,9 @@ class Predictor(NamedTuple):
         question = self.model.pose(question)
         batch, present = self._single_batch(question, rows)
         scores_1K = self.network.outputs(batch)["scores"].cpu().numpy()
-        return {
-            "choices": list(self.model.classes or question.choices or question.media),
-            "scores": scores_1K[0].tolist(),
-            "probabilities": task_of(self.kind).probabilities(scores_1K)[0].tolist(),
-            "explanation": self.network.explain(batch, question, present),
-        }
+        names = self.model.classes or question.choices or question.media
+        explanation = self.network.explain(batch, question, present)
+        return prediction_of(self.kind, names, scores_1K) | {"explanation": explanation}
 
     @torch.no_grad()
     def explain(self, questions: Sequence[Question], data: Dataset) -> dict[str, Any]:
@@ -100,6 +97,15 @@ class Predictor(NamedTuple):
             for stage, given in rows.items()
         }
         return batch, self.plan.by_role({stage: given for stage, given in present.items() if given})
+
+
+def prediction_of(kind: Kind, names: Sequence[str], scores_1K: Array) -> dict[str, Any]:
+    return {
+        "choices": list(names),
+        "scores": scores_1K[0].tolist(),
+        "probabilities": task_of(kind).probabilities(scores_1K)[0].tolist(),
+        "explanation": {},
+    }
 
 
 def load_run(run: Run, code: Sequence[str | Path] | None = None) -> Predictor:

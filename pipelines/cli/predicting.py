@@ -15,13 +15,14 @@ from reelcache.pipelines.cli.output import (
     print_json,
     print_table,
     say,
+    split_names,
 )
 
 app = typer.Typer()
 
 _MOST_CHOICES = 20  # that are printed
 
-RunArgument = Annotated[Path, typer.Argument(help="A folder that `train` made.")]
+RunArgument = Annotated[str, typer.Argument(help="A folder that `train` made, or zero-shot.")]
 Code = Annotated[
     list[Path] | None, typer.Option(help="A Python file that the run names, and that you trust.")
 ]
@@ -39,12 +40,16 @@ def ask(
         typer.Option(metavar="X0,Y0,X1,Y1", help="The object, as fractions of the frame."),
     ] = None,
     box2: Annotated[str | None, typer.Option(help="The same for the second video.")] = None,
+    vlm: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="For zero-shot: a vision-language model to ask."),
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="Also draw the answer, as HTML.")] = None,
     assignments: Assignments = None,
     code: Code = None,
     json: Json = False,
 ) -> None:
-    """Answer a question on new videos, through the preprocessing that the run was trained on."""
+    """Answer a question on new videos, with a run or without training."""
     from reelcache.features.common.settings import parse_assignments
     from reelcache.pipelines.asking import ask
 
@@ -56,6 +61,7 @@ def ask(
         choices=choice or (),
         box=box,
         box2=box2,
+        vlm=vlm,
         out=out,
         settings=parse_assignments(assignments or ()),
         code=code or (),
@@ -63,12 +69,14 @@ def ask(
     if json:
         print_json(result)
         return
-    rows = list(zip(result["choices"], result["probabilities"], result["scores"], strict=True))
-    if len(rows) > _MOST_CHOICES:
-        rows = sorted(rows, key=lambda row: -row[2])[:_MOST_CHOICES]
-    cells = [(name, f"{share:.3f}", f"{score:.3f}") for name, share, score in rows]
-    print_table(["choice", "probability", "score"], cells)
-    say(f"Answer: {result['answer']}")
+    if "choices" in result:
+        rows = list(zip(result["choices"], result["probabilities"], result["scores"], strict=True))
+        if len(rows) > _MOST_CHOICES:
+            rows = sorted(rows, key=lambda row: -row[2])[:_MOST_CHOICES]
+        cells = [(name, f"{share:.3f}", f"{score:.3f}") for name, share, score in rows]
+        print_table(["choice", "probability", "score"], cells)
+    answer = result["answer"]
+    say(f"Answer: {', '.join(answer) or 'no label' if isinstance(answer, list) else answer}")
     for warning in result["warnings"]:
         say(f"WARNING: {warning}")
     if out:
@@ -80,6 +88,9 @@ def predict(
     run: RunArgument,
     source: Annotated[Path, typer.Argument(help="A folder of videos, or a table of new items.")],
     out: Annotated[Path, typer.Option(help="The file to write: .csv, .json or .jsonl.")],
+    classes: Annotated[
+        Names, typer.Option(metavar="A,B", help="For zero-shot. By default, the source's labels.")
+    ] = None,
     store: Annotated[
         str | None, typer.Option(help="Caches the rows. By default, one in the cache folder.")
     ] = None,
@@ -93,7 +104,7 @@ def predict(
     gpus: Gpus = None,
     json: Json = False,
 ) -> None:
-    """Apply a run to new items, and write its answers with their probabilities."""
+    """Apply a run, or zero-shot, to new items, and write its answers with their probabilities."""
     from reelcache.features.common.settings import parse_assignments
     from reelcache.pipelines.predicting import predict
 
@@ -101,6 +112,7 @@ def predict(
         run,
         source,
         out,
+        classes=split_names(classes),
         store=store,
         videos=videos,
         columns=parse_assignments(column or (), "--column"),

@@ -83,25 +83,28 @@ def make_case(
 
 def write_answer(
     out: str | Path,
-    run: Run,
+    run: Run | str,
     question: Question,
     prediction: Mapping[str, Any],
     videos: Mapping[str, Path],
     rows: Mapping[str, Mapping[str, Row | Absent | Failure]],
     boxes: Mapping[str, Box | None] | None = None,
 ) -> None:
-    """The page for one question. `prediction` is what `predict` made of `rows`, by stage and id."""
+    """The page for one question, answered by a run or by the untrained model of that name.
+
+    `prediction` is what `predict` made of `rows`, by stage and id.
+    """
     page, clips = page_path(out), {}
     for id in question.media:
         given = ((stage, by_id.get(id)) for stage, by_id in rows.items())
         timed = {stage: row for stage, row in given if isinstance(row, Mapping) and "frames" in row}
         clips[id] = ShownVideo(videos[id], timed, (boxes or {}).get(id))
     posed, scores = question._replace(choices=tuple(prediction["choices"])), prediction["scores"]
-    if run.record.classes:
+    if isinstance(run, Run) and run.record.classes:
         posed, scores = among_likeliest(question, run.record.classes, scores)
     with DecoderPool() as pool:
         case = make_case(pool, posed, scores, prediction["explanation"], clips)
-        notices = run.result["warnings"] if run.is_finished else []
+        notices = run.result["warnings"] if isinstance(run, Run) and run.is_finished else []
         write_page(page, "answer.html", run=run, case=case, notices=notices)
 
 

@@ -192,7 +192,7 @@ class Strip:
         sampling = sampling_of(stills)
         within = None if isinstance(sampling, Listed) else span  # stored indices count the file's
         self._frames = FrameRequest(sampling, ShortSide(longest, longest), span=within)
-        self._sound = SoundRequest(16000, window=60, most=1, span=span)
+        self._sound = SoundRequest(16000, window=60, max_windows=1, span=span)
         requests = (self._frames, self._sound) if sound else (self._frames,)
         self._source = file if isinstance(file, Absent) else pool.submit(file, requests)
 

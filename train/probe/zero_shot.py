@@ -73,6 +73,8 @@ def zero_shot_scores(
     """A choice is read after its question. Of two videos, the one nearer the question wins."""
     if classes:
         vectors_MD = class_vectors(embed, record, classes)
+        if not task_of(kind).is_exclusive:  # a label applies if it fits better than most do
+            vectors_MD -= vectors_MD.mean(0)
     else:
         vectors_MD = embed(record, [text.joined for q in questions for text in q.texts])
     ids = dict.fromkeys(id for question in questions for id in question.media)
@@ -98,7 +100,7 @@ def zero_shot_rival(
 ) -> Scored | None:
     """By the first stage that has a text tower and every item. None if no stage has a tower."""
     names, ids = text_tower_stages(stages), [id for q in questions for id in q.media]
-    if not names or task_of(kind).target not in ("class", "choice", "video"):
+    if not names or not task_of(kind).has_names:
         return None
     for name in names:
         if not features[name].gaps(ids):

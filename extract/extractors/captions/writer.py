@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,10 @@ class CaptionWriter:
     ) -> None:
         self._processor = processor = load_companion(AutoProcessor, weights)
         self._prompt: str | None = None
+        if (marker := getattr(processor, "image_token", None)) and str(marker) in prompt:
+            raise UsageError(
+                f"{marker} marks a picture for this model, so leave it out of the text."
+            )
         if getattr(processor, "chat_template", None):
             content = [*[{"type": "image"}] * stills, {"type": "text", "text": prompt}]
             self._prompt = processor.apply_chat_template(
@@ -41,6 +46,10 @@ class CaptionWriter:
         self._runtime, self._batch_size = runtime, runtime.batch_size(16, 16)
         self._max_tokens = max_tokens
 
+    @property
+    def takes_prompts(self) -> bool:
+        return self._prompt is not None
+
     def write(self, videos: Sequence[Array], is_complete: Callable[[str], bool]) -> list[list[str]]:
         """A text for each (S, H, W, 3) entry of each video, written until it `is_complete`.
 
@@ -58,17 +67,19 @@ class CaptionWriter:
                     own.append(text)
         return texts
 
-    @torch.inference_mode()
+    def score_letters(self, stills_CSHW3: Array, letters: str) -> Array:
+        """(C, K): the log probability that the answer to the prompt is each of the letters."""
+        inputs = self._inputs(list(stills_CSHW3), begun=" Answer:")
+        first = self._generate(inputs, 1, return_dict_in_generate=True, output_logits=True)
+        log_p_CV = first.logits[0].float().log_softmax(1).cpu()
+        encode = partial(self._processor.tokenizer.encode, add_special_tokens=False)
+        spellings = [list({encode(letter)[-1], encode(f" {letter}")[-1]}) for letter in letters]
+        return torch.stack([log_p_CV[:, ids].logsumexp(1) for ids in spellings], 1).numpy()
+
     def _write(
         self, stills_CSHW3: Sequence[Array], is_complete: Callable[[str], bool]
     ) -> list[str]:
-        pictures = [[Image.fromarray(still) for still in stills] for stills in stills_CSHW3]
-        given: dict[str, Any] = {"images": [stills[0] for stills in pictures]}
-        if self._prompt:
-            start = self._processor.tokenizer.bos_token
-            given = {"images": pictures, "text": [self._prompt] * len(pictures)}
-            given["add_special_tokens"] = not (start and self._prompt.startswith(start))
-        inputs = self._processor(**given, return_tensors="pt")
+        inputs = self._inputs(stills_CSHW3)
         repeats_prompt = self._prompt and not self._model.config.is_encoder_decoder
         first = inputs["input_ids"].shape[1] if repeats_prompt else 0
 
@@ -78,12 +89,26 @@ class CaptionWriter:
         def stops(ids_CL: Tensor, *_: Any, **__: Any) -> Tensor:
             return torch.tensor(list(map(is_complete, written(ids_CL))), device=ids_CL.device)
 
+        criteria = StoppingCriteriaList([stops])
+        return written(self._generate(inputs, self._max_tokens, stopping_criteria=criteria))
+
+    def _inputs(self, stills_CSHW3: Sequence[Array], begun: str = "") -> Any:
+        """`begun` is the start of the model's reply."""
+        pictures = [[Image.fromarray(still) for still in stills] for stills in stills_CSHW3]
+        given: dict[str, Any] = {"images": [stills[0] for stills in pictures]}
+        if self._prompt:
+            start = self._processor.tokenizer.bos_token
+            given = {"images": pictures, "text": [self._prompt + begun] * len(pictures)}
+            given["add_special_tokens"] = not (start and self._prompt.startswith(start))
+        return self._processor(**given, return_tensors="pt")
+
+    @torch.inference_mode()
+    def _generate(self, inputs: Any, max_tokens: int, **options: Any) -> Any:
         with kernel_choices(self._runtime.device):
-            ids_CL = self._model.generate(
+            return self._model.generate(
                 **inputs.to(device=self._model.device, dtype=self._model.dtype),
                 do_sample=False,
                 disable_compile=True,  # on CUDA, some models would compile for each prompt's length
-                max_new_tokens=self._max_tokens,
-                stopping_criteria=StoppingCriteriaList([stops]),
+                max_new_tokens=max_tokens,
+                **options,
             )
-        return written(ids_CL)
