@@ -32,12 +32,17 @@ def train_model(
     *,
     settings: Mapping[str, Any] | None = None,
     seeds: int = 1,
+    folds: int | None = None,
     report: bool = True,
 ) -> dict[str, Any]:
-    """Train into `out`, or resume there. Several seeds, from `seed` up, get a folder each."""
+    """Train into `out`, or resume there. Several seeds, from `seed` up, get a folder each.
+
+    With `folds`, every labelled row is reported once, by a model that was fitted without it.
+    """
+    settings = {**(settings or {}), **({} if folds is None else {"folds": folds})}
     if seeds < 1:
         raise UsageError(f"--seeds is a count of runs and must be at least 1, not {seeds}.")
-    runs = train_runs(model, store, dataset, Path(out), settings or {}, seeds)
+    runs = train_runs(model, store, dataset, Path(out), settings, seeds)
     if report:
         from reelcache.pipelines.pages import report as write_report
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from reelcache.features.store.removal import gc as gc
     from reelcache.features.store.verification import verify as verify
     from reelcache.pipelines.asking import ask as ask
+    from reelcache.pipelines.comparing import compare as compare
     from reelcache.pipelines.debias import debias as debias
     from reelcache.pipelines.demo import demo as demo
     from reelcache.pipelines.diagnosis import doctor as doctor
@@ -48,6 +49,7 @@ _MODULES = {
     "Extractor": "extract.extractor",
     "Video": "extract.media.video",
     "ask": "pipelines.asking",
+    "compare": "pipelines.comparing",
     "copy": "features.store.copying",
     "dask_array": "features.adapters",
     "debias": "pipelines.debias",

@@ -1,6 +1,7 @@
 """A model on a dataset: checked, split, trained for each seed, and scored."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -27,9 +28,13 @@ from reelcache.train.data.splits import (
     by_split,
     can_choose,
     check_roles,
+    counted,
+    labelled,
     make_splits,
+    pooled,
 )
 from reelcache.train.evaluation import finish
+from reelcache.train.folds import cross_validation, default_fold_count
 from reelcache.train.inference import Predictor
 from reelcache.train.loop.machine import find_device, on_device
 from reelcache.train.model import Embed, TrainingData
@@ -37,6 +42,8 @@ from reelcache.train.runs import checkpoints
 from reelcache.train.runs import folder as runs
 from reelcache.train.runs.folder import Run, RunRecord
 from reelcache.train.settings import MACHINE_SETTINGS, TrainSettings
+
+_ROW_SETTINGS = {"folds", "train_split", "report_split", "select_split", "holdout"}
 
 
 class Experiment:
@@ -63,17 +70,22 @@ class Experiment:
             self._inherit(earlier)
         self._device = find_device(self.settings.device)
         task, questions = task_of(data.annotations.kind), self._model.questions(data.annotations)
+        answered = list(by_split(labelled(questions)))
+        if not earlier:
+            self._settle_folds(labelled(questions))
+        questions = pooled(questions, self.settings)
         self._model.classes = task.classes(by_split(questions).get(self.settings.train_split, ()))
         questions = task.numbered(questions, self._model.classes)
         report_split = check_roles(questions, self.settings)
-        if task.target == "class" and len(self._model.classes) <= task.is_exclusive:
+        if not task.is_learnable(self._model.classes):
             raise UsageError(
                 f"All of {self.settings.train_split} has one answer: nothing can be learned."
             )
 
         self._plan = plan = self._settled_plan()
         plan.check(model, data, store.location)
-        leakage.refuse_tuned_split(plan.stages, data.annotations, report_split)
+        for split in answered if self.settings.folds else [report_split]:
+            leakage.refuse_tuned_split(plan.stages, data.annotations, split)
         self.warnings = data.check_rows(plan.stages, refuse=not earlier)
         self.warnings += self._model.warnings(plan.shown)
         self._dropped: dict[str, int] = {}
@@ -89,7 +101,7 @@ class Experiment:
         )
         self._rows = TrainingData(self._model, data, plan, self._splits, self._device)
         plan.check_texts([question for rows in self._splits.scored.values() for question in rows])
-        plan.check_texts(self._splits.select)
+        plan.check_texts(self._splits.train if self._splits.folds else self._splits.select)
         self._model.sampling_weights(self._splits.train, data.annotations)
         with on_device(torch.device("cpu")):
             self._model.build(self._rows.shapes, plan.shown)  # it may refuse the rows' shapes
@@ -146,6 +158,17 @@ class Experiment:
         before = self.settings.parse(earlier.settings, "the run's").model_dump()
         self._change({key: value for key, value in before.items() if key not in named})
 
+    def _settle_folds(self, rows: Sequence[Question]) -> None:
+        """A quick model cross-validates small data, unless the user says which rows do what."""
+        is_told = not _ROW_SETTINGS.isdisjoint(self._named)
+        is_tuned = any(record.info.get("tuned_on") for record in self._data.stages.values())
+        if self._model.prefers_folds and not (is_told or is_tuned):
+            self._change({"folds": default_fold_count(rows, self._data)})
+        if not self.settings.folds and (published := {row.fold for row in rows} - {""}):
+            notify(f"The dataset's fold column goes unused without --folds {len(published)}.")
+        if self.settings.folds and "holdout" not in self._named:
+            self._change({"holdout": 0})
+
     def _settled_plan(self) -> InputPlan:
         """A backbone pairs appearance and motion clip by clip, so a fixed one sets the other's."""
         plan = InputPlan.of(self._model, self._data)
@@ -162,6 +185,14 @@ class Experiment:
             self._data.split_groups if self._format > 1 else lambda question: question.media
         )
         splits = make_splits(self._questions, self.settings, report_split, split_groups)
+        if count := self.settings.folds:
+            rows = [row._replace(split=report_split) for row in splits.training]
+            folds = cross_validation(rows, count, self._data, self.settings.holdout_seed)
+            named = f"the other {count - 1} of {count} {'published ' * bool(rows[0].fold)}folds"
+            splits = self._model.adapt_splits(replace(splits, folds=folds, trained_on=named))
+            return replace(
+                splits, trained_on=f"{named}; the model that is kept, on all {counted(rows)}"
+            )
         splits = self._model.adapt_splits(splits)
         if splits.select and not can_choose(splits.select, split_groups):
             if is_new and not (self.settings.select_split or "holdout" in self._named):

@@ -5,14 +5,104 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
+import numpy as np
+
 from reelcache.features.annotations import Annotations, Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.hashing import digest_json
+from reelcache.features.common.progress import notify
+from reelcache.features.common.rows import Array
 from reelcache.features.datasets import dataset_kind
+from reelcache.features.store import Dataset, Feature
+from reelcache.train.data.batches import mean_vector
+from reelcache.train.data.splits import Fold, NearCopies
 from reelcache.train.interface import Stages
 from reelcache.train.settings import TrainSettings
 
 _WORDING = 12  # hex digits
+
+_ROLES = ("appearance", "image", "motion", "audio")
+_NOT_VECTORS = ("objects", "tags")  # these have rows that only pad
+_NEAR = 0.3  # of the usual distance; benchmarks/evidence/near_copies.py measures it
+_USUAL_RANK = 20
+_MOST_WIDTH, _MOST_PAIRS = 256, 5e9
+_READ_AT_ONCE, _DISTANCES_AT_ONCE = 64, 2**23
+
+
+def vector_stages(data: Dataset) -> list[str]:
+    """The stages that hold vectors of video or sound. The first tells recordings apart best."""
+    names = [
+        name
+        for name, record in data.stages.items()
+        if record.per == "media" and name not in _NOT_VECTORS and "features" in data.arrays(name)
+    ]
+    return [name for name in _ROLES if name in names] + sorted({*names} - {*_ROLES})
+
+
+def near_copies(stages: Stages, data: Dataset, folds: Sequence[Fold]) -> NearCopies | None:
+    """By the first of `stages` that has vectors. None if there is none, or too much to compare."""
+    stage = next((name for name in vector_stages(data) if name in stages), None)
+    sides = [(_classes_by_item(fold.training), _classes_by_item(fold.held)) for fold in folds]
+    if stage is None:
+        return None
+    if sum(len(known) * len(held) for known, held in sides) > _MOST_PAIRS:
+        notify("Near copies are not counted: that would compare over five billion pairs.")
+        return None
+    ids = sorted({id for side in sides for items in side for id in items})
+    vectors = _mean_vectors(data[f"{stage}.features"], ids)
+    found: dict[str, str] = {}
+    for classes, items in sides:
+        known, held = ([id for id in side if id in vectors] for side in (classes, items))
+        if len(known) > 1 and held:
+            known_TD, held_HD = (np.stack([vectors[id] for id in side]) for side in (known, held))
+            copies = nearest_copies(known_TD, [classes[id] for id in known], held_HD)
+            found |= {held[row]: known[original] for row, original in copies}
+    return NearCopies(stage, found)
+
+
+def nearest_copies(
+    known_TD: Array, classes: Sequence[str], held_HD: Array
+) -> Iterator[tuple[int, int]]:
+    """The held rows whose nearest known row is far nearer than usual, each with that row.
+
+    Encoders and datasets differ in scale, so the usual distance is the row's own: that to its 20th
+    neighbour or, if less, that within which it has three quarters of the nearest row's class.
+    """
+    centre_D, numbers_T = known_TD.mean(0), np.unique(classes, return_inverse=True)[1]
+    known_TD, held_HD = (
+        rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-12)
+        for rows in (known_TD - centre_D, held_HD - centre_D)
+    )
+    rank, step = min(_USUAL_RANK, len(known_TD) // 2), 1 + _DISTANCES_AT_ONCE // len(known_TD)
+    for start in range(0, len(held_HD), step):
+        distances_BT = 1 - held_HD[start : start + step] @ known_TD.T
+        bounds_B = distances_BT.min(1).clip(1e-4) / _NEAR  # below that, rounding decides
+        for row in np.flatnonzero((distances_BT <= bounds_B[:, None]).sum(1) <= rank).tolist():
+            nearest = int(distances_BT[row].argmin())
+            if (
+                np.quantile(distances_BT[row, numbers_T == numbers_T[nearest]], 0.75)
+                > bounds_B[row]
+            ):
+                yield start + row, nearest
+
+
+def _classes_by_item(questions: Sequence[Question]) -> dict[str, str]:
+    return {id: "" if q.text else q.label for q in questions if q.is_labelled for id in q.media}
+
+
+def _mean_vectors(feature: Feature, ids: Sequence[str]) -> dict[str, Array]:
+    """Wide ones are projected at random, which keeps their cosines within a few hundredths."""
+    gaps, width = feature.gaps(ids), feature.shape[-1]
+    vectors: dict[str, Array] = {}
+    present = [id for id in ids if id not in gaps] if width else []
+    axes_DA = np.random.default_rng(0).standard_normal((width or 0, _MOST_WIDTH), np.float32)
+    for start in range(0, len(present), _READ_AT_ONCE):
+        block = present[start : start + _READ_AT_ONCE]
+        rows = np.split(feature.concatenated(block), feature.lengths(block).cumsum()[:-1])
+        means_BD = np.stack([mean_vector(None, row) for row in rows])
+        means_BD = means_BD @ axes_DA if len(axes_DA) > _MOST_WIDTH else means_BD
+        vectors |= dict(zip(block, means_BD, strict=True))
+    return vectors
 
 
 def seen_digests(questions: Iterable[Question], annotations: Annotations) -> list[str]:

@@ -12,9 +12,7 @@ from reelcache.features.annotations import Kind, Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array
 from reelcache.features.datasets import task_of
-from reelcache.features.tasks.interface import BEST_KEPT as BEST_KEPT
-from reelcache.features.tasks.interface import MOST_KEPT as MOST_KEPT
-from reelcache.features.tasks.interface import Answer, Figures, Predictions, Task
+from reelcache.features.tasks.interface import BEST_KEPT, Answer, Figures, Predictions, Task
 from reelcache.features.tasks.metrics import (
     SplitGroups,
     bootstrap_interval,
@@ -124,7 +122,7 @@ class Scored:
         outputs = {name: values[list(rows), :width] for name, values in self.outputs.items()}
         return replace(self, questions=questions, outputs=outputs)
 
-    def worst_mistakes(self, count: int) -> list[int]:
+    def worst_mistakes(self, count: int | None) -> list[int]:
         """The rows that are most surely wrong."""
         rows_N = np.argsort(-self.errors, kind="stable")[:count]
         return list(rows_N[self.errors[rows_N] > 0].tolist())

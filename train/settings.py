@@ -49,6 +49,7 @@ class TrainSettings(ScoringSettings):
     select_split: str | None = None  # chooses the epoch; by default a slice of `train_split`
     holdout: float = Field(0.1, ge=0, le=0.5)  # that slice's share; 0 keeps the last epoch
     holdout_seed: int = Field(0, ge=0)  # apart from `seed`, so that compared runs share the slice
+    folds: int = Field(0, ge=0)  # cross-validate over all labelled rows; 0 keeps the splits
     skip_missing: bool = False  # drop, and count, questions whose features are missing
     probe: bool = True  # fit the probe too, to set it beside the result
     blend: bool = False  # add a probe's scores to the network's, and name the result a blend

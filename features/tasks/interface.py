@@ -100,6 +100,9 @@ class Task:
         """What a model chooses among, if questions do not bring their own candidates."""
         return tuple(sorted({question.label for question in training} - {""}))
 
+    def is_learnable(self, classes: Sequence[str]) -> bool:
+        return self.target != "class" or len(classes) >= (2 if self.is_exclusive else 1)
+
     def numbered(self, questions: Iterable[Question], classes: Sequence[str]) -> list[Question]:
         """The questions, with each label's place among the classes as its answer."""
         places = {name: place for place, name in enumerate(classes)}

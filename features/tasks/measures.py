@@ -66,6 +66,13 @@ class Metric:
         """Without the unit."""
         return f"{value:.2f}"
 
+    def signed(self, value: float) -> str:
+        return "+" * (value >= 0) + self.text(value)
+
+    @property
+    def heading(self) -> str:
+        return self.title.capitalize() if self.title.islower() else self.title
+
     def interval(
         self,
         units: Units,

@@ -1,4 +1,4 @@
-"""Commands that train and evaluate: train, evaluate, sweep and debias."""
+"""Commands that train and evaluate: train, evaluate, compare, sweep and debias."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,20 +12,25 @@ from reelcache.pipelines.cli.output import (
     DatasetOption,
     Gpus,
     Json,
+    Names,
     Scheduler,
+    StoreArgument,
     StoreOption,
     print_failures,
     print_json,
     print_table,
     say,
+    split_names,
 )
 
 if TYPE_CHECKING:
+    from reelcache.features.tasks.measures import Metric
     from reelcache.train.runs.folder import Result
 
 app = typer.Typer()
 
 _MOST_ROWS = 60  # the report and --json have them all
+_MISTAKES = 5
 
 
 @app.command()
@@ -42,6 +47,10 @@ def train(
     out: Annotated[Path, typer.Option(help="The run's folder. The same command resumes it.")],
     assignments: Assignments = None,
     seeds: Annotated[int, typer.Option(help="How many seeds to train, each in a folder.")] = 1,
+    folds: Annotated[
+        int | None,
+        typer.Option(help="Cross-validate, and report every labelled row once. 0 keeps one split."),
+    ] = None,
     json: Json = False,
 ) -> None:
     """Train a model on stored features, and score it."""
@@ -49,7 +58,7 @@ def train(
     from reelcache.pipelines.training import train_model
 
     settings = parse_assignments(assignments or [])
-    result = train_model(model, store, dataset, out, settings=settings, seeds=seeds)
+    result = train_model(model, store, dataset, out, settings=settings, seeds=seeds, folds=folds)
     print_figures(result, json)
     if not json:
         say(f"Checkpoints, predictions and the report are in {out}.")
@@ -89,27 +98,45 @@ def print_figures(result: Mapping[str, Any], json: bool) -> None:
 
 
 def print_result(figures: Mapping[str, Any]) -> None:
+    from reelcache.features.tasks import metric_of
+    from reelcache.train.results import near_copies_line
     from reelcache.train.runs.folder import headline, title
 
-    result = cast("Result", figures)
+    result, metric = cast("Result", figures), metric_of(figures)
     if (value := headline(result)) is None:
         say(f"{result['split']} has no labels to score by. --out DIR writes its predictions.")
     else:
-        spread = f" ± {result['deviation']:.2f}" if "deviation" in result else ""
-        unit = "items" if "classes" in result else "questions"
+        spread = f" ± {metric.text(result['deviation'] or 0)}" if "deviation" in result else ""
+        name = "" if metric.name == "accuracy" else f"{metric.title} "
+        unit = "items" if "classes" in result or name else "questions"
+        rows = (
+            f"{unit} in {result['folds']} folds"
+            if "folds" in result
+            else f"{result['split']} {unit}"
+        )
         say(
-            f"{title(result)}: {value:.2f}{spread}% on {result['count']:,} "
-            f"{result['split']} {unit}{_interval(result)}"
+            f"{title(result)}: {name}{metric.text(value)}{spread}{metric.unit} on "
+            f"{result['count']:,} {rows}{_interval(result, metric)}"
         )
         if rivals := result.get("baselines"):
-            beside = ", ".join(f"{name} {value:.2f}%" for name, value in rivals.items())
+            beside = ", ".join(f"{n} {metric.text(x)}{metric.unit}" for n, x in rivals.items())
             say(f"Beside it: {beside}. {result['verdict']}")
-        for heading, rows in (("group", result["groups"]), ("class", result.get("classes", {}))):
-            if 1 < len(rows) <= _MOST_ROWS:
-                print_table([heading, "accuracy"], [(name, f"{x:.2f}") for name, x in rows.items()])
-        _print_run(result, "")
+        for heading, key in (("group", "groups"), ("class", "classes"), ("fold", "by_fold")):
+            if 1 < len(parts := figures.get(key, {})) <= _MOST_ROWS:
+                print_table(
+                    [heading, metric.title], [(n, metric.text(x)) for n, x in parts.items()]
+                )
+        _print_run(result, "", metric)
         for run in result.get("runs", ()):
-            _print_run(run, f"Seed {run['seed']}: {headline(run):.2f}%. ")
+            opening = f"Seed {run['seed']}: {metric.text(headline(run) or 0)}{metric.unit}. "
+            _print_run(run, opening, metric)
+        if (line := near_copies_line(result)) and not any(
+            warning.startswith(line[: line.index("features")]) for warning in result["warnings"]
+        ):
+            say(line)
+        if mistakes := result.get("likely_wrong_labels"):
+            say("The likeliest wrong labels; mistakes.csv in the run has all:")
+            print_table(list(mistakes[0]), [list(m.values()) for m in mistakes[:_MISTAKES]])
     if "trained_on" in result:
         say(f"Trained on {result['trained_on']}.")
     say(f"Selected on {result['selected_on']}.")
@@ -117,10 +144,17 @@ def print_result(figures: Mapping[str, Any]) -> None:
         say(f"WARNING: {warning}")
 
 
-def _print_run(run: "Result", opening: str) -> None:
+def _print_run(run: "Result", opening: str, metric: "Metric") -> None:
     sentences = [f"Epoch {run['epoch']}."] if run.get("epoch", 1) > 1 else []
-    if lead := run.get("over_probe"):
-        sentences.append(f"Over the probe: {lead['points']:+.2f} points{_interval(lead)}.")
+    if "balanced_accuracy" in run and run["balanced_accuracy"] != run["accuracy"]:
+        sentences.append(f"Balanced accuracy {run['balanced_accuracy']:.2f}%.")
+    for rival, lead in (
+        ("zero-shot", run.get("over_zero_shot")),
+        ("the probe", run.get("over_probe")),
+    ):
+        if lead:
+            points = metric.signed(lead["points"]) + " points" * bool(metric.unit)
+            sentences.append(f"Over {rival}: {points}{_interval(lead, metric)}.")
     if weights := run.get("blend"):
         sentences.append(
             f"The scores are {weights['alone']:g} times the network's plus {weights['probe']:g} "
@@ -139,7 +173,7 @@ def _print_run(run: "Result", opening: str) -> None:
         backbone = "the blended backbone" if "blend" in run else "the backbone alone"
         sentences.append(
             f"τ = {run['tau']:g}; {backbone} gives {run['backbone']['accuracy']:.2f}%, so "
-            f"the gain is {run['gain']['points']:+.2f} points{_interval(run['gain'])}."
+            f"the gain is {run['gain']['points']:+.2f} points{_interval(run['gain'], metric)}."
         )
     elif "tau" in run:
         sentences.append(
@@ -150,11 +184,38 @@ def _print_run(run: "Result", opening: str) -> None:
         say(opening + " ".join(sentences))
 
 
-def _interval(figures: Mapping[str, Any]) -> str:
+def _interval(figures: Mapping[str, Any], metric: "Metric") -> str:
     if "interval" not in figures:
         return ""
-    low, high = figures["interval"]
-    return f" (95% interval {low:.2f} to {high:.2f})"
+    return f" (95% interval {' to '.join(map(metric.text, figures['interval']))})"
+
+
+@app.command()
+def compare(
+    store: StoreArgument,
+    dataset: DatasetOption,
+    stages: Annotated[
+        Names, typer.Option(metavar="A,B,C", help="By default, all stages of video or sound.")
+    ] = None,
+    folds: Annotated[int | None, typer.Option(help="By default the dataset's own, or 5.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The chart. By default DATASET-stages.html.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Find the encoder that suits a dataset: the probe on each stage, on the same folds."""
+    from reelcache.pipelines.comparing import compare, table_cells
+
+    page = out or Path(f"{dataset}-stages.html")
+    result = compare(store, dataset, stages=split_names(stages) or None, folds=folds, out=page)
+    if json:
+        print_figures(result, json)
+        return
+    print_table(*table_cells(result))
+    for line in (result["protocol"], result["verdict"], f"The chart is in {page}."):
+        say(line)
+    for warning in result["warnings"]:
+        say(f"WARNING: {warning}")
 
 
 @app.command()

@@ -12,6 +12,8 @@ from reelcache.extract.media.pool import DecoderPool
 from reelcache.extract.media.requests import Span
 from reelcache.features.annotations import Box, Question
 from reelcache.features.common.rows import Absent, Failure, Row
+from reelcache.features.datasets import task_of
+from reelcache.features.tasks.interface import Task
 from reelcache.pipelines.pages.rendering import page_path, write_page
 from reelcache.pipelines.pages.stills import Still, Strip, causal_stills, clip_stills, plain_stills
 from reelcache.train.runs.folder import Run
@@ -35,25 +37,31 @@ class Case:
     question: Question
     choices: list[list[tuple[str, bool]]]  # each in pieces, true for a keyword
     columns: dict[str, list[float]]  # scores by name; the last decides
+    right: list[int]  # places among the choices
+    chosen: list[int]
     objects: Sequence[Mapping[str, Any]]
     strips: list[Strip]
 
-    @property
-    def predicted(self) -> int:
-        return int(np.argmax(list(self.columns.values())[-1]))
 
+def _among_likeliest(
+    question: Question, scores: Sequence[float], task: Task, classes: Sequence[str]
+) -> tuple[list[str], dict[str, list[float]], list[int], list[int]]:
+    """A few classes as choices, their scores, and the places of the right and the chosen ones."""
 
-def among_likeliest(
-    question: Question, classes: Sequence[str], scores: Sequence[float]
-) -> tuple[Question, list[float]]:
-    """A question over classes as one with a few choices: the likeliest, and the right one."""
-    places = np.argsort(scores)[::-1][:_CLASSES_SHOWN].tolist()
-    answer = question.answer
-    if answer is not None and answer >= 0:
-        places += [answer] * (answer not in places)
-        answer = places.index(answer)
-    choices = tuple(classes[place] for place in places)
-    return question._replace(choices=choices, answer=answer), [scores[place] for place in places]
+    def names(answer: Any) -> list[str]:
+        return answer if isinstance(answer, list) else [str(answer)]
+
+    said = names(task.answer(np.array(scores), classes)["prediction"])
+    true = names(task.truth(question)) if question.is_labelled else []
+    if task.has_names:
+        score_of = dict(zip(classes, scores, strict=True))
+        ranked = sorted(classes, key=lambda name: -score_of[name])
+        shown = [n for at, n in enumerate(ranked) if at < _CLASSES_SHOWN or n in said or n in true]
+        columns = {"score": [score_of[name] for name in shown]}
+    else:
+        shown, columns = list(dict.fromkeys(true + said)), {}
+    right, chosen = ([at for at, n in enumerate(shown) if n in side] for side in (true, said))
+    return shown, columns, right, chosen
 
 
 def make_case(
@@ -62,11 +70,19 @@ def make_case(
     scores: Sequence[float],
     explanation: Mapping[str, Any],
     clips: Mapping[str, ShownVideo],
+    task: Task,
+    classes: Sequence[str],
 ) -> Case:
-    names = question.choices or question.media
+    if classes:
+        names, columns, right, chosen = _among_likeliest(question, scores, task, classes)
+    else:
+        names = list(question.choices or question.media)
+        columns = {name: explanation[name] for name in _EFFECTS if name in explanation}
+        columns = columns or {"score": list(scores)}
+        right = [] if question.answer is None else [question.answer]
+        chosen = [int(np.argmax(list(columns.values())[-1]))]
     keywords = explanation.get("keywords", ())
     keywords = keywords if len(keywords) == len(names) else [()] * len(names)
-    effects = {name: explanation[name] for name in _EFFECTS if name in explanation}
     count = _STILLS if len(question.media) == 1 else 1
 
     def strip(id: str, clip: ShownVideo) -> Strip:
@@ -75,7 +91,9 @@ def make_case(
     return Case(
         question,
         [_in_pieces(name, ranges) for name, ranges in zip(names, keywords, strict=True)],
-        effects or {"score": list(scores)},
+        columns,
+        right,
+        chosen,
         explanation.get("objects", ()),
         [strip(id, clips[id]) for id in question.media],
     )
@@ -100,10 +118,11 @@ def write_answer(
         timed = {stage: row for stage, row in given if isinstance(row, Mapping) and "frames" in row}
         clips[id] = ShownVideo(videos[id], timed, (boxes or {}).get(id))
     posed, scores = question._replace(choices=tuple(prediction["choices"])), prediction["scores"]
-    if isinstance(run, Run) and run.record.classes:
-        posed, scores = among_likeliest(question, run.record.classes, scores)
+    task, classes = (
+        (task_of(run.kind), run.record.classes) if isinstance(run, Run) else (Task(), ())
+    )
     with DecoderPool() as pool:
-        case = make_case(pool, posed, scores, prediction["explanation"], clips)
+        case = make_case(pool, posed, scores, prediction["explanation"], clips, task, classes)
         notices = run.result["warnings"] if isinstance(run, Run) and run.is_finished else []
         write_page(page, "answer.html", run=run, case=case, notices=notices)
 

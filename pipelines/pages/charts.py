@@ -1,12 +1,16 @@
-"""Line charts and spectrograms, as images to embed."""
+"""Charts and spectrograms, as images to embed."""
 
 import io
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from reelcache.features.common.rows import Array
 from reelcache.pipelines.pages.rendering import embedded, embedded_jpeg
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _COLOURS = ["#2160c4", "#d9730d", "#1d8a5b", "#9150c7", "#c73e5a", "#0f97ad", "#8a7422", "#6b7280"]
 _GREY = "#5c6675"
@@ -42,6 +46,36 @@ def line_chart(
     )  # fmt: skip
     for text in legend.get_texts():
         text.set(parse_math=False, usetex=False)
+    return _svg(figure)
+
+
+def interval_chart(
+    rows: Mapping[str, tuple[float, Sequence[float]]], x_label: str, marks: Mapping[str, float]
+) -> str:
+    """A dot with its interval for each name, from the top down, and a dashed line for each mark."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(5.4, 1.1 + 0.36 * len(rows)), layout="constrained")
+    axes = figure.add_subplot()
+    for place, (value, interval) in enumerate(rows.values()):
+        axes.plot(interval, [place] * 2, color=_COLOURS[0], alpha=0.45, linewidth=3)
+        axes.plot(value, place, "o", color=_COLOURS[0])
+    for x in marks.values():
+        axes.axvline(x, color=_GREY, linestyle=(0, (3, 3)), linewidth=1)
+    above = axes.secondary_xaxis("top")
+    above.set_ticks(list(marks.values()), list(marks))
+    above.spines["top"].set_visible(False)
+    axes.set_yticks(range(len(rows)), list(rows), parse_math=False)
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.set_xlabel(x_label, color=_GREY, parse_math=False)
+    axes.grid(axis="x", color="#e6e9ee")
+    axes.spines[:].set_visible(False)
+    for side in (axes, above):
+        side.tick_params(colors=_GREY, length=0, labelsize=9)
+    return _svg(figure)
+
+
+def _svg(figure: "Figure") -> str:
     file = io.BytesIO()
     figure.savefig(file, format="svg", metadata={"Date": None}, transparent=True)
     return embedded("image/svg+xml", file.getvalue())

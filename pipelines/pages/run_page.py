@@ -10,11 +10,12 @@ from reelcache.extract.items import span_of
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.features.common.errors import Error
 from reelcache.features.common.rows import Absent
-from reelcache.pipelines.pages.cases import Case, ShownVideo, among_likeliest, make_case
+from reelcache.features.tasks import metric_of
+from reelcache.pipelines.pages.cases import Case, ShownVideo, make_case
 from reelcache.pipelines.pages.charts import line_chart
 from reelcache.pipelines.pages.rendering import page_path, well_formed, write_page
 from reelcache.pipelines.pages.stills import VideoFolder, stored_rows
-from reelcache.train.results import doubt
+from reelcache.train.results import doubt, near_copies_line
 from reelcache.train.runs.folder import Epoch, Result, Run, headline, title
 from reelcache.train.scored import Scored, paired_gain
 
@@ -96,6 +97,8 @@ def _write_report(
         if set(paired.questions) != set(scored.questions):
             paired = None
             notices.append("The baseline was scored on other questions, so no gain is given.")
+    groups = _groups(run, scored, baseline, paired) if scored.is_labelled else []
+    ends = [e.interval[1] for group in groups for e in (group.accuracy, group.baseline) if e]
     write_page(
         page,
         "report.html",
@@ -105,7 +108,12 @@ def _write_report(
         result=result,
         baseline=baseline,
         notices=notices,
-        groups=_groups(run, scored, baseline, paired) if scored.is_labelled else [],
+        groups=groups,
+        metric=scored.task.metric,
+        value=headline(result),
+        top=100 if scored.task.metric.unit else max(ends, default=0) or 1,
+        cell=scored.task.text,
+        near_copies=near_copies_line(result),
         curves=_learning_curves(run, baseline) if any(e["lr"] for e in run.history) else {},
         tau_chart=_tau_chart(run),
         sections=sections,
@@ -120,9 +128,10 @@ def _chosen_rows(run: Run, scored: Scored) -> dict[str, list[int]]:
     successes = [
         row for row in explained or row_of.values() if scored.correct[row] and row not in changed
     ]
+    suspects = [row_of[mistake["id"]] for mistake in run.result.get("likely_wrong_labels", ())]
     return {
         "Answers that debiasing changed": changed,
-        "Worst mistakes": scored.worst_mistakes(_MISTAKES),
+        "Worst mistakes": suspects[:_MISTAKES] or scored.worst_mistakes(_MISTAKES),
         "Some right answers": successes[:_SUCCESSES],
     }
 
@@ -130,10 +139,9 @@ def _chosen_rows(run: Run, scored: Scored) -> dict[str, list[int]]:
 def _case(pool: DecoderPool, run: Run, scored: Scored, row: int, clips: _Clips) -> Case:
     question = scored.questions[row]
     scores = scored.scores[row, : len(scored.candidates(question))].tolist()
-    if scored.classes:
-        question, scores = among_likeliest(question, scored.classes, scores)
     explanation = run.explanations.get(question.id, {})
-    return make_case(pool, question, scores, explanation, {id: clips[id] for id in question.media})
+    shown = {id: clips[id] for id in question.media}
+    return make_case(pool, question, scores, explanation, shown, scored.task, scored.classes)
 
 
 def _groups(run: Run, scored: Scored, baseline: Run | None, paired: Scored | None) -> list[Group]:
@@ -165,15 +173,17 @@ def _learning_curves(run: Run, baseline: Run | None) -> dict[str, str]:
             parts.setdefault(name, []).append((epoch["epoch"], loss))
     histories = {"this run": history, "baseline": baseline.history if baseline else []}
     accuracies = {name: points for name, h in histories.items() if (points := _accuracies(h))}
+    metric = metric_of(run.result)
+    unit = metric.unit and f", {metric.unit}"
     charts = {
         "Training loss": losses | parts if len(parts) > 1 else losses,
-        "Accuracy on the rows that choose the epoch, %": accuracies,
+        f"{metric.heading} on the rows that choose the epoch{unit}": accuracies,
     }
     return {name: line_chart(lines, "epoch", chosen) for name, lines in charts.items() if lines}
 
 
 def _accuracies(history: Sequence[Epoch]) -> list[tuple[int, float]]:
-    return [(e["epoch"], e["accuracy"]) for e in history if e["accuracy"] is not None]
+    return [(e["epoch"], abs(e["accuracy"])) for e in history if e["accuracy"] is not None]
 
 
 def _confusion(result: Result) -> dict[str, Any] | None:

@@ -17,6 +17,7 @@ from reelcache.train.loop.fitting import NonFiniteError
 from reelcache.train.registry import create_model, with_files_in
 from reelcache.train.runs.folder import Run, run_folders, seed_folder
 
+_ONE_SPLIT = {"folds": 0}  # unless told, so that the probe reports the rows that the others do
 _RUNS = "runs"
 
 
@@ -88,7 +89,7 @@ def check_rows(rows: list[Trial], store: Store, file: str | Path, out: Path) -> 
     for row in rows:
         # The combinations of a grid read the same rows, unless they name other stages.
         alike = row.grid or row.name, *(v for v in row.settings.values() if isinstance(v, str))
-        folder, values = out / _RUNS / row.folder, {**row.settings, "device": "cpu"}
+        folder, values = out / _RUNS / row.folder, {**_ONE_SPLIT, **row.settings, "device": "cpu"}
         try:
             if alike not in kinds or run_folders(folder):
                 kinds[alike] = prepare(row.model, store, row.dataset, folder, values)[1][0].kind
@@ -99,7 +100,7 @@ def check_rows(rows: list[Trial], store: Store, file: str | Path, out: Path) -> 
 
 def _train(job: _Job, device: str) -> str | None:
     """Why the run failed, if it did. One diverged setting does not stop a search."""
-    values = {"device": device, **job.row.settings, "seed": job.seed}
+    values = {"device": device, **_ONE_SPLIT, **job.row.settings, "seed": job.seed}
     try:
         train_runs(job.row.model, job.store, job.row.dataset, job.folder, values, seeds=1)
     except NonFiniteError as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 from reelcache.features.common.documents import write_csv
 from reelcache.features.common.errors import UsageError, unknown
+from reelcache.features.tasks import TASKS, metric_of
 from reelcache.pipelines.sweep.file import Sweep, Trial
 from reelcache.train.results import BASELINES, Evaluation, doubt, over_seeds
 from reelcache.train.runs.folder import Run, title
@@ -17,7 +18,8 @@ _MARKDOWN_SIGNS = re.compile(r"[\\`*_\[\]<>|&~$]")
 _CSV_COLUMNS = (
     *("name", "model", "dataset", "split", "count", "seeds", "accuracy", "deviation"),
     *("interval_low", "interval_high", "without_cf", "baseline", "gain", "gain_low", "gain_high"),
-    *("selection_accuracy", "chosen", "paper", *BASELINES, "alone", "title"),
+    *("selection_accuracy", "chosen", "paper", "chance", "majority", "probe", "alone", "title"),
+    *("zero-shot", "median", "map", "mae"),
 )
 
 
@@ -59,17 +61,17 @@ def _figures(row: Trial, runs: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
     for part in {"without_cf", "alone"} & figures.keys():
         figures[part] = figures[part]["accuracy"]
     best = [run.history[r["epoch"] - 1]["accuracy"] for run, r in zip(own, results, strict=True)]
-    figures["selection_accuracy"] = None if best[0] is None else _mean([x or 0 for x in best])
+    figures["selection_accuracy"] = (
+        None
+        if best[0] is None
+        else metric_of(combined).rounded(statistics.fmean(x or 0 for x in best))
+    )
     if theirs := runs.get(row.baseline or ""):
         try:
             figures["gain"] = paired_gain([s.scored for s in seeds], [r.scored() for r in theirs])
         except UsageError as error:
             figures["warnings"].append(f"{row.name} and {row.baseline}: {error}")
     return figures
-
-
-def _mean(values: Sequence[float]) -> float:
-    return round(statistics.fmean(values), 2)
 
 
 def table_cells(result: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
@@ -85,27 +87,33 @@ def table_cells(result: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
 def _cells(
     row: Mapping[str, Any], groups: Sequence[str], searching: bool, seeds: int
 ) -> dict[str, str]:
-    accuracy = _number(row["accuracy"]) or "failed"
+    metric = metric_of(row)
+
+    def number(value: float | None) -> str:
+        """A selection's MAE is kept negated."""
+        return "" if value is None else metric.text(abs(value))
+
+    accuracy = number(row[metric.name]) or "failed"
     if row.get("deviation") is not None:
-        accuracy += f" ± {row['deviation']:.2f}"
+        accuracy += f" ± {number(row['deviation'])}"
     if 0 < row["seeds"] < seeds:
         accuracy += f" ({row['seeds']} of {seeds} seeds)"
     gain = ""
     if "gain" in row:
-        low, high = row["gain"]["interval"]
-        gain = f"{row['gain']['points']:+.2f} ({low:+.2f} to {high:+.2f}) over {row['baseline']}"
+        points, low, high = map(metric.signed, (row["gain"]["points"], *row["gain"]["interval"]))
+        gain = f"{points} ({low} to {high}) over {row['baseline']}"
     return {
         "Model": row.get("title", row["name"]),
-        **{group: _number(row.get("groups", {}).get(group)) for group in groups},
-        "Accuracy": accuracy,
-        "95% interval": " to ".join(map(_number, row.get("interval", ()))),
-        "Network alone": _number(row.get("alone")),
-        "τ = 0": _number(row.get("without_cf")),
+        **{group: number(row.get("groups", {}).get(group)) for group in groups},
+        **{t.metric.heading: accuracy * (t.metric.name == metric.name) for t in TASKS.values()},
+        "95% interval": " to ".join(map(number, row.get("interval", ()))),
+        "Network alone": number(row.get("alone")),
+        "τ = 0": number(row.get("without_cf")),
         "Paired gain": gain,
-        "Selection": (_number(row.get("selection_accuracy")) + " chosen" * ("chosen" in row))
+        "Selection": (number(row.get("selection_accuracy")) + " chosen" * ("chosen" in row))
         * searching,
-        **{name.title(): _number(row.get("baselines", {}).get(name)) for name in BASELINES},
-        "Paper": row["paper"] if isinstance(row["paper"], str) else _number(row["paper"]),
+        **{name.title(): number(row.get("baselines", {}).get(name)) for name in BASELINES},
+        "Paper": row["paper"] if isinstance(row["paper"], str) else number(row["paper"]),
     }
 
 
@@ -116,8 +124,11 @@ def protocol_lines(result: Mapping[str, Any]) -> list[str]:
         for row in result["rows"]
         if row["seeds"]
     )
+    seeds = ", ".join(map(str, result["seeds"]))
+    metrics = [metric_of(row) for row in result["rows"] if row["seeds"]]
+    units = dict.fromkeys(m.heading + " in percent" * bool(m.unit) for m in metrics) or ["Failed"]
     return [
-        f"Accuracy in percent; mean ± deviation over seeds {', '.join(map(str, result['seeds']))}. "
+        f"{' and '.join(units)}; mean ± deviation over seeds {seeds}. "
         "Intervals are by bootstrap over videos, groups or object pairs.",
         *protocols,
         *filter(None, (row.get("doubt") for row in result["rows"])),
@@ -150,10 +161,6 @@ def _csv_line(row: Mapping[str, Any], groups: Sequence[str]) -> list[object]:
     flat["gain_low"], flat["gain_high"] = gain.get("interval", (None, None))
     flat["gain"] = gain.get("points")
     return [*map(flat.get, _CSV_COLUMNS), *map(row.get("groups", {}).get, groups)]
-
-
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.2f}"
 
 
 def _plain(text: str) -> str:

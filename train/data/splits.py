@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import filterfalse
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,22 @@ _FEWEST_QUESTIONS, _FEWEST_VIDEOS = 100, 20
 _ENOUGH_HELD_OUT = 2000  # questions; further folds would change no choice
 
 
+OUT_OF_FOLD = "val"  # the split that cross-validation reports: each row takes that role once
+
+
+class Fold(NamedTuple):
+    """Rows that are answered, and those that their model learned from. A plain split is one."""
+
+    name: str
+    training: list[Question]
+    held: list[Question]
+
+
+class NearCopies(NamedTuple):
+    stage: str  # whose features tell
+    originals: dict[str, str]  # for a held item, the training item that it nearly copies
+
+
 @dataclass(frozen=True)
 class Splits:
     training: list[Question]  # all labelled rows of the training split
@@ -31,6 +47,9 @@ class Splits:
     report_split: str = ""
     trained_on: str = ""  # these two are worded for results
     selected_on: str = ""
+    folds: Sequence[
+        Fold
+    ] = ()  # with them, `train` is all labelled rows, for the model that is kept
 
 
 def can_choose(select: Sequence[Question], split_groups: SplitGroupsOf) -> bool:
@@ -49,9 +68,27 @@ def labelled(questions: Sequence[Question]) -> list[Question]:
     return [question for question in questions if question.is_labelled]
 
 
+def pooled(questions: Sequence[Question], settings: TrainSettings) -> list[Question]:
+    """With folds, all labelled rows train. The others are kept where they are to be predicted."""
+    if not settings.folds:
+        return list(questions)
+    return [
+        question._replace(split=settings.train_split) if question.is_labelled else question
+        for question in questions
+        if question.is_labelled or question.split != OUT_OF_FOLD
+    ]
+
+
 def check_roles(questions: Sequence[Question], settings: TrainSettings) -> str:
     """Refuse splits that cannot play the roles given to them. Returns the one to report."""
     usable = list(by_split(labelled(questions)))
+    if settings.folds and usable:
+        if settings.folds < 2 or settings.select_split or settings.report_split or settings.holdout:
+            raise UsageError(
+                "--folds takes 2 or more. It reports every labelled row and keeps the last epoch, "
+                "so it takes no select_split, report_split or holdout."
+            )
+        return OUT_OF_FOLD
     roles = {"train_split": settings.train_split}
     if settings.select_split is not None:
         roles["select_split"] = settings.select_split

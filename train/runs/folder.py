@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any, NotRequired, Self, cast
 from urllib.parse import quote
 
+import numpy as np
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -19,12 +20,12 @@ from pydantic import (
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from reelcache.features.annotations import Kind
-from reelcache.features.common.documents import read_json
+from reelcache.features.common.documents import read_json, write_csv
 from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.progress import notify
 from reelcache.features.store import Dataset, StageRecord, Store
 from reelcache.features.store.storage import LocalStorage
-from reelcache.features.tasks import TASKS
+from reelcache.features.tasks import metric_of
 from reelcache.features.tasks.interface import Figures, Predictions
 from reelcache.train.scored import Estimate, Gain, Scored
 
@@ -32,11 +33,21 @@ BLENDED = " blended with a probe"  # ends a blend's name
 
 
 class Overlap(TypedDict, total=False):
-    """The reported questions that share a video or a group with the training ones."""
+    """The reported questions that training has seen in some way, and the metric of the others."""
 
     count: int
-    accuracy_without: float | None
+    accuracy_without: float | None  # each metric under its name
+    map_without: float | None
+    mae_without: float | None
     interval_without: list[float]
+    stage: str  # of near copies: the features that were compared,
+    examples: dict[str, str]  # and for a few reported items, the training item
+
+
+class Mistake(TypedDict):
+    id: str
+    label: Any  # as `Task.truth` gives it
+    prediction: Any
 
 
 class Result(Figures, total=False):
@@ -50,11 +61,18 @@ class Result(Figures, total=False):
     warnings: list[str]
     group_intervals: dict[str, list[float]]
     splits: dict[str, "Result"]  # the figures of those that are not reported
-    overlap: Overlap
+    overlap: Overlap  # by a video's bytes, or a group
+    near_copies: Overlap
 
     baselines: dict[str, float]
     over_probe: Gain
+    over_zero_shot: Gain
     verdict: str
+
+    # Of cross-validation.
+    folds: int
+    by_fold: dict[str, float]
+    likely_wrong_labels: list[Mistake]  # the surest first
 
     # Over several seeds.
     deviation: float | None
@@ -76,8 +94,7 @@ class Result(Figures, total=False):
 
 def headline(result: Result) -> float | None:
     """The value of the task's metric. None if the split has no labels."""
-    [name] = {task.metric.name for task in TASKS.values()} & result.keys()
-    value = result.get(name)
+    value = result.get(metric_of(result).name)
     return value if isinstance(value, int | float) else None
 
 
@@ -94,7 +111,8 @@ METRICS = "metrics.json"
 RESULT = "result.json"  # written last: a run that has it is finished
 ANALYSIS = "analysis.json"
 EXPLANATIONS = "explanations.json"
-RIVALS = ("probe",)  # the answers of each are kept in NAME.json
+MISTAKES = "mistakes.csv"
+RIVALS = ("zero-shot", "probe")  # the answers of each are kept in NAME.json
 PROBE_INPUTS = "probe:"  # starts the names of a blend's further inputs
 CHECKPOINTS = "checkpoints"
 PREDICTIONS = "predictions"
@@ -106,7 +124,7 @@ class Epoch(TypedDict):
     lr: float
     loss: float
     losses: dict[str, float]
-    accuracy: float | None  # on the rows that choose the epoch
+    accuracy: float | None  # `Task.merit`, on the rows that choose the epoch
     seconds: float
     data_wait_seconds: float
     bfloat16: NotRequired[bool]  # only where it was asked for: whether it was kept
@@ -250,8 +268,14 @@ class Run:
             for path in scored.write_predictions(Path(scratch), split):
                 self.write_bytes(f"{PREDICTIONS}/{path.name}", path.read_bytes())
 
+    def write_mistakes(self, rows: Iterable[Sequence[object]]) -> None:
+        with TemporaryDirectory() as scratch:
+            write_csv(Path(scratch, MISTAKES), ("id", "video", "label", "prediction"), rows)
+            self.write_bytes(MISTAKES, Path(scratch, MISTAKES).read_bytes())
+
     def write(self, name: str, document: Mapping[str, Any], indent: int | None = 1) -> None:
-        self.write_bytes(name, json.dumps(document, indent=indent, allow_nan=False).encode())
+        text = json.dumps(document, indent=indent, allow_nan=False, default=np.ndarray.tolist)
+        self.write_bytes(name, text.encode())
 
     def _optional(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name) if (self.folder / name).exists() else {}
@@ -294,6 +318,7 @@ def _read_record(path: Path) -> RunRecord:
     except ValidationError as error:
         field = error.errors()[0]["loc"][0]
         raise UsageError(f"{path} is damaged or is not reelcache's: see its {field!r}.") from None
+    record.settings.setdefault("folds", 0)
     if "lm" in record.settings:  # version 0.2 cut long texts, and its runs must score as they did
         record.settings.setdefault("cuts_text", True)
     return record
