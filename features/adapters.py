@@ -35,7 +35,7 @@ class Samples:
     ) -> None:
         self._data, self.features, self.items = data, list(features), list(items)
         self.classes = list(classes)  # what "label" indexes
-        self._has_target = bool(task_of(data.annotations.kind).target)
+        self._task = task_of(data.annotations.kind)
         self._ragged = {name for name in features if data[name].shape[0] is None}
 
     def __len__(self) -> int:
@@ -44,10 +44,15 @@ class Samples:
     def __getitem__(self, index: int) -> dict[str, Any]:
         item = self.items[index]
         sample: dict[str, Any] = {"id": item.id}
-        if self._has_target:
+        if "labels" in self._task.answer_columns:  # -1 throughout if it is unlabelled
+            has_K = np.isin(self.classes, item.labels or ())
+            sample["labels"] = has_K.astype(np.float32) - (item.labels is None)
+        elif "target" in self._task.answer_columns:
+            sample["target"] = np.float32(math.nan if item.target is None else item.target)
+        elif self._task.target:
             sample["answer"] = -1 if item.answer is None else item.answer
-        if self.classes:
-            sample["label"] = sample["answer"]
+            if self.classes:
+                sample["label"] = sample["answer"]
         if item.choices:
             sample["choices"] = len(item.choices)
         for name in self.features:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 Kind: TypeAlias = str  # a published dataset's name, or for one's own data its task's
 Per: TypeAlias = Literal["media", "text"]  # what a stage or an input has one row for
@@ -60,6 +60,18 @@ class Question(NamedTuple):
         ids, candidates = text_ids(self.id, len(self.choices)), self.choices or (None,)
         return [Text(id, self.text, text) for id, text in zip(ids, candidates, strict=True)]
 
+    def cells(self, media: Mapping[str, Media]) -> dict[str, Any]:
+        """The row under the names of a table's columns, without what is empty."""
+        cells: dict[str, Any] = {}
+        for suffix, id in zip(("", "2"), self.media, strict=False):
+            item = media[id]
+            own = {"video": id, "start": item.start, "end": item.end, "box": item.box}
+            cells |= {name + suffix: value for name, value in own.items()}
+        cells |= {"question": self.text, "choices": self.choices or None}
+        for name in ("answer", "label", "labels", "target", "split", "fold", "group", "type"):
+            cells[name] = getattr(self, name)
+        return {name: value for name, value in cells.items() if value not in (None, "")}
+
 
 def text_ids(question_id: str, choice_count: int) -> list[str]:
     """A question has one text for each candidate, or a single one if it has none."""
@@ -102,3 +114,7 @@ class Source:
     files: Mapping[str, MediaFiles]
     videos: Path  # the folder that `Media.path` is relative to
     notes: tuple[str, ...] = ()  # what the user should hear, such as a split that we made
+    columns: tuple[tuple[str, str], ...] = ()  # ours, with the heading that it was read from
+    # What else its tables say, by the id of a question, or of an item if there are no questions.
+    others: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    embeds_media: bool = False  # as bytes in a table

@@ -33,6 +33,8 @@ def import_features(
     tokenizer: str | Path = "google-bert/bert-base-uncased",
     labels: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
+    header: str | Sequence[str] | None = None,
+    split: str | None = None,
     videos: str | Path | None = None,
     source_name: str | None = None,
     add: bool = False,
@@ -44,7 +46,9 @@ def import_features(
         raise UsageError("No features were named. Give their files, or a table of captions.")
     tables = {p: read_table(p, columns) for p in paths if p.suffix.lower() in TABLE_SUFFIXES}
     mapped = {ours for t in tables.values() for ours in mapped_columns(t.header, columns or {})}
-    found = read_annotations(source, labels, columns, spare_columns=mapped)
+    found = read_annotations(
+        source, labels, columns, spare_columns=mapped, header=header or (), split=split
+    )
     with ExitStack() as stack:
         incoming = open_files([p for p in paths if p not in tables], found, str(tokenizer), stack)
         if tables:
@@ -64,6 +68,7 @@ def import_features(
             videos=str(found.videos.absolute()) if digests else "",
             add=add,
             digests=digests,
+            others=found.others,
         ) as writer:
             result = _write(writer, annotations, plans, incoming)
     notes = [*found.notes, *(note for file in incoming for note in file.notes)]

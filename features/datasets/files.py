@@ -2,29 +2,23 @@
 
 import os
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
+from unicodedata import normalize
 
 from reelcache.features.annotations import Media, MediaFiles, Source
-from reelcache.features.common.documents import loose
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.media_files import (
-    AUDIO_EXTENSIONS,
-    MEDIA_EXTENSIONS,
-    RATE_FILE,
     VIDEO_EXTENSIONS,
     extension,
     frame_files,
     is_media,
-    is_timed,
     names,
     stem,
     without_extension,
 )
-
-__all__ = ["AUDIO_EXTENSIONS", "RATE_FILE", "frame_files", "is_timed", "stem", "without_extension"]
 
 # What archivers, file servers and Windows leave behind, besides names that start with a dot.
 _LITTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "#recycle", "Thumbs.db", "desktop.ini"}
@@ -86,17 +80,16 @@ def find_by_id(source: Source, prefix: str = "") -> Source:
 
 
 def find_bare_names(source: Source) -> Source:
-    """Look in every folder for what is still missing and was named without folder or extension."""
+    """Look in every folder for what is still missing and was named without a folder."""
     media = source.annotations.media
-    bare = [
-        id for id, item in media.items() if id not in source.files and not {*"./"} & {*item.path}
-    ]
-    by_stem = _by_stem(source.videos, MEDIA_EXTENSIONS) if bare else {}
-    found = {
-        id: _only(source, media[id], by_stem[media[id].path])
-        for id in bare
-        if media[id].path in by_stem
-    }
+    bare = {id: m for id, m in media.items() if id not in source.files and "/" not in m.path}
+    taken = {item.path for id, item in media.items() if "/" in item.path and id in source.files}
+    index = _by_name(walk(source.videos).media if bare else ())
+    found = {}
+    for id, item in bare.items():
+        paths = index.get(_spelling(item.path), [])
+        if paths := [path for path in paths if path not in taken]:  # another row's file is not its
+            found[id] = _only(source, item, paths)
     return with_paths(source, found)
 
 
@@ -124,15 +117,16 @@ def _likeliest(source: Source, media: Media, paths: list[str]) -> str:
 def find_by_path(source: Source) -> Source:
     """Find each path as written, with its extension left out or in another case, or as frames.
 
-    A file that was written on Windows or macOS may differ from the disk in case and accents.
+    The rest of a name must match in case, since YouTube's ids differ by no more than that.
     """
-    by_loose_name, root = cache(_by_loose_name), str(source.videos)
+    root = str(source.videos)
+    index = cache(lambda folder: _by_name(filter(is_media, names(Path(root, folder)))))
 
     def find(media: Media) -> str | None:
         if os.path.isfile(os.path.join(root, media.path)):  # noqa: PTH113, PTH118 (Path is slow)
             return media.path
         folder, slash, name = media.path.rpartition("/")
-        if matches := by_loose_name(root, folder + slash).get(loose(name)):
+        if matches := index(folder + slash).get(_spelling(name)):
             return _only(source, media, [folder + slash + match for match in matches])
         return media.path if frame_files(source.videos / media.path) else None
 
@@ -141,12 +135,18 @@ def find_by_path(source: Source) -> Source:
     return with_paths(source, {id: path for id, m in media.items() if (path := paths[m.path])})
 
 
-def _by_loose_name(root: str, folder: str) -> Mapping[str, list[str]]:
+def _by_name(paths: Iterable[str]) -> Mapping[str, list[str]]:
+    """By their last part, with and without its extension."""
     index = defaultdict(list)
-    for name in filter(is_media, names(Path(root, folder))):
-        index[loose(name)].append(name)
-        index[loose(without_extension(name))].append(name)
+    for path in paths:
+        for name in {_spelling(path.rpartition("/")[2]), normalize("NFC", stem(path))}:
+            index[name].append(path)
     return index
+
+
+def _spelling(name: str) -> str:
+    """macOS writes accents in another way, and cameras write .MP4."""
+    return normalize("NFC", without_extension(name)) + extension(name) * is_media(name)
 
 
 def _only(source: Source, media: Media, paths: list[str]) -> str:

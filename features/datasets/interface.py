@@ -28,12 +28,14 @@ class Request:
     columns: Mapping[str, str] = field(default_factory=dict)  # ours -> the table's heading
     only: str | None = None  # a large dataset may leave its other splits unread
     needs_answers: bool = True
+    header: str | Sequence[str] = ()  # of a text file that has none
+    split: str | None = None  # of every row, or what its split cells mean, as 1=train,2=test
     tables: dict[Path, Table] = field(default_factory=dict)
 
     def table(self, path: Path) -> Table:
         """Read once, however many kinds look at it."""
         if path not in self.tables:
-            self.tables[path] = read_table(path, self.columns)
+            self.tables[path] = read_table(path, self.columns, self.header)
         return self.tables[path]
 
 

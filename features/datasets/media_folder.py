@@ -9,16 +9,14 @@ from reelcache.features.annotations import Annotations, Media, MediaFiles, Quest
 from reelcache.features.common.documents import plain_text
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.media_files import RATE_FILE, frame_files, is_picture, is_timed
-from reelcache.features.common.media_files import names as folder_names
-from reelcache.features.datasets.files import walk
-from reelcache.features.datasets.splitting import SPLIT_NAMES
+from reelcache.features.datasets.files import Listing
+from reelcache.features.datasets.splitting import SPLIT_NAMES, folder_split, recording_of
 from reelcache.features.tables.files import TABLE_SUFFIXES
 from reelcache.features.tasks.builtin import Classification, FeaturesOnly
 
 
-def read_folder(root: Path, remarks: Sequence[str] = ()) -> Source:
+def read_folder(root: Path, listing: Listing, remarks: Sequence[str] = ()) -> Source:
     """`remarks` say why the folder's tables are not its source."""
-    listing = walk(root)
     pictures = sorted(filter(is_picture, listing.others))
     timed = {_folder(path) for path in pictures} - {_folder(path) for path in listing.media}
     timed = {folder for folder in timed if is_timed(frame_files(root / folder))}
@@ -29,7 +27,9 @@ def read_folder(root: Path, remarks: Sequence[str] = ()) -> Source:
     used = {*paths, *(path for path in pictures if _folder(path) in timed - {""})}
     others = sorted(path for path in listing.others if path not in used and RATE_FILE not in path)
     tables = [name for name in others if name.lower().endswith(TABLE_SUFFIXES)]
-    hint = f" To use a table, give its path: {root / tables[0]}." if tables else ""
+    hint = (
+        f" To use a table ({some(tables, 9)}), give its path: {root / tables[0]}." if tables else ""
+    )
     if not paths:
         nothing = f"{root} holds no media files and no annotations that are known here.{hint}"
         raise UsageError(remarks[0] if remarks else nothing)
@@ -66,14 +66,21 @@ def _classified(root: Path, media: Mapping[str, Media]) -> tuple[Annotations, li
     if has_splits:
         splits = {id: top for id, top in tops.items() if top}
     else:
-        splits = dict.fromkeys(tops, _split_of(root))
+        splits = dict.fromkeys(tops, folder_split(root))
     folders = {id: folders[id][has_splits:] for id in splits}
     labels = {id: plain_text(names[0]) for id, names in folders.items() if names}
     classes, notes = sorted(set(labels.values())), []
     if len(classes) > 1:
         kind, groups = Classification.name, _frame_groups(folders)
         rows = {
-            id: Question(id, split, "", (id,), group=groups.get(id, ""), label=labels.get(id, ""))
+            id: Question(
+                id,
+                split,
+                "",
+                (id,),
+                group=groups.get(id) or recording_of(id),
+                label=labels.get(id, ""),
+            )
             for id, split in splits.items()
             if id in labels or split == "test"
         }
@@ -97,13 +104,6 @@ def _classified(root: Path, media: Mapping[str, Media]) -> tuple[Annotations, li
 def _are_splits(splits: Iterable[str]) -> bool:
     """Alone, `train` may well be a class of vehicles, and `test` someone's trial."""
     return len(set(splits) - {""}) > 1
-
-
-def _split_of(root: Path) -> str:
-    """That of a folder such as val/ beside train/."""
-    split = SPLIT_NAMES.get(root.name.lower(), "")
-    beside = folder_names(root.parent) if split else []
-    return split if _are_splits(SPLIT_NAMES.get(name.lower(), "") for name in beside) else ""
 
 
 def _frame_groups(folders: Mapping[str, Sequence[str]]) -> dict[str, str]:

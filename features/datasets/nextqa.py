@@ -38,7 +38,8 @@ class _NextQA(DatasetKind):
                 return None
         except NoHeaderError:
             return None
-        return _read(list(map(request.table, paths)), path if path.is_dir() else path.parent)
+        root = path if path.is_dir() else path.parent
+        return _read(list(map(request.table, paths)), root, request.split)
 
     def defaults(self, method: str | None, backbone: str = "") -> dict[str, Any]:
         model = {"width": 512} if backbone == "hcrn" else {}
@@ -80,21 +81,23 @@ def _recognises(table: Table) -> bool:
     )
 
 
-def _read(tables: Sequence[Table], root: Path) -> Source:
+def _read(tables: Sequence[Table], root: Path, stated: str | None) -> Source:
     questions: dict[str, Question] = {}
     places: dict[str, str] = {}
-    notes = []
+    notes, others = [], {}
     for table in tables:
         for record in table.records:
             _check(table, record)
         videos = [(_id(table, record, "video"),) for record in table.records]
-        splits = given_splits(table, split_in_name(table.path))
+        splits = given_splits(table, split_in_name(table.path), stated)
         answers = read_answers(table, counts_from=0)
         notes += repeated_answer_notes(table)
         origin = table.path.name
-        for record, video, split, answer in zip(
-            table.records, videos, splits, answers, strict=True
+        for record, video, split, answer, other in zip(
+            table.records, videos, splits, answers, table.other_rows(), strict=True
         ):
+            if split is None:
+                continue
             id = f"{video[0]}_{_id(table, record, 'qid')}"
             if id in questions:
                 raise table.error(record, f"question {id} is also in {places[id]}. Keep one.")
@@ -104,11 +107,13 @@ def _read(tables: Sequence[Table], root: Path) -> Source:
             questions[id] = Question(
                 id, split, text, video, record.choices, answer, type, origin, group
             )
+            others[id] = other
     map_file = tables[0].path.with_name(_MAP)
     paths = read_json(map_file) if map_file.exists() else {}
     ids = dict.fromkeys(question.media[0] for question in questions.values())
     media = {id: Media(id, f"{paths.get(id, id)}.mp4") for id in ids}
-    return Source(Annotations(NEXTQA.name, media, questions), {}, root, tuple(notes))
+    annotations = Annotations(NEXTQA.name, media, questions)
+    return Source(annotations, {}, root, tuple(notes), tables[0].reading(), others)
 
 
 def _check(table: Table, record: Record) -> None:

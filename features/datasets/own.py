@@ -1,23 +1,32 @@
 """One's own data: a table, a folder with a table for each split, or media files alone."""
 
+import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import repeat
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from reelcache.features.annotations import Annotations, Box, Media, Question, Source
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.hashing import digest_json
-from reelcache.features.common.media_files import is_media, is_picture
+from reelcache.features.common.media_files import is_media, is_picture, names
 from reelcache.features.datasets import media_folder
 from reelcache.features.datasets.boxes import fit_boxes, parse_box
+from reelcache.features.datasets.files import walk
 from reelcache.features.datasets.interface import Request
-from reelcache.features.datasets.splitting import file_split_of, given_splits, split_files
-from reelcache.features.tables.answers import read_labels
-from reelcache.features.tables.files import NoHeaderError
-from reelcache.features.tables.table import LABEL_COLUMNS, Record, Table
+from reelcache.features.datasets.splitting import (
+    METADATA,
+    file_split_of,
+    given_splits,
+    recording_of,
+    split_files,
+)
+from reelcache.features.tables import answers
+from reelcache.features.tables.files import TABLE_SUFFIXES, NoHeaderError
+from reelcache.features.tables.table import LABEL_COLUMNS, TIME_COLUMNS, Record, Table
 from reelcache.features.tasks import task_of_table
 from reelcache.features.tasks.interface import Target, Task
 
@@ -29,6 +38,7 @@ class _Entry(NamedTuple):
     split: str
     target: Target
     fold: str
+    others: dict[str, Any]
 
     @property
     def place(self) -> str:
@@ -37,47 +47,110 @@ class _Entry(NamedTuple):
 
 def read(request: Request) -> Source:
     path = request.path
-    if not path.is_dir() or path.suffix == ".parquet":
-        if is_media(path.name) or is_picture(path.name):
-            return media_folder.read_files(path.parent, [path.name])
-        return _read_tables([request.table(path)], path.parent, request.needs_answers)
-    tables, refusals = [], []
+    if path.is_dir() and path.suffix != ".parquet":
+        return _read_folder(request)
+    if is_media(path.name) or is_picture(path.name):
+        return media_folder.read_files(path.parent, [path.name])
+    return _read_tables([request.table(path)], path.parent, request)
+
+
+def _read_folder(request: Request) -> Source:
+    path, tables, refusals = request.path, [], []
     for file in split_files(path):
         try:
             tables.append(request.table(file))
         except NoHeaderError as refusal:
             refusals.append(refusal)
     # A media folder may well carry a train.csv of something else.
-    if not any(table.columns.keys() & {"question", *LABEL_COLUMNS} for table in tables):
-        return media_folder.read_folder(path, list(map(str, refusals)))
-    if refusals:
-        raise refusals[0]
-    return _read_tables(tables, path, request.needs_answers)
+    if request.header or any(map(_states_task, tables)):
+        if refusals or not tables:
+            raise refusals[0] if refusals else UsageError(f"--header is for a file, not {path}.")
+        source, read = _read_tables(tables, path, request), {table.path.name for table in tables}
+        unread = [n for n in names(path) if n.lower().endswith(TABLE_SUFFIXES) and n not in read]
+        note = f"These tables are not read: {some(unread, 20)}. To take one, extract it with --add."
+        return replace(source, notes=(*source.notes, *[note] * bool(unread)))
+
+    listing, tables = walk(path), []
+    for name in sorted(name for name in listing.others if posixpath.basename(name) in METADATA):
+        with suppress(NoHeaderError):  # it is named with the other files that are skipped
+            tables.append(request.table(path / name))
+    if not (tables and (request.columns or any(map(_states_task, tables)))):
+        folder = media_folder.read_folder(path, listing, list(map(str, refusals)))
+        if not tables or folder.annotations.kind != "media":
+            return folder
+    source = _read_tables(tables, path, request)
+    listed = {item.path for item in source.annotations.media.values()}
+    strays = [name for name in listing.media if name not in listed]
+    note = f"In no row of the metadata, and skipped ({len(strays):,}): {some(strays, 3)}."
+    return replace(source, notes=(*source.notes, *[note] * bool(strays)))
 
 
-def _read_tables(tables: Sequence[Table], root: Path, needs_answers: bool) -> Source:
-    task = task_of_table(tables[0])
+def _states_task(table: Table) -> bool:
+    return not table.columns.keys().isdisjoint({"question", *LABEL_COLUMNS})
+
+
+def _read_tables(tables: Sequence[Table], root: Path, request: Request) -> Source:
+    task = task_of_table(next(filter(_states_task, tables), tables[0]))
+    idle = ["caption", *["label"] * task.has_text, *["qid", "type", "fold"] * (not task.target)]
     entries: list[_Entry] = []
     notes = []
     for table in tables:
-        file_split = file_split_of(table.path)
-        _check(table, task, needs_answers and file_split != "test")
-        objects = _objects_by_row(table)
-        splits, targets = given_splits(table, file_split), task.read(table)
-        folds = read_labels(table, "fold")
-        entries += map(_Entry, repeat(table), table.records, objects, splits, targets, folds)
-        notes += task.notes(table, targets)
-        if unused := table.unused("caption", *["label"] * task.has_text):
-            notes.append(f"{table.path.name}: these columns are not used: {some(unused, 20)}.")
+        splits = given_splits(table, file_split_of(table.path), request.split)
+        _check(table, task, request.needs_answers and not set(splits) <= {"test", None})
+        objects = _objects_by_row(table, table.path.parent.relative_to(root).as_posix())
+        targets, folds = task.read(table), answers.read_labels(table, "fold")
+        rows = zip(
+            table.records, objects, splits, targets, folds, table.other_rows(*idle), strict=True
+        )
+        entries += (_Entry(table, r, o, s, *rest) for r, o, s, *rest in rows if s is not None)
+        notes += task.notes(table, targets) + _column_notes(table, idle)
+    if not entries:
+        raise UsageError(f"--split {request.split} leaves out every row of {tables[0].path}.")
+    if len({bool(entry.split) for entry in entries}) > 1 and tables[0].path.name in METADATA:
+        stray = next(entry.table.path for entry in entries if not entry.split)
+        raise UsageError(
+            f"{stray} lies in no folder named train, validation or test, as the other tables do. "
+            "Extract each table by itself, with --split and --add."
+        )
 
     media_ids = _media_ids(entries)
     media, box_notes = fit_boxes({id: item._replace(id=id) for item, id in media_ids.items()})
-    if not (task.target or any(e.split or e.record.cells.get("group") for e in entries)):
-        entries = []  # there is nothing to say of these media
-    if task.has_text:
-        ids = _question_ids(entries)
-    else:
-        ids = [entry.record.cells.get("qid") or media_ids[entry.objects[0]] for entry in entries]
+    ids = _question_ids(entries) if task.has_text else _item_ids(entries, media_ids)
+    questions = {}
+    if task.target or any(entry.split or entry.record.cells.get("group") for entry in entries):
+        questions = _questions(ids, entries, media_ids)
+    else:  # there is nothing to say of these media
+        ids = [media_ids[entry.objects[0]] for entry in entries]
+    if task.target and (repeats := len(entries) - len(questions)):
+        notes.append(f"{repeats:,} rows repeat an earlier one, and count once.")
+    if task.target and request.needs_answers:
+        asked = ((questions[id], entry) for id, entry in zip(ids, entries, strict=True))
+        if unlabelled := [e.place for q, e in asked if not q.is_labelled and q.split != "test"]:
+            notes.append(f"Rows without an answer ({len(unlabelled):,}): {some(unlabelled)}.")
+    return Source(
+        Annotations(task.name, media, questions),
+        {},
+        root,
+        (*dict.fromkeys(notes), *box_notes),
+        tuple(dict.fromkeys(pair for table in tables for pair in table.reading(*idle))),
+        _others(ids, entries),
+        any(table.embeds_media for table in tables),
+    )
+
+
+def _column_notes(table: Table, idle: Sequence[str]) -> list[str]:
+    lost = [title for at, title in enumerate(table.header) if at not in table.values]
+    remarks = {"not used": table.unused(*idle), "bytes or too large, and not kept": lost}
+    return [
+        f"{table.path.name}: these columns are {remark}: {some(titles, 20)}."
+        for remark, titles in remarks.items()
+        if titles
+    ]
+
+
+def _questions(
+    ids: Sequence[str], entries: Sequence[_Entry], media_ids: Mapping[Media, str]
+) -> dict[str, Question]:
     questions: dict[str, Question] = {}
     for id, entry in zip(ids, entries, strict=True):
         cells = entry.record.cells
@@ -88,7 +161,7 @@ def _read_tables(tables: Sequence[Table], root: Path, needs_answers: bool) -> So
             tuple(map(media_ids.__getitem__, entry.objects)),
             type=cells.get("type", ""),
             origin=entry.table.path.name,
-            group=cells.get("group", ""),
+            group=cells.get("group", "" if entry.split else recording_of(entry.objects[0].path)),
             fold=entry.fold,
             **entry.target._asdict(),
         )
@@ -96,24 +169,38 @@ def _read_tables(tables: Sequence[Table], root: Path, needs_answers: bool) -> So
             raise entry.table.error(
                 entry.record,
                 f"{id} is also in {entries[ids.index(id)].place}, with other cells. An item has "
-                "one label and one split: keep one row, or give each its own start and end.",
+                "one label and one split: keep one row, give each its own start and end, or list "
+                "its labels in one cell headed labels.",
             )
-    if repeats := len(entries) - len(questions):
-        notes.append(f"{repeats:,} rows repeat an earlier one, and count once.")
-    rows = zip(ids, entries, strict=True)
-    unlabelled = [e.place for id, e in rows if not questions[id].is_labelled and e.split != "test"]
-    if unlabelled and task.target and needs_answers:
-        notes.append(f"Rows without an answer ({len(unlabelled):,}): {some(unlabelled)}.")
-    return Source(Annotations(task.name, media, questions), {}, root, (*notes, *box_notes))
+    return questions
+
+
+def _others(ids: Sequence[str], entries: Sequence[_Entry]) -> dict[str, dict[str, Any]]:
+    """A column in which the rows of one id differ, as its captions do, becomes one of lists."""
+    rows = defaultdict(list)
+    for id, entry in zip(ids, entries, strict=True):
+        if entry.others:
+            rows[id].append(entry.others)
+    varied = {
+        title
+        for first, *rest in rows.values()
+        for row in rest
+        for title in row
+        if row[title] != first.get(title)
+    }
+    return {
+        id: each[0] | {title: [row.get(title) for row in each] for title in sorted(varied)}
+        for id, each in rows.items()
+    }
 
 
 def _check(table: Table, task: Task, needs_answers: bool) -> None:
-    lacks_answers = task.answer_columns and table.columns.keys().isdisjoint(task.answer_columns)
-    if needs_answers and lacks_answers:
+    columns = table.columns.keys()
+    if needs_answers and task.answer_columns and columns.isdisjoint(task.answer_columns):
         name = task.answer_columns[0]
         raise UsageError(
             f"{table.path} has no {name} column. Name it with --column {name}=HEADING, or add one; "
-            "its cells may be empty."
+            "its cells may be empty. If it is a test file without them, give --split test."
         )
     own = task_of_table(table)
     if own is not task and (own.target or task.has_text):
@@ -121,24 +208,38 @@ def _check(table: Table, task: Task, needs_answers: bool) -> None:
             f"{table.path} holds {own.description}, and the file beside it {task.description}. "
             "Give them the same columns."
         )
+    has_end = "end" in {*columns, *table.stated} or "duration" in columns
+    if "start" in columns and not has_end and any(table.span(r)[0] for r in table.records):
+        raise UsageError(
+            f"{table.path} says where segments start, but not where they end. Give --column "
+            "end=HEADING, or their length as --column duration=HEADING or --column duration=10. "
+            "--column end= runs each to its file's end, and --column start= takes whole files."
+        )
+    if "question" in columns:
+        answers.check_blanks(table)
+    if task.name == "open":
+        answers.check_open_answers(table)
+    elif own.name == "classification":
+        answers.check_single_labels(table)
 
 
-def _objects_by_row(table: Table) -> list[tuple[Media, ...]]:
-    """Many rows name the same clip, and its cells are read once."""
-    names = [name for name in table.columns if name.startswith(("video", "start", "end", "box"))]
-    keys = list(map(itemgetter(*names), (record.cells for record in table.records)))
+def _objects_by_row(table: Table, folder: str) -> list[tuple[Media, ...]]:
+    """Many rows name the same clip, and its cells are read once. Paths start from `folder`."""
+    used = [name for name in table.columns if name.startswith(("video", "box", *TIME_COLUMNS))]
+    keys = list(map(itemgetter(*used), (record.cells for record in table.records)))
     known: dict[object, tuple[Media, ...]] = {}
     for key, record in zip(keys, table.records, strict=True):
         if key not in known:
-            known[key] = tuple(_objects(table, record))
+            known[key] = tuple(_objects(table, record, folder))
     return [known[key] for key in keys]
 
 
-def _objects(table: Table, record: Record) -> Iterator[Media]:
+def _objects(table: Table, record: Record, folder: str) -> Iterator[Media]:
     """An id is the path, with a segment's times as a browser takes them."""
     has_own_times = "start2" in table.columns or "end2" in table.columns
     for suffix in ("", "2") if "video2" in table.columns else ("",):
-        id = path = table.video(record, f"video{suffix}")
+        path = table.video(record, f"video{suffix}")
+        id = path = path if folder == "." else posixpath.normpath(posixpath.join(folder, path))
         start, end = table.span(record, suffix if has_own_times else "")
         start = (start or 0.0) if start or end else None  # from 0 to the end is the whole video
         if start is not None:
@@ -166,6 +267,14 @@ def _media_ids(entries: Sequence[_Entry]) -> dict[Media, str]:
         item: f"{clip}@{','.join(map(str, item.box))}" if item.box and counts[clip] > 1 else clip
         for item, clip in clips.items()
     }
+
+
+def _item_ids(entries: Sequence[_Entry], media_ids: Mapping[Media, str]) -> list[str]:
+    pairs = [(media_ids[e.objects[0]], e.record.cells.get("qid", "")) for e in entries]
+    qids = [qid for _, qid in set(pairs) if qid]
+    if len(set(qids)) < len(qids):
+        return [f"{item}_{qid}" if qid else item for item, qid in pairs]
+    return [qid or item for item, qid in pairs]
 
 
 def _question_ids(entries: Sequence[_Entry]) -> list[str]:

@@ -1,12 +1,14 @@
 """A dataset of a store, read-only."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from reelcache.features.annotations import Annotations, Question
-from reelcache.features.common.errors import unknown
+from reelcache.features.common.errors import UsageError, unknown
+from reelcache.features.datasets import task_of
 from reelcache.features.datasets.splitting import split_groups, video_identity, with_splits
 from reelcache.features.keys import Digests
 from reelcache.features.store.catalog import Catalog
@@ -17,6 +19,11 @@ from reelcache.features.store.legacy.pictures import check_pictures
 from reelcache.features.store.records import StageRecord
 from reelcache.features.store.run_references import add_run_reference
 from reelcache.features.store.stage_rows import StageRows
+
+if TYPE_CHECKING:
+    import pandas
+
+_SPLITS = "as stated"  # in a pin: the rule by which its splits were made
 
 
 class Dataset:
@@ -34,7 +41,16 @@ class Dataset:
         self._features: dict[str, Feature] = {}
 
     def __repr__(self) -> str:
-        return f"<Dataset {self.name!r}: {', '.join(self.stages)}>"
+        counts = Counter(row.split for row in self._table_rows)
+        splits = ", ".join(f"{count:,} {split}" for split, count in counts.items() if split)
+        return (
+            f"<Dataset {self.name!r}: {task_of(self.annotations.kind).description}; {len(self):,} "
+            f"rows{f' ({splits})' * bool(splits)}; stages: {', '.join(self.stages)}>"
+        )
+
+    def __len__(self) -> int:
+        """Its questions or labelled items, or else its media."""
+        return len(self._table_rows)
 
     def __contains__(self, name: str) -> bool:
         stage, _, array = name.partition(".")
@@ -69,7 +85,36 @@ class Dataset:
         """Where a source names no splits, they are made here, from all the files' contents."""
         annotations = self.catalog.annotations
         is_split = all(question.split for question in annotations.questions.values())
-        return annotations if is_split else with_splits(annotations, self.digests)
+        as_in_0_2 = bool(self._pin) and self._pin.get("splits") != _SPLITS
+        return annotations if is_split else with_splits(annotations, self.digests, as_in_0_2)
+
+    @cached_property
+    def columns(self) -> Mapping[str, Mapping[str, Any]]:
+        """By a row's id and by heading, the cells of its table that reelcache has no use for."""
+        catalog, found = self.catalog, dict[str, Mapping[str, Any]]()
+        for (source, media), (_, texts) in zip(
+            catalog.renamed("media"), catalog.renamed("text"), strict=True
+        ):
+            ids = texts if source.questions else media
+            found |= {ids.get(id, id): cells for id, cells in source.others.items()}
+        return {row.id: found.get(row.id, {}) for row in self._table_rows}
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """Its rows by id, as they were understood, with the table's other columns."""
+        try:
+            import pandas
+        except ImportError:
+            raise UsageError("to_pandas needs pandas: pip install pandas.") from None
+
+        media = self.annotations.media
+        rows = [row.cells(media) for row in self._table_rows]
+        index = pandas.Index(list(self.columns), name="id")
+        others = pandas.DataFrame(list(self.columns.values()), index)
+        return pandas.DataFrame(rows, index).join(others, rsuffix="_in_table")
+
+    @cached_property
+    def _table_rows(self) -> list[Question]:
+        return list(self.annotations.questions.values()) or self.annotations.unlisted()
 
     @cached_property
     def ids(self) -> list[str]:
@@ -153,7 +198,7 @@ class Dataset:
             "snapshots": self.snapshots,
             "parts": parts,
             "waiting": waiting,
-            "splits": "by file",
+            "splits": _SPLITS,
         }
 
     def protect(self, run: Path) -> None:

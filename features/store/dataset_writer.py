@@ -34,6 +34,7 @@ class DatasetWriter:
         videos: str = "",
         add: bool = False,
         digests: Mapping[str, dict[str, str]] | None = None,
+        others: Mapping[str, dict[str, Any]] | None = None,
     ) -> None:
         """`source` is where the annotations were read. Without it they are the dataset's own.
 
@@ -44,6 +45,7 @@ class DatasetWriter:
         path = "" if source is None else source_path(user_path(source))
         record = SourceRecord.of(annotations, source_name or path, path, videos)
         record.digests = {id: d for id, d in (digests or {}).items() if id in annotations.media}
+        record.others = dict(others or {})
         self._draft.set_source(record)
         self._writers: dict[str, PartWriter] = {}
         self._stored: dict[str, set[str]] = {}

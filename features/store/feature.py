@@ -8,8 +8,9 @@ from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from reelcache.features.common.errors import AbsentError, Error, NotFoundError
+from reelcache.features.common.errors import AbsentError, Error, NotFoundError, UsageError
 from reelcache.features.common.rows import Absent, Array, Failure
 from reelcache.features.store.layout import damaged
 from reelcache.features.store.stage_rows import StageRows
@@ -68,6 +69,15 @@ class Feature:
 
     def __getitem__(self, id: str) -> Array:
         return self.concatenated([id])
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        """Every row, in the order of `ids`."""
+        if self.shape[0] is None and self.ids:
+            raise UsageError(
+                f"Rows of {self.stage} differ in length, so they do not stack. "
+                "`batch(ids)` pads them, and `concatenated(ids)` joins them."
+            )
+        return np.asarray(self.batch(self.ids), dtype)
 
     @cached_property
     def ids(self) -> list[str]:

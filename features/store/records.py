@@ -17,6 +17,7 @@ Annotation = TypeVar("Annotation", Media, Question)
 # A source's tables. Each stage has more, which `StageRecord` names.
 MEDIA, QUESTIONS = "media", "questions"  # by field name, without what is at its default
 PATHS, ORIGINS = "paths", "origins"  # kept apart, since a move changes nothing that a source says
+OTHERS = "others"  # a table's other columns, on which nothing here depends
 DIGESTS = "digests"  # of an item's files, by role
 OPENED = "opened"  # the items whose rows of an earlier release have been checked
 _STORED_AS = {"per": "reads", "modalities": "sources"}
@@ -88,7 +89,7 @@ class SourceRecord:
     is_disputed: bool = False  # by the versions that were merged. Never stored
     tables: dict[str, Entries] = field(default_factory=dict)
     read: Callable[[str], Entries] | None = None  # gives the tables that `tables` lacks
-    media, paths, digests, opened, questions, origins = (_Table() for _ in range(6))
+    media, paths, digests, opened, questions, origins, others = (_Table() for _ in range(7))
 
     @classmethod
     def of(cls, annotations: Annotations, name: str = "", path: str = "", videos: str = "") -> Self:
@@ -172,7 +173,7 @@ class Version:
         return {OPENED: "media", **names}
 
     def table_names(self) -> list[str]:
-        return [MEDIA, PATHS, DIGESTS, QUESTIONS, ORIGINS, *self.outcome_tables()]
+        return [MEDIA, PATHS, DIGESTS, QUESTIONS, ORIGINS, OTHERS, *self.outcome_tables()]
 
     def drop_orphaned_stages(self) -> list[str]:
         """Remove the stages that were computed from a stage which now has other settings."""

@@ -6,14 +6,18 @@ a text. So the column is read as a whole, and what stays in doubt is refused.
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from reelcache.features.common.documents import loose, plain_text, whole_number
 from reelcache.features.common.errors import UsageError, some
-from reelcache.features.tables.table import ANSWER_COLUMNS, THOUSANDS, Record, Table, parse_list
+from reelcache.features.tables.cells import THOUSANDS, as_list, parse_list
+from reelcache.features.tables.table import ANSWER_COLUMNS, Record, Table, blanks
 
 _LETTER = re.compile(r"\(?([a-j])[.)]?", re.IGNORECASE)
+_LETTERED = re.compile(r"\(?([A-J])[.):]\s")
+_NUMBERING = re.compile(r"\d+$|[ _][a-jA-J]$|(?<=[a-z])[A-J]$")
 _HEADING = re.compile(r"a(\d+)", re.IGNORECASE)
 _TIMED = re.compile(r"(.+?) \d+\.\d+ \d+\.\d+")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
@@ -33,6 +37,8 @@ def read_answers(table: Table, counts_from: int | None = None) -> list[int | Non
     cells = [
         _Cell(record, record.cells.get(column, ""), _options(record)) for record in table.records
     ]
+    if column == "answer":
+        cells = list(map(_by_own_number, cells))
     labelled = [cell for cell in cells if _is_labelled(cell)]
     if column.startswith("answerfrom"):
         answers = _as_indices(table, labelled, int(column[-1]))
@@ -48,6 +54,20 @@ def _options(record: Record) -> Sequence[str]:
     if "video2" not in record.cells:
         return record.choices
     return record.choices or (record.cells["video"], record.cells["video2"])
+
+
+def _by_own_number(cell: _Cell) -> _Cell:
+    """Where the choices number themselves, the answer becomes the letter of its position."""
+    if cell.written.isdecimal() and cell.written in {*cell.record.keys} - {*cell.options}:
+        return cell._replace(written=chr(ord("a") + cell.record.keys.index(cell.written)))
+    return cell
+
+
+def _letters(cell: _Cell) -> list[str]:
+    """Those that the choices bring, as keys or as in "B. a bee". Otherwise a, b, c..."""
+    own = cell.record.keys or [m[1] for text in cell.options if (m := _LETTERED.match(text))]
+    letters = [m[1].lower() for key in own if (m := _LETTER.fullmatch(key))]
+    return letters if len(set(letters)) == len(cell.options) else list("abcdefghij")
 
 
 def _is_labelled(cell: _Cell) -> bool:
@@ -70,7 +90,8 @@ def _as_text(cell: _Cell) -> int | None:
 def _as_label(table: Table, cell: _Cell) -> int | None:
     """A letter, or the heading of a choice's column."""
     if letter := _LETTER.fullmatch(cell.written):
-        index = ord(letter[1].lower()) - ord("a")
+        letters = _letters(cell)
+        index = letters.index(letter[1].lower()) if letter[1].lower() in letters else -1
     elif heading := _HEADING.fullmatch(cell.written):
         index = int(heading[1]) - (table.first_choice or 0)
     else:
@@ -221,6 +242,13 @@ def _names(table: Table, record: Record, cell: str, separator: str) -> tuple[str
             record, f'its labels are {cell[:80]!r}. Write them as dog;cat or ["dog", "cat"].'
         )
     names = [_class_name(plain_text(str(item))) for item in items]
+    if any(name.count('"') % 2 for name in names):
+        raise table.error(
+            record,
+            f"its labels, {cell[:80]!r}, have a quote without its partner, as when a spreadsheet "
+            "spreads them over several cells. Use the published file, or leave them out with "
+            "--column labels=",
+        )
     if set(names) <= {"0", "1"} and len(set(names)) < len(names):
         raise table.error(
             record, f"its labels are {cell[:80]}. List the classes that apply, not a flag for each."
@@ -253,3 +281,80 @@ def _target(table: Table, record: Record) -> float | None:
         f"its target is {written[:80]!r}, which is no number. For classes, give "
         f"--column label={table.heading('target')}. To leave the column out, give --column target=",
     )
+
+
+def check_single_labels(table: Table) -> None:
+    """Refuses a `label` column whose cells are numbers to predict, or several labels each."""
+    if "onelabel" in table.stated:
+        return
+    firsts = {record.cells["label"]: record for record in reversed(table.records)}
+    labels = [label for label in sorted(firsts, key=lambda label: firsts[label].line) if label]
+    parts = {label: {part.strip() for part in re.split("[,;|]", label)} for label in labels}
+    counts = Counter(part for each in parts.values() for part in each)
+
+    def is_several(label: str) -> bool:
+        """`donkey, ass` is one name, unless its parts are names elsewhere."""
+        each = parts[label] - {""}
+        is_mixed = any(part in firsts for part in each) or all(counts[part] > 1 for part in each)
+        is_timed = any(map(_TIMED.fullmatch, each))
+        return (len(each) > 1 and is_mixed) or is_timed or as_list(label) is not None
+
+    fractions = [label for label in labels if whole_number(label) is None]
+    if fractions and all(map(_NUMBER.fullmatch, labels)):
+        example, meaning, column = fractions[0], "a number to predict", "target"
+    elif example := next(filter(is_several, labels), ""):
+        meaning, column = "several labels", "labels"
+    else:
+        return
+    heading = table.heading("label")
+    raise table.error(
+        firsts[example],
+        f"its label, {example[:80]!r}, looks like {meaning}. Give --column {column}={heading}, "
+        f"or --column one_label={heading} if each cell is one class.",
+    )
+
+
+def check_open_answers(table: Table) -> None:
+    """Refuses answers that point into choices under a heading which is not known."""
+    answers = read_labels(table, "answer")
+    if not any(answers) or "choices" in table.stated:
+        return
+    way_out = "If they are open answers, give --column choices="
+    others = table.others()
+    for heading, values in others.items():
+        if all(map(_is_among, answers, values)):
+            raise UsageError(
+                f"{table.path}: the answers look like choices among those in {heading}. Name "
+                f"that column with --column choices={heading}. {way_out}"
+            )
+    stems = Counter(_NUMBERING.sub("", title) for title in others)
+    series = [title for title in others if stems[_NUMBERING.sub("", title)] > 1]
+    rows = zip(answers, *(others[title] for title in series), strict=True)
+    if series and all(len(answer) < 2 or answer in map(str, rest) for answer, *rest in rows):
+        raise UsageError(
+            f"{table.path}: the answers look like positions among {some(series)}. Name those as "
+            f"the choices, with --column a0={series[0]} --column a1={series[1]} and so on. "
+            + way_out
+        )
+
+
+def _is_among(answer: str, value: object) -> bool:
+    if isinstance(value, str):
+        value = parse_list(value) if value.startswith(("[", "{")) else re.split(r"[|;\n]", value)
+    if not isinstance(value, list | dict) or len(value) < 2:
+        return False
+    is_position = whole_number(answer) in range(-1, len(value) + 1) or _LETTER.fullmatch(answer)
+    return not answer or bool(is_position) or answer in map(str.strip, map(str, value))
+
+
+def check_blanks(table: Table) -> None:
+    """Refuses questions that are templates, beside a column of what fills them."""
+    found = [] if "values" in table.stated else [blanks(r.cells["question"]) for r in table.records]
+    rows = [row for row, each in enumerate(found) if each]
+    for heading, values in table.others().items() if rows else ():
+        if all(len(as_list(values[row]) or ()) == len(found[row]) for row in rows):
+            raise table.error(
+                table.records[rows[0]],
+                f"its question leaves {found[rows[0]][0]} open. Fill it in with --column "
+                f"values={heading}, or keep it as written with --column values=",
+            )

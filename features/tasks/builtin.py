@@ -1,6 +1,5 @@
 """The tasks, and the columns of a table that state each."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -11,7 +10,7 @@ import scipy  # which loads each part on first use
 
 from reelcache.features.annotations import Question
 from reelcache.features.common.documents import loose
-from reelcache.features.common.errors import UsageError, some
+from reelcache.features.common.errors import some
 from reelcache.features.common.rows import Array
 from reelcache.features.tables.answers import (
     read_answers,
@@ -68,9 +67,6 @@ class Pairs(Task):
         return [Target(answer=answer) for answer in read_answers(table)]
 
 
-_NUMBERING = re.compile(r"\d+$|[ _][a-jA-J]$|(?<=[a-z])[A-J]$")
-
-
 class OpenAnswer(Task):
     name = "open"
     description = "questions with open answers"
@@ -83,13 +79,6 @@ class OpenAnswer(Task):
 
     def read(self, table: Table) -> list[Target]:
         labels = read_labels(table, "answertext" if "answertext" in table.columns else "answer")
-        stems = Counter(_NUMBERING.sub("", title) for title in table.unused())
-        series = [title for title in table.unused() if stems[_NUMBERING.sub("", title)] > 1]
-        if series and all(len(label) < 2 for label in labels):
-            raise UsageError(
-                f"{table.path}: the answers look like positions among {some(series)}. Name those "
-                f"as the choices, with --column a0={series[0]} --column a1={series[1]} and so on."
-            )
         return [Target(label=label) for label in labels]
 
     def figures(

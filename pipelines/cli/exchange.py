@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from reelcache.pipelines.cli.extraction import SourceName
+from reelcache.pipelines.cli.extraction import Header, SourceName, Split
 from reelcache.pipelines.cli.output import (
     Assignments,
     DatasetOption,
@@ -92,6 +92,8 @@ def import_(
     ] = "google-bert/bert-base-uncased",
     labels: Labels = None,
     column: Columns = None,
+    header: Header = None,
+    split: Split = None,
     videos: Videos = None,
     source_name: SourceName = None,
     add: Annotated[bool, typer.Option("--add", help="Keep the dataset's other sources.")] = False,
@@ -111,6 +113,8 @@ def import_(
         tokenizer=tokenizer,
         labels=labels,
         columns=_columns(column),
+        header=header,
+        split=split,
         videos=videos,
         source_name=source_name,
         add=add,

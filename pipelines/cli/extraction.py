@@ -31,6 +31,14 @@ SourceName = Annotated[
     str | None,
     typer.Option("--source", metavar="NAME", help="The source's name. By default, its path."),
 ]
+Header = Annotated[
+    str | None,
+    typer.Option(metavar="A,B", help="The columns of a list without a header, as video,label."),
+]
+Split = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Every row's split, or what cells mean, as 1=train,2=test."),
+]
 _COUNTS = ["computed", "cached", "absent", "failed"]
 
 
@@ -82,6 +90,8 @@ def extract(
     column: Annotated[
         Names, typer.Option(metavar="OURS=THEIRS", help="A table's own heading for a column.")
     ] = None,
+    header: Header = None,
+    split: Split = None,
     stages: Stages = None,
     assignments: Assignments = None,
     dry_run: Annotated[
@@ -119,6 +129,8 @@ def extract(
         videos=videos,
         labels=labels,
         columns=parse_assignments(column or (), "--column"),
+        header=header,
+        split=split,
         stages=split_names(stages) or None,
         settings=parse_assignments(assignments or ()),
         dry_run=dry_run,

@@ -14,7 +14,7 @@ from reelcache.features.common.errors import Error, UsageError, some, unknown
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.heap import collector_paused
 from reelcache.features.common.progress import notify
-from reelcache.features.datasets import read_source, task_of, with_files
+from reelcache.features.datasets import check_spelling, read_source, task_of, with_files
 from reelcache.features.datasets.splitting import split_notes
 from reelcache.features.store import Store
 from reelcache.features.store.catalog import Catalog
@@ -29,6 +29,7 @@ from reelcache.pipelines.extraction.dry_run import estimate_work
 from reelcache.pipelines.extraction.execution import Tally, execute, has_lost_rows, record_outcomes
 from reelcache.pipelines.extraction.hashing import Hashed, hash_files
 from reelcache.pipelines.extraction.plan import Plan, Shard, make_plan, stage_records, stored_rows
+from reelcache.pipelines.extraction.reading import check_times, describe
 from reelcache.pipelines.extraction.recorded_recipe import choose_stages
 from reelcache.pipelines.recipes import load_for_any_source
 from reelcache.pipelines.text_embedding import locate_text_tower
@@ -44,6 +45,8 @@ def extract_features(
     videos: str | Path | None = None,
     labels: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
+    header: str | Sequence[str] | None = None,
+    split: str | None = None,
     stages: Sequence[str] | None = None,
     settings: Mapping[str, Any] | None = None,
     dry_run: bool = False,
@@ -65,16 +68,23 @@ def extract_features(
     parse_gpus(gpus)
     target.check_vacant()
     if source is None:
-        if source_name or labels or columns or add or prune:
-            raise UsageError("--source, --labels, --column, --add and --prune need a SOURCE.")
+        if source_name or labels or columns or header or split or add or prune:
+            raise UsageError(
+                "--source, --labels, --column, --header, --split, --add and --prune need a SOURCE."
+            )
         found, name = None, _existing_dataset(Store.open(store), name)
     else:
         path = user_path(source)
-        found = read_source(path, videos, labels, columns)
-        for note in found.notes:
-            notify(note)
+        found = read_source(path, videos, labels, columns, header=header or (), split=split)
+        check_times(found)
         name = (path.resolve().name if path.is_dir() else path.stem) if name is None else name
     draft = Draft(target.storage, name, add=add, replace=replace, prune=prune, is_trial=dry_run)
+    known = {old.name for old in draft.before.sources}
+    if dry_run or (found and (source_name or source_path(path)) not in known):
+        for line in describe(found or Source(Catalog(draft.before).annotations, {}, Path())):
+            notify(line)
+    for note in found.notes if found else ():
+        notify(note)
     recipe_settings, engine_settings = split_settings(settings or {})
     task = task_of(found.annotations.kind if found else draft.before.kind)
     resolved, draft.version.call = choose_stages(
@@ -108,12 +118,14 @@ def _set_source(draft: Draft, found: Source, path: str, name: str | None, share:
     hashed = hash_files(found, share.ids_to_hash(found, draft.before))
     record = SourceRecord.of(found.annotations, name or path, path, str(found.videos.absolute()))
     record.digests = dict(hashed.digests)
+    record.others = dict(found.others)
     draft.set_source(record)
     if share.of == 1:  # a shard has not seen the files that decide the splits
         catalog = Catalog(draft.version)
         annotations = (
             found.annotations if draft.version.sources == [record] else catalog.annotations
         )
+        check_spelling(annotations)
         for note in split_notes(annotations, catalog.digests):
             notify(note)
     return hashed

@@ -188,7 +188,7 @@ def test_pairs_take_boxes_and_any_form_of_answer(read):
 def test_videos_are_found_beside_the_file_or_below_videos(tmp_path):
     names = ["007", "sub/b.mp4", "clip.mp4", "gone.mp4"]
     file = write_rows(tmp_path / "q.csv", [HEADER, *([name, *ROWS[0][1:]] for name in names)])
-    touch(tmp_path, "007.mov", "7.mov", "sub/b.mp4", "Clip.MP4", "other/gone.mp4")
+    touch(tmp_path, "007.mov", "7.mov", "sub/b.mp4", "clip.MP4", "other/gone.mp4")
     found = {id: files.video.name for id, files in read_source(file).files.items()}
     assert found == {"007": "007.mov", "sub/b.mp4": "b.mp4", "clip.mp4": found["clip.mp4"]}
     assert list(read_source(file, tmp_path / "other").files) == ["gone.mp4"]

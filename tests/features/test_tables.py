@@ -176,7 +176,7 @@ REFUSED = {
     "row 2: its end is '0:61'": ("video,end\na,0:61", "t.csv"),
     "Write it as 1250 or 1.250": ("video;end\na;1,250", "t.csv"),
     r"row 3: a is also in t\.csv, row 2": ("video,label\na,dog\na,cat", "t.csv"),
-    "row 1: its label is .*one text": ([{"video": "a", "label": ["x", "y"]}], "t.json"),
+    "row 1: its label, .* --column labels=label": ([{"video": "a", "label": ["x", "y"]}], "t.json"),
     "row 2: its video is empty": ([{"video": "a"}, {"clip": "b"}], "t.json"),
     "row 1: its label holds half": ([{"video": "a", "label": "\ud83d"}], "t.json"),
     "row 2: its choices are 'x|y'": ("video,question,choices,answer\na,Who?,x|y,0", "t.csv"),
