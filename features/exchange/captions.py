@@ -3,12 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from unicodedata import normalize
 
 import numpy as np
 
 from reelcache.features.annotations import Annotations, Media
 from reelcache.features.captions import STAGE, Caption, captions_to_row
-from reelcache.features.common.documents import loose
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.media_files import stem, without_extension
 from reelcache.features.common.rows import Absent
@@ -83,16 +83,16 @@ class _Files:
 
     def __init__(self, annotations: Annotations) -> None:
         self._exact: dict[str, set[str]] = defaultdict(set)
-        self._loose: dict[str, set[str]] = defaultdict(set)
+        self._shortened: dict[str, set[str]] = defaultdict(set)
         for id, item in annotations.media.items():
             file = _file(item)
             for name in (id, file):
                 self._exact[name].add(file)
             for name in (file, without_extension(file), file.rpartition("/")[2], stem(file)):
-                self._loose[loose(name)].add(file)
+                self._shortened[normalize("NFC", name)].add(file)
 
     def named(self, name: str) -> set[str]:
         """`b/1.mp4` is never taken for `a/1.mp4`, only for a source that says `b/1` or `1`."""
         shorter = (self._exact.get(short) for short in (without_extension(name), stem(name)))
-        found = self._exact.get(name) or self._loose.get(loose(name))
+        found = self._exact.get(name) or self._shortened.get(normalize("NFC", name))
         return found or next(filter(None, shorter), set())

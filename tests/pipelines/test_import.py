@@ -300,3 +300,10 @@ def test_another_source_needs_add_or_replace(run, tmp_path):
         month("feb")
     assert month("feb", add=True) == ["jan.mp4", "feb.mp4"]
     assert month("mar", replace=True) == ["mar.mp4"]
+
+
+def test_a_missing_videos_caption_never_goes_to_one_in_another_case(run, tmp_path):
+    source = write_rows(tmp_path / "videos.csv", [["video"], ["aB3x.mp4"], ["other.mp4"]])
+    rows = [["video", "caption"], ["Ab3X", "not here"], ["other", "here"]]
+    _, data = run(write_rows(tmp_path / "c.csv", rows), source=source)
+    assert data["captions"].ids == ["other.mp4"]
