@@ -23,7 +23,7 @@ _WORDING = 12  # hex digits
 
 _ROLES = ("appearance", "image", "motion", "audio")
 _NOT_VECTORS = ("objects", "tags")  # these have rows that only pad
-_NEAR = 0.3  # of the usual distance; benchmarks/evidence/near_copies.py measures it
+_NEAR = 0.25  # of the usual distance; benchmarks/evidence/near_copies.py measures it
 _USUAL_RANK = 20
 _MOST_WIDTH, _MOST_PAIRS = 256, 5e9
 _READ_AT_ONCE, _DISTANCES_AT_ONCE = 64, 2**23

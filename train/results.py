@@ -86,7 +86,8 @@ class Evaluator:
                 f"group with the training questions. {_rest(figures, figures['overlap'])}"
             )
         copied = figures.get("near_copies", {}).get("count", 0)
-        if copied and copied - shared >= _MANY_COPIES * figures["count"]:
+        # Without classes, clips of one rare kind cannot be told from clips of one recording.
+        if "balanced_accuracy" in figures and copied - shared >= _MANY_COPIES * figures["count"]:
             warnings.append(
                 f"{near_copies_line(figures)} A group column keeps a recording's clips together."
             )

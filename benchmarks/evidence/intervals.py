@@ -4,10 +4,12 @@ python -m benchmarks.evidence.intervals
 """
 
 from functools import partial
+from itertools import compress
 
 import numpy as np
 
 from reelcache.features.annotations import Question
+from reelcache.features.datasets import task_of
 from reelcache.features.tasks.metrics import bootstrap_interval
 
 
@@ -58,6 +60,54 @@ def coverages(draws):
     return found
 
 
+def labels(count, rng, size=1, shift=1.5):
+    """Five labels, each on 30% of the items, whose scores are `shift` deviations higher."""
+    shift_N1 = rng.normal(shift, 0.5 * (size > 1), count).repeat(size)[:, None]
+    has_NK = rng.random((count * size, 5)) < 0.3
+    truths = [{"labels": tuple(compress("abcde", has_K))} for has_K in has_NK]
+    return "labels", truths, size, has_NK * shift_N1 + rng.normal(size=has_NK.shape)
+
+
+def numbers(count, rng, size=1, freedom=30):
+    """Errors from Student's t. Each group also has an offset of its own."""
+    offsets_N = rng.normal(0, size > 1, count).repeat(size)
+    errors_N = offsets_N + rng.standard_t(freedom, count * size)
+    return "number", [{"target": 0.0}] * len(errors_N), size, errors_N
+
+
+GRADED = {
+    "mAP of 30 items": partial(labels, count=30),
+    "mAP of 30 items, by random scores": partial(labels, count=30, shift=0),
+    "mAP of 300 items": partial(labels, count=300),
+    "mAP of 5 groups of 8": partial(labels, count=5, size=8),
+    "MAE of 30 items": partial(numbers, count=30),
+    "MAE of 30 items, with heavy tails": partial(numbers, count=30, freedom=2),
+    "MAE of 5 groups of 8": partial(numbers, count=5, size=8),
+}
+
+
+def graded_coverages(draws):
+    """Likewise. The truth is the metric of 20,000 items or groups."""
+
+    def drawn(kind, truths, size, said):
+        rows = [
+            Question(str(n), "val", "", (str(n),), group=str(n // size), **truth)
+            for n, truth in enumerate(truths)
+        ]
+        return kind, rows, {row.id: x for row, x in zip(rows, said, strict=True)}
+
+    found = {}
+    for name, world in GRADED.items():
+        rng, outcomes = np.random.default_rng(0), []
+        kind, rows, said = drawn(*world(count=20_000, rng=rng))
+        truth = task_of(kind).metric.value([[row] for row in rows], said, "abcde")
+        for _ in range(draws):
+            low, high = bootstrap_interval(*drawn(*world(rng=rng)), classes="abcde")
+            outcomes.append((100 * (low <= truth <= high), high - low))
+        found[name] = np.mean(outcomes, 0).round(1).tolist()
+    return found
+
+
 if __name__ == "__main__":
-    for name, (share, width) in coverages(draws=1000).items():
-        print(f"| {name} | {share} | {width:.0f} |")
+    for name, (share, width) in (coverages(draws=1000) | graded_coverages(draws=400)).items():
+        print(f"| {name} | {share} | {width:g} |")

@@ -115,11 +115,23 @@ class MeanAveragePrecision(Metric):
 
     def chance(self, units: Units, classes: Sequence[str]) -> float:
         """What random scores earn on average, which on few units is over a label's share."""
-        count = len(units)
+        count, alone = len(units), _lone_precision(len(units))
         having_K = np.array([*Counter(n for [q] in units for n in q.labels or ()).values()])
-        alone = (1 / np.arange(1, count + 1)).mean()
         precisions_K = alone + (having_K - 1) / max(1, count - 1) * (1 - alone)
         return 100 * float(precisions_K.sum()) / max(1, len(having_K))
+
+    def interval(
+        self,
+        units: Units,
+        dependence: Dependence,
+        runs: Sequence[Predictions],
+        baselines: Sequence[Predictions],
+        classes: Sequence[str],
+    ) -> tuple[float, float]:
+        """Each hit counts in its own precision, so few units flatter. The low end allows for it."""
+        low, high = super().interval(units, dependence, runs, baselines, classes)
+        flattery = 0 if baselines else _lone_precision(len(units)) * (100 - (low + high) / 2)
+        return max(low - flattery, min(low, 0)), high
 
     def table(
         self, units: Units, predictions: Predictions, classes: Sequence[str]
@@ -143,14 +155,19 @@ class MeanAbsoluteError(Metric):
         return theirs - ours
 
     def most(self, points_U: Array) -> float:
-        """Errors have no bound, so this is a guess: half as much again as the largest."""
-        return 1.5 * float(np.abs(points_U).max())
+        """Errors have no bound, so this is a guess: twice the largest."""
+        return 2 * float(np.abs(points_U).max())
 
     def rounded(self, value: float) -> float:
         return float(f"{value:.6g}")
 
     def text(self, value: float) -> str:
         return np.format_float_positional(value, 4, fractional=False, trim="-")
+
+
+def _lone_precision(count: int) -> float:
+    """The mean precision of a single hit at a random rank."""
+    return float((1 / np.arange(1, count + 1)).mean())
 
 
 def multi_hot(questions: Sequence[Question], names: Sequence[str]) -> Array:
