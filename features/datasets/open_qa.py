@@ -85,8 +85,9 @@ class _NumberedVideos(DatasetKind):
         if request.columns or not (tables and all(map(self._recognises, tables))):
             return None
         questions: dict[str, Question] = {}
+        others = {}
         for table in (read_table(known.path, {"qid": "id"}) for known in tables):
-            for record in table.records:
+            for record, other in zip(table.records, table.other_rows(), strict=True):
                 cells, origin = record.cells, table.path.name
                 if (id := cells["qid"]) in questions or not id:
                     raise table.error(record, f"its id, {id!r}, is empty or that of another row.")
@@ -100,10 +101,11 @@ class _NumberedVideos(DatasetKind):
                     origin=origin,
                     label=cells["answer"],
                 )
+                others |= {id: other} if other else {}
         names = _youtube_names(root / _MAPPING)
         paths = {q.media[0]: self.file_name.format(q.media[0]) for q in questions.values()}
         media = {id: Media(id, names.get(path, path)) for id, path in paths.items()}
-        return Source(Annotations(self.name, media, questions), {}, root)
+        return Source(Annotations(self.name, media, questions), {}, root, others=others)
 
     def _recognises(self, table: Table) -> bool:
         is_numbered = all(record.cells["video"].isdecimal() for record in table.records)

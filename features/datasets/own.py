@@ -96,7 +96,7 @@ def _read_tables(tables: Sequence[Table], root: Path, request: Request) -> Sourc
     notes = []
     for table in tables:
         splits = given_splits(table, file_split_of(table.path), request.split)
-        _check(table, task, request.needs_answers and not set(splits) <= {"test", None})
+        _check(table, task, request.needs_answers, is_test=set(splits) <= {"test", None})
         objects = _objects_by_row(table, table.path.parent.relative_to(root).as_posix())
         targets, folds = task.read(table), answers.read_labels(table, "fold")
         rows = zip(
@@ -194,9 +194,10 @@ def _others(ids: Sequence[str], entries: Sequence[_Entry]) -> dict[str, dict[str
     }
 
 
-def _check(table: Table, task: Task, needs_answers: bool) -> None:
+def _check(table: Table, task: Task, needs_answers: bool, is_test: bool) -> None:
     columns = table.columns.keys()
-    if needs_answers and task.answer_columns and columns.isdisjoint(task.answer_columns):
+    lacks_answers = task.answer_columns and columns.isdisjoint(task.answer_columns)
+    if needs_answers and lacks_answers and not is_test:
         name = task.answer_columns[0]
         raise UsageError(
             f"{table.path} has no {name} column. Name it with --column {name}=HEADING, or add one; "
@@ -219,7 +220,7 @@ def _check(table: Table, task: Task, needs_answers: bool) -> None:
         answers.check_blanks(table)
     if task.name == "open":
         answers.check_open_answers(table)
-    elif own.name == "classification":
+    elif own.name == "classification" and needs_answers:
         answers.check_single_labels(table)
 
 

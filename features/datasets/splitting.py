@@ -157,7 +157,7 @@ def split_groups(
     return f" group {loose(question.group) if number is None else number}", *videos
 
 
-def _stated_splits(questions: Collection[Question]) -> list[str]:
+def stated_splits(questions: Collection[Question]) -> list[str]:
     """Tables whose names tell them apart, as x_train.csv and x_val_v2.csv, have those splits."""
     named = {name: split_in_name(Path(name)) or "" for name in {q.origin for q in questions}}
     splits = [question.split or named[question.origin] for question in questions]
@@ -173,7 +173,7 @@ def with_splits(annotations: Annotations, digests: Digests, as_in_0_2: bool = Fa
     if all(question.split for question in questions):
         return annotations
     rows = [split_groups(question, annotations.media, digests) for question in questions]
-    splits = [question.split for question in questions] if as_in_0_2 else _stated_splits(questions)
+    splits = [question.split for question in questions] if as_in_0_2 else stated_splits(questions)
     has_val = "val" in splits and not as_in_0_2
     # What belongs with questions that have a split follows them.
     rows_of = _rows_of(rows)
@@ -194,7 +194,7 @@ def split_notes(annotations: Annotations, digests: Digests) -> list[str]:
     """What the user should hear of the splits of annotations as they were read."""
     notes, placed = [], with_splits(annotations, digests).questions
     questions = annotations.questions.values()
-    stated = _stated_splits(questions)
+    stated = stated_splits(questions)
     free = [question for question, split in zip(questions, stated, strict=True) if not split]
     if free and "val" in stated:
         notes.append(f"The dataset states its val, so {len(free):,} rows without a split train.")

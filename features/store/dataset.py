@@ -109,8 +109,10 @@ class Dataset:
         media = self.annotations.media
         rows = [row.cells(media) for row in self._table_rows]
         index = pandas.Index(list(self.columns), name="id")
+        ours = pandas.DataFrame(rows, index)
         others = pandas.DataFrame(list(self.columns.values()), index)
-        return pandas.DataFrame(rows, index).join(others, rsuffix="_in_table")
+        clashes = {title: f"{title}_in_table" for title in ours}
+        return pandas.concat([ours, others.rename(columns=clashes)], axis=1)
 
     @cached_property
     def _table_rows(self) -> list[Question]:

@@ -320,7 +320,8 @@ def check_open_answers(table: Table) -> None:
     if not any(answers) or "choices" in table.stated:
         return
     way_out = "If they are open answers, give --column choices="
-    others = table.others()
+    unused = set(table.unused())
+    others = {title: values for title, values in table.others().items() if title in unused}
     for heading, values in others.items():
         if all(map(_is_among, answers, values)):
             raise UsageError(
@@ -330,7 +331,7 @@ def check_open_answers(table: Table) -> None:
     stems = Counter(_NUMBERING.sub("", title) for title in others)
     series = [title for title in others if stems[_NUMBERING.sub("", title)] > 1]
     rows = zip(answers, *(others[title] for title in series), strict=True)
-    if series and all(len(answer) < 2 or answer in map(str, rest) for answer, *rest in rows):
+    if series and all(len(answer) < 2 or _is_among(answer, rest) for answer, *rest in rows):
         raise UsageError(
             f"{table.path}: the answers look like positions among {some(series)}. Name those as "
             f"the choices, with --column a0={series[0]} --column a1={series[1]} and so on. "
@@ -344,7 +345,9 @@ def _is_among(answer: str, value: object) -> bool:
     if not isinstance(value, list | dict) or len(value) < 2:
         return False
     is_position = whole_number(answer) in range(-1, len(value) + 1) or _LETTER.fullmatch(answer)
-    return not answer or bool(is_position) or answer in map(str.strip, map(str, value))
+    texts = [text for item in value if (text := str(item).strip())]
+    are_distinct = len(set(texts)) == len(texts)  # unlike the answers of several annotators
+    return not answer or bool(is_position) or (are_distinct and answer in texts)
 
 
 def check_blanks(table: Table) -> None:

@@ -22,7 +22,6 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 KEY = "(key)"  # the heading of a JSON object's keys
 _MAX_ROWS = 10**7
 _MAX_BYTES = 2**30  # about six million questions
-_MAX_SPARE_BYTES = 2**26  # of a Parquet column that is only kept, such as one of embeddings
 _TITLE_LINES = 50
 _DELIMITERS = ",;\t|"
 _FIELD = re.compile(r"\{([^{}]+)\}")
@@ -62,7 +61,7 @@ class ParquetTable:
             with suppress(pyarrow.ArrowException, ValueError, OverflowError):
                 if "binary" not in str(self._schema.types[at]):
                     column = self._file.read([self.header[at]])[0]
-                    if column.nbytes < max(_MAX_SPARE_BYTES, 256 * len(column)):
+                    if not _is_too_large(column.nbytes, len(column)):
                         kept[at] = self._cells(self.header[at], column)
         return kept
 
@@ -95,6 +94,11 @@ class ParquetTable:
             yield
         except (pyarrow.ArrowException, OSError, ValueError) as error:
             raise UsageError(f"{self._path} is not a whole Parquet file: {error}") from None
+
+
+def _is_too_large(size: float, rows: int) -> bool:
+    """To keep a column that is not used, such as one of embeddings. The size is in bytes."""
+    return size > max(2**26, 256 * rows)
 
 
 def _schema_of_parts(folder: Path) -> Any:
@@ -155,7 +159,8 @@ def open_sheet(
     except UsageError as error:
         hint = " A file with one row a line is named .jsonl." * ("Extra data" in str(error))
         raise NoHeaderError(f"{error}{hint}") from None
-    if isinstance(document, dict) and not fitness(list(document)):
+    # Keys that are headings come from a data frame saved by column; video1 is MSR-VTT's name.
+    if isinstance(document, dict) and not fitness([k for k in document if not k[-1:].isdigit()]):
         return _objects(path, _keyed_rows(path, document))
     if not isinstance(document, list):
         raise _no_rows(path)
@@ -190,6 +195,8 @@ def _objects(path: Path, objects: list[tuple[int, Any]]) -> Sheet:
         if not isinstance(row, dict):
             raise NoHeaderError(f'{path}, row {line}: a row is an object, as {{"video": "a.mp4"}}.')
     header = list(dict.fromkeys(key for _, row in objects for key in row))
+    if len(header) * len(objects) > _MAX_ROWS + 20 * sum(len(row) for _, row in objects):
+        raise NoHeaderError(f"{path} is no table: its rows have {len(header):,} different keys.")
     return _sheet(header, 0, lambda _: ((n, list(map(row.get, header))) for n, row in objects))
 
 
@@ -198,12 +205,15 @@ def _sheet(
 ) -> Sheet:
     rows: Rows = []
 
-    def spare(positions: Sequence[int]) -> dict[int, Sequence[Any]]:
-        return {at: [row[at] for _, row in rows] for at in positions}
-
     def columns(positions: Sequence[int], needed: int) -> Columns:
         rows[:] = read(needed)
-        return [line for line, _ in rows], list(spare(positions).values())
+        return [line for line, _ in rows], [[row[at] for _, row in rows] for at in positions]
+
+    def spare(positions: Sequence[int]) -> dict[int, Sequence[Any]]:
+        step = 1 + len(rows) // 100
+        sizes = {at: step * len(str([row[at] for _, row in rows[::step]])) for at in positions}
+        kept = (at for at, size in sizes.items() if not _is_too_large(size, len(rows)))
+        return {at: [row[at] for _, row in rows] for at in kept}
 
     return Sheet(header, header_line, columns, spare)
 
@@ -252,7 +262,8 @@ def _layout(
     if not names:
         readings = [(_cells(line, d), n, d) for n, line in lines for d in _DELIMITERS]
         return max(readings, key=lambda reading: fitness(reading[0]))
-    number, line = next((row for row in lines if not row[1].startswith("# ")), lines[0])
+    rows = (r for r in lines if not _is_remark(re.split(f"[{_DELIMITERS}\n]", r[1])))
+    number, line = next(rows, lines[0])
     for delimiter in f"{_DELIMITERS} ":
         if len(_cells(line.strip(" \n"), delimiter)) == len(names):
             return names, number - 1, delimiter

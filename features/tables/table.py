@@ -114,6 +114,8 @@ def named_columns(header: list[str], mapping: Mapping[str, str]) -> list[tuple[s
         displaced.update(LABEL_COLUMNS)
     if mapped.get("segment"):
         displaced.update(TIME_COLUMNS)
+    if mapped.get("duration"):
+        displaced.add("end")
     names = list(map(_name, header))
     for name, titles in _STAND_INS.items():
         found = [at for at, title in enumerate(header) if title.lower() in titles]
@@ -129,7 +131,8 @@ def named_columns(header: list[str], mapping: Mapping[str, str]) -> list[tuple[s
     ]
     named = own + [(name, parts) for name, parts in mapped.items() if parts]
     have = {name for name, _ in named}
-    idle = {"duration"} if "start" not in have or {*have, *mapped} & {"end"} else set()
+    needs_end = "start" in have and "end" not in {*have, *mapped}
+    idle = set() if needs_end or "duration" in mapped else {"duration"}
     for name in LABEL_COLUMNS[1:]:
         if have & {"question", *LABEL_COLUMNS[: LABEL_COLUMNS.index(name)]}:
             idle.add(name)
@@ -231,7 +234,8 @@ class Table:
 
     def reading(self, *idle: str) -> tuple[tuple[str, str], ...]:
         """Our columns, each with the heading that it comes from."""
-        read = [(name, self.heading(name)) for name in self.columns if name not in idle]
+        names = sorted(self.columns, key=lambda n: min(_positions(self.columns[n]), default=0))
+        read = [(name, self.heading(name)) for name in names if name not in idle]
         choices = " ".join(map(self.heading, self.choice_columns))
         return (*read, *[("choices", choices)] * bool(choices))
 

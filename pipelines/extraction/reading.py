@@ -71,7 +71,7 @@ def check_times(source: Source) -> None:
 
 
 def _is_cut(seconds: float, start: float, end: float) -> bool:
-    return abs(seconds - (end - start)) <= min(_CUT_TOLERANCE, start / 2)
+    return abs(seconds - (end - start)) <= min(_CUT_TOLERANCE, start / 4)
 
 
 def _is_in_milliseconds(seconds: float, start: float, end: float) -> bool:

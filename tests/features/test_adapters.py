@@ -103,3 +103,19 @@ def test_labels_index_the_training_classes(tmp_path):
     samples = torch_dataset(data, "motion", split="val")
     assert (samples.classes, samples[0]["label"]) == (["cat", "dog"], 1)
     assert [sample["label"] for sample in torch_dataset(data, "motion")] == [1, 0, 1]
+
+
+def test_a_feature_is_an_array_of_its_rows(data):
+    assert np.asarray(data["motion"], "f4")[:, 0, 0].tolist() == [1, 2, 3]
+    with pytest.raises(UsageError, match="differ in length"):
+        np.asarray(data["text"])
+
+
+def test_samples_have_several_labels_or_a_number(tmp_path):
+    rows = [Question(id, "train", "", (id,)) for id in "abc"]
+    tagged = [rows[0]._replace(labels=("x", "y")), rows[1]._replace(labels=("y",)), rows[2]]
+    samples = torch_dataset(stored(tmp_path / "1", "labels", tagged), "motion")
+    assert [samples[n]["labels"].tolist() for n in range(3)] == [[1, 1], [0, 1], [-1, -1]]
+    rated = [rows[0]._replace(target=0.0), rows[1]._replace(target=2.5), rows[2]]
+    samples = torch_dataset(stored(tmp_path / "2", "number", rated), "motion")
+    np.testing.assert_array_equal([samples[n]["target"] for n in range(3)], [0, 2.5, np.nan])

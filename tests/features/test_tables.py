@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 from datetime import timedelta
 from itertools import product
 
@@ -37,12 +38,12 @@ def save(path, rows):
 def read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tables")
 
-    def read(content, name="t.csv", **columns):
+    def read(content, name="t.csv", header=(), stated=None, **columns):
         if isinstance(content, str):
             (folder / name).write_text(content)
         else:
             save(folder / name, content)
-        return read_annotations(folder / name, columns=columns)
+        return read_annotations(folder / name, columns=columns, header=header, split=stated)
 
     return read
 
@@ -184,6 +185,24 @@ REFUSED = {
     r"named \.jsonl": ('{"video": "a"}\n{"video": "b"}', "t.json"),
     "row 2 is not valid JSON": ('{"video": "a"}\n{"video', "t.jsonl"),
     "not a whole Parquet file": ("video\na", "t.parquet"),
+    "not where they end.*duration=10": ("video,start_time\na,5", "t.csv"),
+    "row 4: .*several labels.*labels=label": ("video;label\na;x\nb;y\nc;x,y", "t.csv"),
+    "row 2: .*several labels": ("video,label\na,c1 0.5 2.0", "t.csv"),
+    "row 3: .*a number to predict.*target=label": ("video,label\na,1\nb,2.5", "t.csv"),
+    "row 2: its target is 'high'": ("video,target\na,high", "t.csv"),
+    "Write it as -1250 or -1.250": ("video;target\na;-1,250", "t.csv"),
+    "not a flag for each": ([{"video": "a", "labels": [0, 1, 0]}], "t.json"),
+    "a quote without its partner": ('video,labels,\na,"""x",y', "t.csv"),
+    "--column choices=picks": ("video,question,picks,answer\na,Who?,x|y,B", "t.csv"),
+    "--column choices=among": (
+        [{"video": "a", "question": "?", "among": [*"xy"], "answer": "y"}],
+        "t.json",
+    ),
+    "--column a0=w1": ("video,question,w1,w2,answer\na,Who?,me,you,you", "t.csv"),
+    "--header video,label": ("a.mp4,dog\nb.mp4,cat", "t.csv"),
+    "an object with a key for each video": ('{"version": 1, "rows": [{"video": "a"}]}', "t.json"),
+    "'dog' .* is spelled 'Dog'": ("video,label,split\na,dog,train\nb,Dog,val", "t.csv"),
+    "as in --split 2=test": ("video,split\na,2", "t.csv"),
     "no answer column": ("video,question,label\na,Who?,x", "t.csv"),
 }
 
@@ -206,7 +225,23 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.just("text"), inner),
     max_leaves=4,
 )
-KEYS = st.sampled_from(["video2", "question", "choices", "answer", "label", "start", "end", "box"])
+KEYS = st.sampled_from(
+    [
+        "video2",
+        "question",
+        "choices",
+        "answer",
+        "label",
+        "labels",
+        "target",
+        "fold",
+        "start",
+        "end",
+        "duration",
+        "box",
+        "other",
+    ]
+)
 
 
 @given(st.lists(st.dictionaries(KEYS, VALUES), min_size=1, max_size=2))
@@ -217,6 +252,186 @@ def test_any_json_is_read_or_refused_but_never_crashes(read, rows):
         assert "t.json" in str(error)
     else:
         assert all(id in source.annotations.media for q in questions(source) for id in q.media)
+
+
+@given(st.dictionaries(st.sampled_from(["a", "b"]), VALUES | st.dictionaries(KEYS, VALUES)))
+def test_any_keyed_json_is_read_or_refused_but_never_crashes(read, document):
+    for columns in ({}, {"segment": "value"}, {"segment": "other"}, {"values": "other"}):
+        with suppress(UsageError):
+            assert read(json.dumps(document), "t.json", **columns).annotations.media
+
+
+@given(st.text("ab #,/{}\n", max_size=12), st.text("ab #,{}", max_size=4))
+def test_any_list_is_read_or_refused_by_any_header(read, text, rest):
+    for header in (f"video{rest}", f"{{video}}{rest}"):
+        with suppress(UsageError):
+            assert read(text, "t.txt", header).annotations.media
+
+
+@pytest.mark.parametrize(
+    ("text", "header"),
+    [
+        ("# made by hand, today\n#1.mp4,a dog\nb.mp4,cat", "video,label"),
+        ("#1.mp4\ta dog\nb.mp4\tcat", ["video", "label"]),
+        ('#1.mp4 "a dog" \r\nb.mp4  cat', "video, label"),
+        ("# remark\n1 #1.mp4##a dog\n\n2 b.mp4##cat", "{n} {video}##{label}"),
+    ],
+)
+def test_a_list_without_a_header_keeps_its_first_row(read, text, header):
+    rows = questions(read(text, "t.txt", header))
+    assert [(q.id, q.label) for q in rows] == [("#1.mp4", "a dog"), ("b.mp4", "cat")]
+
+
+def test_a_name_that_starts_with_a_hash_is_no_remark(read):
+    source = read("video,label\n#1.wav,\n#2,\n# checked, \n#remark\n# 3.wav\x20,")
+    assert list(source.annotations.media) == ["#1.wav", "#2", "# 3.wav"]
+
+
+def test_labels_targets_and_folds(read):
+    rows = questions(
+        read(
+            "video,labels,fold\na,'x, y';z,1.0\nb,,2\nc,[],\nd,z 1.0 2.5;z,2".replace(
+                "'x, y';z", '"z; x, y"'
+            )
+        )
+    )
+    assert [(q.labels, q.fold) for q in rows] == [
+        (("x, y", "z"), "1"),
+        (None, "2"),
+        ((), ""),
+        (("z",), "2"),
+    ]
+    assert [q.target for q in questions(read("video;target\na;-1,5\nb;\nc;0"))] == [-1.5, None, 0]
+    both = "video,target,category\na,3,dog"
+    assert [(q.label, q.target) for q in questions(read(both, label="category"))] == [("dog", None)]
+
+
+def test_the_ways_out_of_a_refusal_work(read):
+    assert questions(read("video,label\na,x\nb,x;y", one_label="label"))[1].label == "x;y"
+    assert questions(read('video,label\na,"donkey, ass"\nb,"bee, wasp"'))[1].label == "bee, wasp"
+    assert questions(read("video,question,tags,answer\na,Count?,x|y,1", choices=""))[0].label == "1"
+    assert questions(read("video,question,by1,by2,answer\na,Who?,me,me,me"))[0].label == "me"
+    rows = [{"video": "a", "question": "<A> or <B>?", "fill": '["x", "y"]', "answer": "no"}]
+    with pytest.raises(UsageError, match=r"leaves <A> open.*values=fill"):
+        read(rows, "t.json")
+    assert questions(read(rows, "t.json", values="fill"))[0].text == "x or y?"
+    assert questions(read(rows, "t.json", values=""))[0].text == "<A> or <B>?"
+    assert questions(read("video,question,a0,a1\na,Who?,x,y", stated="test"))[0].split == "test"
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("video,start,length\na,0.5,61", {}),
+        ("video,start,end,duration\na,0.5,61.5,long", {}),
+        ("video,start,end,duration\na,0.5,9,300", {"duration": "61"}),
+        ("video,start,end\na,P0DT0H0M0.5S,PT1M1.5S", {}),
+        ("video,start,end\na,500,61500", {"start": "{start}ms", "end": "{end}ms"}),
+        ("video,ts\na,0.5-61.5", {"segment": "ts"}),
+    ],
+)
+def test_ways_to_state_a_segment(read, text, columns):
+    assert list(read(text, **columns).annotations.media) == ["a#t=0.5,61.5"]
+
+
+def test_an_object_keyed_by_video_has_rows_segments_or_values(read):
+    document = {"a": {"at": [[0, 1], [1, 2.5]], "label": ["x", "y"], "fps": 30}}
+    source = read(json.dumps(document), "t.json", segment="at")
+    assert [(q.id, q.label) for q in questions(source)] == [("a#t=0,1", "x"), ("a#t=1,2.5", "y")]
+    assert source.others["a#t=1,2.5"] == {"fps": 30}
+    assert questions(read('{"video1": 3}', "t.json", label="value"))[0].label == "3"
+    listed = read('{"a": [{"caption": "x"}, {"caption": "y"}]}', "t.json")
+    assert listed.others == {"a": {"caption": ["x", "y"]}}
+
+
+@pytest.mark.parametrize(
+    ("choices", "answer"),
+    [
+        ([{"label": "B", "text": "bee"}, {"label": "A", "text": "ant"}], "A"),
+        ({"B": "bee", "A": "ant"}, "(a)"),
+        ({"label": ["1", "0"], "text": ["bee", "ant"]}, 0),
+        (["B. bee", "A. ant"], "A"),
+    ],
+)
+def test_choices_are_answered_by_their_own_letters(read, choices, answer):
+    [question] = questions(read([ROWS[0] | {"choices": choices, "answer": answer}], "t.json"))
+    assert question.choices[question.answer].endswith("ant")
+
+
+def test_qids_that_repeat_between_labelled_videos_take_the_video(read):
+    assert list(read("qid,video,label\n1,a,x\n1,b,y").annotations.questions) == ["a_1", "b_1"]
+    assert list(read("qid,video,label\n1,a,x\n1,a,x").annotations.questions) == ["1"]
+
+
+def test_every_parquet_part_keeps_its_columns(tmp_path):
+    (folder := tmp_path / "t.parquet").mkdir()
+    save(folder / "0.parquet", [{"video": "a", "label": None, "raw": b"\xff"}])
+    save(folder / "1.parquet", [{"video": "b", "label": "y", "end": 2.0, "size": float("nan")}])
+    source = read_annotations(folder)
+    assert [(q.id, q.label) for q in questions(source)] == [("a", ""), ("b#t=0,2", "y")]
+    assert source.others["b#t=0,2"] == {"size": None} and "not kept: raw" in source.notes[1]
+
+
+def test_media_inside_a_table_are_refused_unless_they_are_files_too(tmp_path):
+    table = save(tmp_path / "t.parquet", [{"video": {"bytes": b"x", "path": "a.wav"}}])
+    with pytest.raises(UsageError, match="bytes inside the table"):
+        read_source(table)
+    touch(tmp_path, "a.wav")
+    assert list(read_source(table).files) == ["a.wav"]
+
+
+def test_a_missing_file_never_gets_another_s(tmp_path):
+    touch(tmp_path, "aB3x.mp4", "x/1.0_2.mp4", "x/b.wav", "x/c.wav", "Cd.mp4", "cD.mp4")
+    names = ["Ab3X", "Ab3X.mp4", "1.0_2", "b.wav", "x/c.wav", "c.wav", "Cd", "cD"]
+    table = write_rows(tmp_path / "t.csv", [[name] for name in ["video", *names]])
+    assert {id: found.video.name for id, found in read_source(table, tmp_path).files.items()} == {
+        "1.0_2": "1.0_2.mp4",
+        "b.wav": "b.wav",
+        "x/c.wav": "c.wav",
+        "Cd": "Cd.mp4",
+        "cD": "cD.mp4",
+    }
+
+
+def test_every_table_of_a_folder_is_read_or_named(tmp_path):
+    for name in ("train.csv", "dev.csv", "test.jsonl", "holdout.csv"):
+        save(tmp_path / name, [{"video": name[:2], "label": "x"}])
+    source = read_annotations(tmp_path)
+    assert [(q.id, q.split) for q in questions(source)] == [("de", "val"), ("tr", "train")]
+    assert "not read: holdout.csv, test.jsonl" in source.notes[-1]
+
+
+def test_a_hugging_face_folder(tmp_path):
+    for split in ("train", "test"):
+        touch(tmp_path, f"data/{split}/clips/a.wav")
+        row = {"file_name": "clips/a.wav", "label": split[:2], "speaker": 7}
+        save(tmp_path / f"data/{split}/metadata.jsonl", [row])
+    source = read_source(tmp_path)
+    assert [(q.id, q.split, q.label) for q in questions(source)] == [
+        ("data/test/clips/a.wav", "test", "te"),
+        ("data/train/clips/a.wav", "train", "tr"),
+    ]
+    assert len(source.files) == 2 and source.others["data/test/clips/a.wav"] == {"speaker": 7}
+    assert questions(read_source(tmp_path / "data/train/metadata.jsonl"))[0].split == "train"
+    (tmp_path / "data/train").rename(tmp_path / "data/rest")
+    with pytest.raises(UsageError, match=r"rest.metadata\.jsonl lies in no folder named train"):
+        read_source(tmp_path)
+
+
+def test_split_states_every_row_s_split_and_contradicts_no_column(read):
+    assert questions(read("video\na", "val.csv", stated="train"))[0].split == "train"
+    with pytest.raises(UsageError, match="contradicts the source, which puts a in val"):
+        read("video,split\na,validate", stated="train")
+    with pytest.raises(UsageError, match="--split takes"):
+        read("video\na", stated="holdout")
+
+
+def test_the_clips_of_one_ucf101_recording_stay_in_one_split(tmp_path):
+    for kind, recording, clip in product(("Bell", "Drum"), range(5), range(4)):
+        touch(tmp_path, path := f"{kind}/v_{kind}_g0{recording}_c0{clip}.avi")
+        (tmp_path / path).write_text(path)
+    sides = {(q.id[:-8], q.split) for q in questions(read_questions(tmp_path))}
+    assert len(sides) == 10 and {split for _, split in sides} == {"train", "val"}
 
 
 def test_a_video_may_be_a_folder_of_frames_or_a_bare_name_below_videos(tmp_path):

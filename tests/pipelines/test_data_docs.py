@@ -46,6 +46,8 @@ def test_the_examples_run(tmp_path, monkeypatch):
     for example in examples("own-data.md", "python") + examples("hdf5.md", "python"):
         exec(example, names)
     assert names["text_BKLD"].shape[2] == names["lengths_BK"].max()
+    assert names["frame"]["type"].tolist() == ["why", "what", "who"]
+    assert names["motion_NCD"][:, 0, 0].tolist() == [1, 2]
     assert names["mean_D"].tolist() == [1.5] * 4
     assert names["ids"].tolist() == ["kitchen/001.mp4", "garden/002.mp4"]
     assert names["appearance"][1].mean().compute() == 2
