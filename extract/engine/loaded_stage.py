@@ -91,7 +91,9 @@ def _flat(column: list[Any], name: str) -> Tensor:
 
 def _failure(name: str, array: Array) -> Failure:
     if array.dtype == np.float16 and not np.isnan(array).any():
-        return Failure(f"one of its {name} is beyond 65,504, which overflows float16")
+        return Failure(
+            f"one of its {name} is not finite, or beyond 65,504, which overflows float16"
+        )
     return Failure(f"its {name} are not finite; check the weights")
 
 
