@@ -9,6 +9,7 @@ from typing import Any
 
 from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.common.progress import progress
+from reelcache.features.common.rows import Absent
 from reelcache.features.datasets.splitting import with_splits
 from reelcache.features.store.catalog import Catalog
 from reelcache.features.store.dataset import Dataset
@@ -22,7 +23,7 @@ from reelcache.features.store.layout import (
 )
 from reelcache.features.store.legacy.models import doubt
 from reelcache.features.store.merging import Merge
-from reelcache.features.store.parts import Part, marker_files
+from reelcache.features.store.parts import ERASED, Part, marker_files, read_parts
 from reelcache.features.store.records import Version
 from reelcache.features.store.selection import (
     Wanted,
@@ -70,7 +71,7 @@ def copy(
                 (history, data, wanted, part, _merged(history, data, part, present, replace))
             )
 
-    job = _Copy(source, Store.create(destination))
+    job = _Copy(source, Store.create(destination), _erased_keys(target))
     if is_whole and not datasets:
         for stage, fingerprint in source.fingerprints():
             job.folder(stage, fingerprint, None)
@@ -133,10 +134,18 @@ def _merged(
     return merged
 
 
+def _erased_keys(store: Store) -> set[str]:
+    """In any stage: a video has the same key in those that the store lacks."""
+    folders = (stage_folder(*pair) for pair in store.fingerprints())
+    parts = (part for folder in folders for part in read_parts(store.storage, folder).values())
+    return {key for part in parts if part for key, why in part.absent.items() if why == ERASED}
+
+
 @dataclass
 class _Copy:
     source: Store
     target: Store
+    erased: set[str]  # keys whose rows must not arrive
     rows: int = 0
     failures: list[dict[str, str]] = field(default_factory=list)
 
@@ -160,14 +169,14 @@ class _Copy:
                 ensure_file(self.target.storage, path, self.source.storage.read(path))
         folders, ends = [stage_folder(stage, fingerprint)], (self.source, self.target)
         rows, present = (StageRows(end.storage, folders) for end in ends)
-        erased = set(present.absent)
+        absent = set(present.absent)
         if len(ranks := {doubt(part) for part in (*rows.parts, *present.parts)}) < 2:
-            self._parts(stage, fingerprint, rows, present, wanted, erased)
+            self._parts(stage, fingerprint, rows, present, wanted, absent)
             return
         for rank in ranks:  # apart, or a wrong row could be kept in place of the right one
             is_other = partial(lambda rank, part: doubt(part) != rank, rank)
             rows, present = (StageRows(end.storage, folders, (), is_other) for end in ends)
-            self._parts(stage, fingerprint, rows, present, wanted, erased)
+            self._parts(stage, fingerprint, rows, present, wanted, absent)
 
     def _parts(
         self,
@@ -176,16 +185,16 @@ class _Copy:
         rows: StageRows,
         present: StageRows,
         wanted: set[str] | None,
-        erased: set[str],
+        absent: set[str],
     ) -> None:
-        have = {*present.numbers, *erased}
+        have = {*present.numbers, *absent}
         with progress(stage, len(rows.parts), "parts", transient=True) as advance:
             for part in reversed(rows.parts):
                 keys = [*part.keys, *part.absent]
                 chosen = keys if wanted is None else filter(wanted.__contains__, keys)
                 usable = [key for key in chosen if rows.serves(part, key)]
                 needed = [key for key in usable if key not in have]
-                is_whole = len(usable) == len(keys) and erased.isdisjoint(part.keys)
+                is_whole = len(usable) == len(keys) and self.erased.isdisjoint(part.keys)
                 if needed and not (is_whole and self._whole_part(part)):
                     needed = self._repack(stage, fingerprint, rows, part, needed)
                 self.rows += len(needed)
@@ -237,7 +246,7 @@ class _Copy:
         copied = []
         for key in keys:
             with suppress(DamageError):
-                writer.add(key, rows.read(key))
+                writer.add(key, Absent(ERASED) if key in self.erased else rows.read(key))
                 copied.append(key)
         writer.flush()
         return copied

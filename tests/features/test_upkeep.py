@@ -16,6 +16,7 @@ from reelcache.features.store import DatasetWriter, Store
 from reelcache.features.store.storage import LocalStorage
 from tests.conftest import ROOT
 from tests.features.stores import files_of, fill, flip_bit, media, part_folders, served, true_row
+from tests.pipelines import toy
 from tests.pipelines.toy import check_rows, true_features, write_files, write_recipe
 
 
@@ -326,6 +327,19 @@ def test_erase_takes_a_video_from_every_stage_segment_dataset_and_version(extrac
     assert check_rows(store) == {"b.mp4", "c.mp4"}
     with pytest.raises(reelcache.Error, match="it was erased"):
         reelcache.open(store).dataset("clips")["other"]["a.mp4"]
+
+
+def test_copy_brings_no_row_of_an_erased_video_under_any_stage(extract):
+    extract("clips", stages=["bytes"])
+    reelcache.copy("store", "laptop")
+    twin = {"twin.extractor": f"{toy.__file__}:Bytes"}  # the same rows, under another name
+    extract("clips", store="laptop", stages=["other"])
+    extract("clips", store="another", stages=["twin"], settings=twin)
+    reelcache.erase("store", files=["clips/a.mp4"], yes=True)
+    for origin in ("laptop", "another"):
+        assert not reelcache.copy(origin, "store")["failures"]
+    assert not any(has_bytes("store", true_features(b"a", scale)) for scale in (1.0, 3.0))
+    assert has_bytes("store", true_features(b"b", 3.0)) and reelcache.verify("store")["ok"]
 
 
 def test_an_id_that_stood_for_two_files_is_refused_and_each_can_be_named(extract, tmp_path):
