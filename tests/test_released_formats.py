@@ -122,6 +122,18 @@ def test_editing_one_file_of_a_format_1_dataset_keeps_the_others_and_every_row(r
         assert set(data["appearance"].ids) == set(annotations.media)
 
 
+def test_add_of_a_format_1_table_that_has_grown_lists_no_question_twice(released):
+    store = Store.open(released / "store")
+    annotations = store.dataset("choices").annotations
+    rows = [q._replace(split="", fold="1") for q in annotations.questions.values()]
+    rows.append(rows[0]._replace(id="further", text="and then"))
+    grown = replace(annotations, questions={q.id: q for q in rows})
+    table = f"{store.dataset('choices').videos}/choices.csv"
+    with DatasetWriter(store, "choices", grown, source=table, add=True):
+        pass
+    assert store.dataset("choices").annotations.questions.keys() == grown.questions.keys()
+
+
 def test_the_first_release_finds_heads_that_it_refuses_once_its_dataset_is_extended(released):
     """It reads the files named by a digest alone, and stops at heads of two kinds."""
     folder = released / "store" / "datasets" / "=4dy=20clips"

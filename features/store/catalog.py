@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
 from reelcache.features.annotations import Annotations, Media, Per, Question, text_ids
 from reelcache.features.keys import media_key, text_keys
 from reelcache.features.store.records import DIGESTS, Entries, SourceRecord, Version
+
+# The imported stages whose rows tell one video from another. Videos may share tags or captions.
+TELLING_STAGES = ("appearance", "motion")
 
 
 class Catalog:
@@ -121,15 +123,24 @@ class Catalog:
     def _is_one_item(
         self, one: SourceRecord, first: Media, other: SourceRecord, second: Media
     ) -> bool:
-        """Only bytes show that: those of the files, or else those of the imported rows."""
-        names = [r.tables(n).stored for n, r in self.version.stages.items() if r.lists_keys]
-        pairs: list[tuple[Any, Any]] = [
-            (one.table(name).get(first.id), other.table(name).get(first.id))
-            for name in (DIGESTS, *names)
+        """Only bytes show that: the files', or else those of imported rows that tell videos apart.
+
+        Without those it must be one path, and neither source may have a row that the other lacks.
+        """
+        tables = {DIGESTS: True} | {
+            record.tables(stage).stored: stage in TELLING_STAGES
+            for stage, record in self.version.stages.items()
+            if record.lists_keys
+        }
+        pairs = [
+            (one.table(name).get(first.id), other.table(name).get(first.id), is_telling)
+            for name, is_telling in tables.items()
         ]
-        agreements = [a == b for a, b in pairs if a and b]
-        is_known = bool(agreements) or not any(a or b for a, b in pairs)
-        return is_known and all(agreements) and first == second._replace(path=first.path)
+        if any(a and b and is_telling for a, b, is_telling in pairs):
+            is_one = all(a == b for a, b, _ in pairs if a and b)
+        else:
+            is_one = one.videos == other.videos and all(a == b for a, b, _ in pairs)
+        return is_one and first == second._replace(path=first.path)
 
 
 def keys_of_texts(questions: Iterable[Question]) -> dict[str, str]:

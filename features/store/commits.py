@@ -77,7 +77,7 @@ class Draft:
             version.sources.remove(source)
             self._notes.append(f"Left out {source.name}, which was disputed: extract it again.")
         if self._add:
-            if sources.has_all(version.sources, new, media=True):
+            if sources.has_already(version.sources, new, version):
                 return self._share_with_holder()
             old = sources.extended(new, version)
         named = sources.namesakes(new, version)
@@ -188,7 +188,7 @@ class Draft:
         """What is there already is not added. Its rows go to the source that has it, if any."""
         new, version = self.source, self.version
         candidates = (*sources.namesakes(new, version), *version.sources)
-        holder = next((s for s in candidates if sources.has_all([s], new, media=True)), None)
+        holder = next((s for s in candidates if sources.has_already([s], new, version)), None)
         if not (holder and holder.name == new.name):
             self._notes.append("The dataset has all of this source already, so it is not added.")
         if holder:

@@ -10,6 +10,7 @@ from reelcache.features.store.legacy.format_1 import with_outcomes
 from reelcache.features.store.records import (
     MEDIA,
     ORIGINS,
+    OTHERS,
     PATHS,
     QUESTIONS,
     SourceRecord,
@@ -116,8 +117,10 @@ class Merge:
         pieces = (loser, winner) if is_alike and winner.part_of else (winner,)  # splits add up
         tables = {
             name: {id: entry for piece in pieces for id, entry in piece.table(name).items()}
-            for name in (MEDIA, QUESTIONS, PATHS, ORIGINS)
+            for name in (MEDIA, QUESTIONS, PATHS, ORIGINS, OTHERS)
         }
+        if is_alike and not loser.part_of and winner.others == before.others:
+            tables[OTHERS] = loser.others
         is_disputed = not is_agreed or winner.is_disputed or loser.is_disputed
         source = replace(winner, tables=tables, read=None, is_disputed=is_disputed)
         is_one = is_alike or winner.name == loser.name or _same_source(loser, base)

@@ -15,6 +15,7 @@ from reelcache.features.store.records import (
     DIGESTS,
     MEDIA,
     ORIGINS,
+    OTHERS,
     PATHS,
     QUESTIONS,
     Entries,
@@ -60,7 +61,7 @@ def _of_splits(source: SourceRecord, entries: Entries, splits: Collection[str]) 
     media = {id for entry in questions.values() for id in entry["media"]}
     tables = {
         name: {id: value for id, value in source.table(name).items() if id in ids}
-        for name, ids in ((MEDIA, media), (PATHS, media), (ORIGINS, questions))
+        for name, ids in ((MEDIA, media), (PATHS, media), (ORIGINS, questions), (OTHERS, questions))
     }
     tables |= {QUESTIONS: questions, DIGESTS: source.digests}  # all, so that a merge sees changes
     return replace(source, part_of=source.said, tables=tables, read=None)

@@ -14,11 +14,13 @@ from reelcache.features.store.records import (
     MEDIA,
     PATHS,
     QUESTIONS,
+    Entries,
     SourceRecord,
     Version,
 )
 
 _ASKED = ("text", "choices", "answer", "label", "labels", "target")  # and its videos
+_SHOWN = ("start", "end", "box")  # of a video's file
 
 
 def source_path(path: Path) -> str:
@@ -47,7 +49,7 @@ def extended(new: SourceRecord, version: Version) -> SourceRecord | None:
     """For `--add`: the source of its name that it only adds to, if there is one."""
     named = namesakes(new, version)
     for old in named:
-        if old.questions.items() <= new.questions.items() and has_all([new], old):
+        if _keeps_questions(new, old) and has_all([new], old):
             return old
     if named and new.name != new.path:
         raise UsageError(
@@ -55,6 +57,17 @@ def extended(new: SourceRecord, version: Version) -> SourceRecord | None:
             "out --add to replace them, or give another --source to keep both."
         )
     return None
+
+
+def _keeps_questions(new: SourceRecord, old: SourceRecord) -> bool:
+    """Apart from what earlier releases did not read, and from the splits that 0.1 made."""
+
+    def is_kept(before: Entries, now: Entries) -> bool:
+        unread = {name: now[name] for name in ("fold", "group") if name in now}
+        made = {"split": ""} if old.is_format_1 and not now.get("split") else {}
+        return unread | before | made == now
+
+    return all(is_kept(entry, new.questions.get(id, {})) for id, entry in old.questions.items())
 
 
 def refusal(dataset: str, new: SourceRecord, version: Version) -> UsageError:
@@ -75,12 +88,25 @@ def has_all(holders: Sequence[SourceRecord], source: SourceRecord, media: bool =
     return Counter(_rows(source, holders, media)) <= held
 
 
+def has_already(holders: Sequence[SourceRecord], new: SourceRecord, version: Version) -> bool:
+    """For `--add`. A file that another source never found is none that this one has found."""
+    named = namesakes(new, version)
+
+    def as_known(old: SourceRecord) -> SourceRecord:
+        if old in named or has_all([new], old, media=True):  # it is this source, wherever it lies
+            return old
+        unseen = {id: {"video": f"unseen {id}"} for id in old.media}
+        return replace(old, tables=old.tables | {DIGESTS: unseen | old.digests})
+
+    return has_all(list(map(as_known, holders)), new, media=True)
+
+
 def _rows(source: SourceRecord, others: Sequence[SourceRecord], media: bool) -> list[Hashable]:
     """A video is known by its bytes. Where one side has never seen them, its id has to do."""
     digests = {id: files for each in (*others, source) for id, files in each.digests.items()}
     items = {
-        id: (content_digest(digests.get(id, {})) or id, *map(str, map(e.get, ("start", "end"))))
-        for id, e in source.media.items()
+        id: (content_digest(digests.get(id, {})) or id, *map(str, map(entry.get, _SHOWN)))
+        for id, entry in source.media.items()
     }
     questions = [
         (*(str(entry.get(name)) for name in _ASKED), *map(items.get, entry["media"]))

@@ -203,7 +203,7 @@ def test_a_format_1_store_on_s3_opens_and_can_be_extended(bucket):
     for path, data in files_of(released).items():
         if path.relative_to(released).parts[0] in ("zarr.json", "datasets", "audio"):
             storage.write(str(path.relative_to(released)), [data])
-    fill(bucket, "a", name="My clips", stage="further")
+    fill(bucket, "a", name="My clips", stage="further", add=True)
     assert served(bucket, "a", name="My clips", stage="further") == {"a"}
     audio, expected = reelcache.open(bucket).dataset("My clips")["audio"], local["audio"]
     np.testing.assert_array_equal(audio.batch(audio.ids), expected.batch(expected.ids))

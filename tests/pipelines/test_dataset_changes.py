@@ -156,6 +156,68 @@ def test_without_a_source_every_recorded_one_gets_the_new_stage_from_its_own_byt
     assert len(reelcache.verify(desk.store)["items"]) == 7
 
 
+def test_a_name_that_two_folders_lacked_gets_each_folders_own_file_later(desk):
+    for month in ("jan", "feb"):
+        table = desk.table(f"{month}/q.csv", month, month)
+        (table.parent / "0.mp4").rename(desk.folder / month.upper())
+        desk.extract(table, add=True)
+    for month in ("jan", "feb"):
+        (desk.folder / month.upper()).rename(desk.folder / month / "0.mp4")
+    desk.extract(None)
+    assert served(desk) == {text: text for text in numbered("jan") + numbered("feb")}
+
+
+@pytest.mark.parametrize("path", ["a/q.csv", "b/q.csv"])
+def test_equal_captions_or_none_do_not_make_two_videos_one(desk, path):
+    captions = desk.folder / "captions.csv"
+    captions.write_text("video,caption\n0.mp4,a cup falls\n")
+    desk.extract(table := desk.table("a/q.csv", "jan", "jan"))
+    reelcache.import_features(table, captions, desk.store, "d")
+    for video in table.parent.glob("*.mp4"):
+        video.unlink()
+    reelcache.import_features(desk.table(path, "feb"), captions, desk.store, "d", add=True)
+    assert served(desk) == {text: text for text in numbered("jan")} | dict.fromkeys(numbered("feb"))
+
+
+def test_add_gives_no_video_to_another_source_that_lacks_one_of_that_name(desk):
+    first = desk.table("a/q.csv", "why", "jan")
+    (first.parent / "0.mp4").unlink()
+    desk.extract(first)
+    desk.extract(desk.table("b/q.csv", "why", "feb", count=1), add=True)
+    data = desk.data
+    assert ["0.mp4" in data["bytes"], len(data["bytes"].ids)] == [False, 4]
+    assert desk.words == ["why 0", *numbered("why")]
+
+
+def test_a_question_on_other_boxes_of_the_same_videos_is_another_question(desk):
+    write_files(desk.folder, "ab")
+    for name, box in (("left", "0,0,0.5,1"), ("right", "0.5,0,1,1")):
+        row = f'a.mp4,b.mp4,"{box}","{box}",which is heavier,0'
+        (desk.folder / f"{name}.csv").write_text(f"video,video2,box,box2,question,answer\n{row}\n")
+    desk.extract(desk.folder / "left.csv")
+    with pytest.raises(UsageError, match="holds another source"):
+        desk.extract(desk.folder / "right.csv")
+    desk.extract(desk.folder / "right.csv", add=True)
+    found = desk.data.annotations
+    assert [found.media[q.media[0]].box[0] for q in found.questions.values()] == [0, 0.5]
+
+
+def test_other_columns_last_through_merges_and_copies_of_a_split(desk):
+    table, theirs = desk.table("a/q.csv", videos="jan"), desk.folder / "theirs"
+    header = "qid,video,question,a0,a1,answer,split,camera\n"
+    table.write_text(header + "0,0.mp4,why,y,n,0,train,old\n1,1.mp4,how,y,n,0,val,hidden\n")
+    desk.extract(table, stages=["bytes"])
+    shutil.copytree(desk.store, theirs)
+    desk.extract(table, stages=["other"])
+    table.write_text(table.read_text().replace("old", "new"))
+    desk.extract(table, theirs, stages=["bytes"])
+    reelcache.copy(theirs, desk.store)
+    assert desk.data.columns == {"0": {"camera": "new"}, "1": {"camera": "hidden"}}
+    reelcache.copy(desk.store, desk.folder / "some", splits=["train"])
+    [source] = reelcache.open(desk.folder / "some").dataset("d").catalog.version.sources
+    assert source.others == {"0": {"camera": "new"}}
+
+
 def test_set_adds_to_the_recorded_settings_and_can_add_a_stage(desk):
     table = desk.table("a/q.csv", videos="a")
     desk.extract(table, stages=["letters"], settings={"scale": 2})
