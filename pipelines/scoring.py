@@ -34,12 +34,13 @@ def score(
     labels: str | Path | None = None,
     videos: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
+    header: str | Sequence[str] = (),
 ) -> dict[str, Any]:
     """The task's metric on `split`: by default val, or the one split that the file answers.
 
     Of a source that names no splits, all that the file answers is scored.
     """
-    written = read_annotations(source, labels, columns, only=split or "val")
+    written = read_annotations(source, labels, columns, only=split or "val", header=header)
     kind, path = written.annotations.kind, user_path(predictions)
     task = task_of(kind)
     if not task.target:
@@ -49,7 +50,7 @@ def score(
         (rows or read_predictions(kind, path), []) if task.is_exclusive else read_graded(kind, path)
     )
     if not answered or not answered.keys() <= written.annotations.questions.keys():
-        written = read_annotations(source, labels, columns)
+        written = read_annotations(source, labels, columns, header=header)
     chosen: dict[str, Any] = answered
     if rows and task.target != "class":
         chosen = choice_indexes(path, rows, written.annotations.questions)
@@ -90,7 +91,9 @@ def score(
         notify(note)
     groups = None
     if not dataset_kind(kind).is_published:
-        groups = _split_groups(read_source(source, videos, labels, columns), questions)
+        groups = _split_groups(
+            read_source(source, videos, labels, columns, header=header), questions
+        )
     interval = bootstrap_interval(kind, questions, chosen, together=groups, classes=classes)
     return {**result, "interval": list(interval), "split": split}
 

@@ -182,7 +182,7 @@ def _zero_shot(
 ) -> dict[str, Predictions]:
     """Why there is none, although a stage has a text tower, is added to `warnings`."""
     kind = data.annotations.kind
-    if not (model.embed and asked and task_of(kind).has_names):
+    if not (model.embed and model.settings.zero_shot and asked and task_of(kind).has_names):
         return {}
     try:
         scored = zero_shot_rival(model.embed, data.stages, data, kind, asked, model.classes)

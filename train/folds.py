@@ -11,6 +11,7 @@ from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.hashing import digest_json
 from reelcache.features.datasets import task_of
+from reelcache.features.datasets.splitting import stated_splits
 from reelcache.features.store import Dataset
 from reelcache.features.tasks.measures import Dependence
 from reelcache.train.data.plan import InputPlan
@@ -30,7 +31,7 @@ def fold_count(rows: Sequence[Question], data: Dataset) -> int:
 
 def default_fold_count(rows: Sequence[Question], data: Dataset) -> int:
     """0 where the source gives splits, one split is enough, or folds cannot be made."""
-    if not rows or any(q.split for q in data.catalog.annotations.questions.values()):
+    if not rows or any(stated_splits(data.catalog.annotations.questions.values())):
         return 0
     if all(row.fold for row in rows):
         return fold_count(rows, data) * (len({row.fold for row in rows}) > 1)

@@ -24,7 +24,7 @@ _WORDING = 12  # hex digits
 _ROLES = ("appearance", "image", "motion", "audio")
 _NOT_VECTORS = ("objects", "tags")  # these have rows that only pad
 _NEAR = 0.25  # of the usual distance; benchmarks/evidence/near_copies.py measures it
-_USUAL_RANK = 20
+_USUAL_RANK, _BY_CHANCE = 20, 1e-3
 _MOST_WIDTH, _MOST_PAIRS = 256, 5e9
 _READ_AT_ONCE, _DISTANCES_AT_ONCE = 64, 2**23
 
@@ -74,9 +74,11 @@ def nearest_copies(
         for rows in (known_TD - centre_D, held_HD - centre_D)
     )
     rank, step = min(_USUAL_RANK, len(known_TD) // 2), 1 + _DISTANCES_AT_ONCE // len(known_TD)
+    # Where few directions vary, strangers come close by chance.
+    near = np.clip(_BY_CHANCE ** (2 / max(1, _dimensions(known_TD, numbers_T) - 1)), 1e-3, _NEAR)
     for start in range(0, len(held_HD), step):
         distances_BT = 1 - held_HD[start : start + step] @ known_TD.T
-        bounds_B = distances_BT.min(1).clip(1e-4) / _NEAR  # below that, rounding decides
+        bounds_B = distances_BT.min(1).clip(1e-5) / near  # below that, rounding decides
         for row in np.flatnonzero((distances_BT <= bounds_B[:, None]).sum(1) <= rank).tolist():
             nearest = int(distances_BT[row].argmin())
             if (
@@ -84,6 +86,15 @@ def nearest_copies(
                 > bounds_B[row]
             ):
                 yield start + row, nearest
+
+
+def _dimensions(rows_TD: Array, numbers_T: Array) -> float:
+    """In about how many directions the rows of one class differ: the participation ratio."""
+    sums_CD = np.zeros((numbers_T.max() + 1, rows_TD.shape[1]), np.float32)
+    np.add.at(sums_CD, numbers_T, rows_TD)
+    residuals_TD = rows_TD - (sums_CD / np.bincount(numbers_T)[:, None])[numbers_T]
+    scatter_DD = residuals_TD.T @ residuals_TD
+    return float(scatter_DD.trace() ** 2 / max(1e-30, np.square(scatter_DD).sum()))
 
 
 def _classes_by_item(questions: Sequence[Question]) -> dict[str, str]:

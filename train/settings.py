@@ -7,7 +7,9 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 from reelcache.features.common.settings import Settings
 
 # How a run is carried out, not what it is: a run resumes under other values of these.
-MACHINE_SETTINGS = frozenset({"device", "memory_gb", "precision", "cuda_graphs", "probe"})
+MACHINE_SETTINGS = frozenset(
+    {"device", "memory_gb", "precision", "cuda_graphs", "probe", "zero_shot"}
+)
 
 _ROLE = "the stored stage that takes this one's place"
 Role: TypeAlias = Annotated[str | None, _ROLE]
@@ -52,6 +54,7 @@ class TrainSettings(ScoringSettings):
     folds: int = Field(0, ge=0)  # cross-validate over all labelled rows; 0 keeps the splits
     skip_missing: bool = False  # drop, and count, questions whose features are missing
     probe: bool = True  # fit the probe too, to set it beside the result
+    zero_shot: bool = True  # likewise, where a stage has a text tower
     blend: bool = False  # add a probe's scores to the network's, and name the result a blend
 
     appearance: Role = None

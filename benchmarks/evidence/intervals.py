@@ -86,8 +86,8 @@ GRADED = {
 }
 
 
-def graded_coverages(draws):
-    """Likewise. The truth is the metric of 20,000 items or groups."""
+def graded_coverages(draws, large=20_000):
+    """Likewise. The truth is the metric of a `large` number of items or groups."""
 
     def drawn(kind, truths, size, said):
         rows = [
@@ -99,7 +99,7 @@ def graded_coverages(draws):
     found = {}
     for name, world in GRADED.items():
         rng, outcomes = np.random.default_rng(0), []
-        kind, rows, said = drawn(*world(count=20_000, rng=rng))
+        kind, rows, said = drawn(*world(count=large, rng=rng))
         truth = task_of(kind).metric.value([[row] for row in rows], said, "abcde")
         for _ in range(draws):
             low, high = bootstrap_interval(*drawn(*world(rng=rng)), classes="abcde")

@@ -47,13 +47,20 @@ def score(
     labels: Labels = None,
     videos: Videos = None,
     column: Columns = None,
+    header: Header = None,
     json: Json = False,
 ) -> None:
     """Score a prediction file against the dataset's labels."""
     from reelcache.pipelines.scoring import score
 
     result = score(
-        source, predictions, split=split, labels=labels, videos=videos, columns=_columns(column)
+        source,
+        predictions,
+        split=split,
+        labels=labels,
+        videos=videos,
+        columns=_columns(column),
+        header=header or (),
     )
     if json:
         print_json(result)
@@ -68,15 +75,17 @@ def _columns(words: list[str] | None) -> dict[str, str]:
 
 
 def _print_score(result: dict[str, Any], split: str) -> None:
-    low, high = result["interval"]
+    from reelcache.features.tasks import metric_of
+
+    metric = metric_of(result)
     say(
-        f"Accuracy {result['accuracy']:.2f}% on {result['count']:,} {split} questions "
-        f"(95% interval {low:.2f} to {high:.2f})"
+        f"{metric.heading} {metric.text(result[metric.name])}{metric.unit} on {result['count']:,} "
+        f"{split} questions (95% interval {' to '.join(map(metric.text, result['interval']))})"
     )
     for title, key, counts in (("group", "groups", "counts"), ("class", "classes", "class_counts")):
         if shares := result.get(key):
-            rows = [(name, f"{x:.2f}", f"{result[counts][name]:,}") for name, x in shares.items()]
-            print_table([title, "accuracy", "count"], rows)
+            rows = [(n, metric.text(x), f"{result[counts][n]:,}") for n, x in shares.items()]
+            print_table([title, metric.title, "count"], rows)
 
 
 @app.command("import")
