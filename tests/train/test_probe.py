@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -150,6 +151,71 @@ def test_two_encoders_are_compared_in_one_sweep(tmp_path):
     )
     with pytest.raises(UsageError, match="Did you mean 'better'"):
         train(store, tmp_path / "run", appearance="beter")
+
+
+def moving(question, way):
+    """All clips have the same mean. The classes differ in `way` alone."""
+    rng, place = np.random.default_rng(int(question.id[1:])), CLASSES.index(question.label)
+    time_T1 = np.linspace(-1, 1, 12)[:, None]
+    if way == "trend":
+        shown_T1 = (place - 1) * time_T1
+    else:
+        shown_T1 = np.sin((3, 8, 15)[place] * time_T1 + rng.uniform(0, 7))
+        shown_T1 = (shown_T1 - shown_T1.mean()) / shown_T1.std()
+    steps_TD = rng.normal(size=16) + rng.normal(0, 0.1, (12, 16)) + shown_T1
+    return {"features": steps_TD.reshape(6, 2, 16).astype("f2")}
+
+
+def chosen(run):
+    return json.loads((run / "analysis.json").read_text())
+
+
+@pytest.mark.parametrize("way", ["trend", "speed"])
+def test_order_and_change_are_seen(tmp_path, way):
+    stages = {"appearance": partial(moving, way=way)}
+    store = write_labelled(tmp_path / "store", labelled_clips(train=60, val=40), stages)
+    assert train(store, tmp_path / "run")["accuracy"] >= 95
+    assert f"appearance {way}" in chosen(tmp_path / "run")["views"]
+    assert reelcache.evaluate(tmp_path / "run")["accuracy"] >= 95
+    assert train(store, tmp_path / "plain", plain=True)["accuracy"] <= 60
+
+
+def test_the_layer_that_tells_is_found_and_noise_over_time_is_left_out(tmp_path):
+    def sound(question):
+        layers = {"layer2": showing(question, (12,))["features"]}
+        layers["layer10"] = noise(question)["features"][0]
+        return {"features": noise(question)["features"][1], **layers}
+
+    stages = {"audio": sound, "appearance": partial(showing, shape=(8, 8), noise=1)}
+    store = write_labelled(tmp_path / "store", labelled_clips(train=60, val=40), stages)
+    assert train(store, tmp_path / "run", stages="audio")["accuracy"] == 100
+    assert chosen(tmp_path / "run")["views"]["audio layer2"] > 0.7
+    train(store, tmp_path / "still", stages="appearance")
+    assert chosen(tmp_path / "still")["views"] == {"appearance mean": 1}
+
+
+@pytest.mark.parametrize("shots", [1, 4])
+@pytest.mark.parametrize("names_fit", [True, False])
+def test_the_names_of_the_classes_count_as_far_as_they_fit(shots, names_fit):
+    rng, classes, count = np.random.default_rng(0), 10, 10 * shots
+    centres_KC, answers_N = rng.normal(size=(classes, 200)), np.arange(count + 1000) % classes
+    context_NC = (0.25 * centres_KC[answers_N] + rng.normal(size=(len(answers_N), 200))) / 14
+    context_NC = np.c_[np.ones(len(answers_N)), context_NC].astype("f4")
+    names_KC = names_fit * centres_KC + rng.normal(size=centres_KC.shape)
+    zero_shot_NK = (context_NC[:, 1:] @ names_KC.T).astype("f4")
+    valid_NK, groups = np.ones((count, classes), bool), [(str(row),) for row in range(count)]
+    design = solver.Design(
+        task_of("classification"), answers_N[:count], valid_NK, context_NC[:count]
+    )
+
+    def accuracy(found):
+        scores_NK = context_NC @ found.weights_CA + found.zero_shot * zero_shot_NK
+        return np.mean((scores_NK.argmax(1) == answers_N)[count:])
+
+    alone = accuracy(solver.solve(design, groups))
+    both = accuracy(solver.solve(design, groups, zero_shot=lambda: zero_shot_NK[:count]))
+    zero_shot = np.mean((zero_shot_NK.argmax(1) == answers_N)[count:])
+    assert both >= max(alone, zero_shot) - (0 if names_fit else 0.04)
 
 
 def test_a_large_problem_is_solved_in_one_pass_with_honest_probabilities():

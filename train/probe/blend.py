@@ -40,7 +40,7 @@ def blend_inputs(
     if reads_text and TEXT in stages and not stages[TEXT].info.get("tuned_on"):
         read.add(TEXT)
     shown = {name: record for name, record in stages.items() if stage_of(name) in read}
-    probe = Probe({}, kind)
+    probe = Probe({"plain": True}, kind)
     inputs = {
         name: replace(spec, may_be_absent=name != TEXT)
         for name, spec in probe.pooled(shown).items()
@@ -68,7 +68,7 @@ class Blend(nn.Module):
     def __init__(self, kind: Kind, shapes: Shapes) -> None:
         super().__init__()
         classes = {"classes": shapes["classes"]} if "classes" in shapes else {}
-        self.probe = Probe({}, kind).build(probe_part(shapes) | classes, {})
+        self.probe = Probe({"plain": True}, kind).build(probe_part(shapes) | classes, {})
         self.register_buffer("weights_2", torch.tensor(_USUAL_WEIGHTS))
 
     def forward(self, batch: Batch, alone_BK: Tensor) -> dict[str, Tensor]:
