@@ -148,6 +148,7 @@ class ZeroShot(Answerer):
         found: Source,
         settings: Mapping[str, Any],
         gpus: str | None = None,
+        fps: float | None = None,
     ) -> None:
         super().__init__(settings, gpus)
         files = [file.video.name for file in found.files.values() if file.video]
@@ -159,6 +160,8 @@ class ZeroShot(Answerer):
             "audio": read_recipe("pacs")["clap"],
         }
         specs = with_settings(specs, self._settings)
+        if fps and not any(key.endswith(("fps", "clips", "frames")) for key in settings):
+            specs["appearance"]["fps"] = fps
         check_settings(self._settings, specs)
         self._stages = resolve_stages(select(specs, task_of("media"), [name], ZERO_SHOT))
         self.stages = stage_records(self._stages)

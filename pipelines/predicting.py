@@ -26,11 +26,14 @@ from reelcache.features.store.verification import repair_parts
 from reelcache.features.tables.table import read_table
 from reelcache.pipelines.extraction.rows import Extracted
 from reelcache.pipelines.new_items import Answerer, Trained, ZeroShot, is_zero_shot
-from reelcache.train.data.batches import GivenArray, Stored
+from reelcache.pipelines.pages.moments import Recording, write_timeline
+from reelcache.pipelines.pages.rendering import page_path
+from reelcache.pipelines.timelines import Stretches, Timeline, Windows, main_file, merge_events
+from reelcache.train.data.batches import GivenArray, Stored, stage_of
 from reelcache.train.scored import Scored
 
 # What a row of a prediction file may have, and what all have. Tables spread the lists over p_*.
-_COLUMNS = ("id", "video", "video2", "question", "prediction", "probability")
+_COLUMNS = ("id", "video", "video2", "question", "start", "end", "prediction", "probability")
 _NEEDED = {"id", "video", "prediction"}
 _LISTS = ("choices", "probabilities")
 
@@ -41,6 +44,10 @@ def predict(
     out: str | Path | None = None,
     *,
     classes: str | Sequence[str] = (),
+    window: float | None = None,
+    hop: float | None = None,
+    events: bool = False,
+    page: str | Path | None = None,
     store: str | Path | None = None,
     videos: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
@@ -52,17 +59,26 @@ def predict(
     """Answer for each item of `source`, and write that to `out`, a .csv, .json or .jsonl file.
 
     `run` is a run's folder, or "zero-shot", which chooses among `classes` or the source's own.
+    With `window`, each stretch of so many seconds, one every `hop`, gets an answer. `events` writes
+    runs of one answer in their place, and `page` draws both.
+
     Rows are cached in `store`, by default one in the cache folder. An item that fails is returned
     under "failures", and does not stop the others. A run that was trained on imported captions
     takes the new items' from the table `captions`. `settings` may give `batch_size`, `precision`
     and `device`, and where `lm` or an extractor's weights lie if they have moved.
     """
     file = _checked(user_path(out)) if out else None
+    if window is None and (hop is not None or events or page):
+        raise UsageError("--hop, --events and --page need --window SECONDS.")
+    windows = None if window is None else Windows(window, window if hop is None else hop)
+    drawing = page_path(page) if page else None
     found = read_source(source, videos, None, columns, needs_answers=False)
     answerer: Answerer
     if is_zero_shot(run):
         kind, names = _zero_shot_task(found.annotations, classes, source)
-        answerer = ZeroShot(kind, names, found, settings or {}, gpus)
+        answerer = ZeroShot(
+            kind, names, found, settings or {}, gpus, windows.fps if windows else None
+        )
     elif classes:
         raise UsageError("A run knows its classes. --classes is for `predict zero-shot`.")
     else:
@@ -71,41 +87,58 @@ def predict(
     captioned = _captions(answerer, captions, columns, found.annotations)
     extraction = answerer.extraction([n for n in answerer.stages if not captioned or n != CAPTIONS])
     annotations = Annotations(answerer.kind, found.annotations.media, {q.id: q for q in questions})
+    asked, timeline = replace(found, annotations=annotations), None
+    if windows:
+        _check_timeline(answerer, events, captions)
+        timeline = Timeline(asked, windows)
+        questions = list(timeline.source.annotations.questions.values())
     cache = Store.create(store) if store else _own_cache()
+    shared = timeline.shared_stages(extraction.stages) if timeline else {}
+
+    def extract() -> dict[str, Extracted]:
+        if not timeline:
+            return extraction.run(asked, cache)
+        once = extraction.run(timeline.recordings, cache, shared)
+        return once | extraction.run(timeline.source, cache, extraction.stages.keys() - shared)
 
     def feature(name: str) -> Stored:
-        return _feature(name, extracted, captioned)
+        stored, rate = _feature(name, extracted, captioned), shared.get(stage_of(name))
+        return Stretches(stored, timeline.windows, rate) if timeline and rate else stored
 
-    asked = replace(found, annotations=annotations)
-    extracted = extraction.run(asked, cache)
+    extracted = extract()
     try:
         scored, gaps = answerer.score(questions, feature, extraction.device)
     except DamageError:
         notify(f"Some rows in {cache.location} are damaged, and are computed again.")
         for stage in extracted.values():
             repair_parts(cache, stage.rows.parts, set(stage.keys.values()))
-        extracted = extraction.run(asked, cache)
+        extracted = extract()
         scored, gaps = answerer.score(questions, feature, extraction.device)
 
-    rows = _rows(scored) if scored else []
+    rows = _rows(scored, timeline) if scored else []
+    recordings = _recordings(timeline, rows) if timeline else []
+    merged = [event for recording in recordings for event in recording.events]
     if file and scored:
         with replacing(_checked(file)) as scratch:  # again, since extraction may have taken hours
-            _write(scratch, file.suffix.lower(), rows, scored)
+            _write(scratch, file.suffix.lower(), merged if events else rows, scored)
     failures = {
         question.id: f"{id} has no {stage}: {reasons[id]}"
         for stage, reasons in gaps.items()
         for question in questions
         for id in ids_read(question, answerer.stages[stage].per)
         if id in reasons
-    }
+    } | (timeline.failures if timeline else {})
     counts = {name: _counts(stage) for name, stage in extracted.items()}
     partial = [
         f"{count['absent']:,} items have no {stage}, and are judged without it."
         for stage, count in counts.items()
         if count["absent"] and stage in answerer.stages and stage not in gaps
     ]
+    if drawing and recordings:
+        write_timeline(drawing, answerer.name, recordings, answerer.warnings + partial)
     return {
         "predictions": rows,
+        **({"events": merged, "page": str(page) if page and rows else None} if timeline else {}),
         "out": str(file) if file and scored else None,
         "stages": counts,
         "failures": [{"id": id, "reason": reason} for id, reason in failures.items()],
@@ -129,6 +162,24 @@ def _zero_shot_task(
     if len(names) < 2:
         raise UsageError("Name two or more classes to choose among, as in --classes dog,cat.")
     return found.kind if has_classes else "classification", names
+
+
+def _check_timeline(answerer: Answerer, events: bool, captions: object) -> None:
+    task = task_of(answerer.kind)
+    if task.videos > 1 or captions:
+        raise UsageError("--window takes neither pairs of videos nor --captions.")
+    if events and not task.has_names:
+        raise UsageError("This run predicts a number, which makes no events. Leave out --events.")
+
+
+def _recordings(timeline: Timeline, rows: Sequence[Mapping[str, Any]]) -> list[Recording]:
+    by_id, recordings = {row["id"]: row for row in rows}, []
+    for ids in timeline.by_recording.values():
+        if own := [by_id[id] for id in ids if id in by_id]:
+            [segment] = timeline.source.annotations.questions[ids[0]].media
+            events = merge_events(own) if "choices" in own[0] else []
+            recordings.append(Recording(main_file(timeline.source.files[segment]), own, events))
+    return recordings
 
 
 def _own_cache() -> Store:
@@ -185,7 +236,9 @@ def _is_prediction_file(path: Path) -> bool:
             names = {name for name in header if not name.startswith("p_")}
             return _NEEDED <= names <= {*_COLUMNS} and all(len(n) <= len(header) for n in lines)
         rows = json.load(file) if suffix == ".json" else list(map(json.loads, file))
-        return bool(rows) and all(_NEEDED <= row.keys() <= {*_COLUMNS, *_LISTS} for row in rows)
+        return isinstance(rows, list) and all(
+            _NEEDED <= row.keys() <= {*_COLUMNS, *_LISTS} for row in rows
+        )
     return False
 
 
@@ -241,16 +294,17 @@ def _questions(answerer: Answerer, found: Annotations, source: object) -> list[Q
     return questions
 
 
-def _rows(scored: Scored) -> list[dict[str, Any]]:
-    return [
-        {
-            "id": question.id,
-            **dict(zip(("video", "video2"), question.media, strict=False)),
-            **({"question": question.text} if question.text else {}),
-            **answer,
-        }
-        for question, answer in zip(scored.questions, scored.answers(), strict=True)
-    ]
+def _rows(scored: Scored, timeline: Timeline | None) -> list[dict[str, Any]]:
+    rows = []
+    for question, answer in zip(scored.questions, scored.answers(), strict=True):
+        row: dict[str, Any] = {"id": question.id}
+        row |= zip(("video", "video2"), question.media, strict=False)
+        row |= {"question": question.text} if question.text else {}
+        if timeline:
+            recording, start, end = timeline.windows[question.media[0]]
+            row |= {"video": recording.id, "start": start, "end": end}
+        rows.append({**row, **answer})
+    return rows
 
 
 def _write(out: Path, suffix: str, rows: Sequence[Mapping[str, Any]], scored: Scored) -> None:
@@ -259,13 +313,14 @@ def _write(out: Path, suffix: str, rows: Sequence[Mapping[str, Any]], scored: Sc
         text = "\n".join(lines) if suffix == ".jsonl" else "[\n" + ",\n".join(lines) + "\n]"
         out.write_text(text + "\n", encoding="utf-8")
         return
-    first = [name for name in _COLUMNS if any(name in row for row in rows)]
-    is_spread = "probabilities" in rows[0] and scored.task.lists_all(len(scored.classes))
+    first = [name for name in _COLUMNS if any(name in row for row in rows or [_NEEDED])]
+    is_spread = rows and "probabilities" in rows[0] and scored.task.lists_all(len(scored.classes))
     width = scored.scores.shape[1] if is_spread else 0
     header = [*first, *(f"p_{name}" for name in (scored.classes or range(width))[:width])]
 
     def cells(row: Mapping[str, Any]) -> list[Any]:
-        row = {**row, "prediction": scored.task.text(row["prediction"])}
+        if isinstance(row["prediction"], list):
+            row = {**row, "prediction": scored.task.text(row["prediction"])}
         return [*map(row.get, first), *[*row.get("probabilities", ()), *[""] * width][:width]]
 
     write_csv(out, header, map(cells, rows))

@@ -33,6 +33,11 @@ def printable(text: str) -> str:
     return text.translate(_CONTROLS).encode(errors="backslashreplace").decode()
 
 
+def clock(seconds: float) -> str:
+    minutes, tenths = divmod(round(max(seconds, 0) * 10), 600)
+    return f"{minutes // 60}:{minutes % 60:02}:{tenths / 10:04.1f}"
+
+
 def notify(message: str) -> None:
     _console.print(printable(message), soft_wrap=True)
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from reelcache.features.common.progress import clock
 from reelcache.pipelines.cli.output import (
     Assignments,
     DatasetOption,
@@ -39,15 +40,11 @@ def search(
     result = search(store, dataset, text=text, like=like, stage=stage, top=top, settings=settings)
     if json:
         return print_json(result)
-    rows = [(m["id"], f"{m['score']:.3f}", _clock(m["time"])) for m in result["matches"]]
+    rows = [
+        (m["id"], f"{m['score']:.3f}", "" if m["time"] is None else clock(m["time"]))
+        for m in result["matches"]
+    ]
     return print_table(["id", f"{result['stage']} cosine", "best moment"], rows)
-
-
-def _clock(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    minutes, tenths = divmod(round(max(seconds, 0) * 10), 600)
-    return f"{minutes // 60}:{minutes % 60:02}:{tenths / 10:04.1f}"
 
 
 Videos = Annotated[Path | None, typer.Option(help="The folder of videos, if it moved.")]

@@ -91,6 +91,16 @@ def predict(
     classes: Annotated[
         Names, typer.Option(metavar="A,B", help="For zero-shot. By default, the source's labels.")
     ] = None,
+    window: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Answer for each stretch this long.")
+    ] = None,
+    hop: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Between windows. By default, --window.")
+    ] = None,
+    events: Annotated[
+        bool, typer.Option("--events", help="Write runs of one answer, not each window.")
+    ] = False,
+    page: Annotated[Path | None, typer.Option(help="Also draw the timeline, as HTML.")] = None,
     store: Annotated[
         str | None, typer.Option(help="Caches the rows. By default, one in the cache folder.")
     ] = None,
@@ -113,6 +123,10 @@ def predict(
         source,
         out,
         classes=split_names(classes),
+        window=window,
+        hop=hop,
+        events=events,
+        page=page,
         store=store,
         videos=videos,
         columns=parse_assignments(column or (), "--column"),
@@ -130,6 +144,9 @@ def predict(
         for warning in result["warnings"]:
             say(f"WARNING: {warning}")
         if result["out"]:
-            say(f"Wrote {len(result['predictions']):,} predictions to {result['out']}.")
+            written = "events" if events else "predictions"
+            say(f"Wrote {len(result[written]):,} {written} to {result['out']}.")
+        if result.get("page"):
+            say(f"Wrote {result['page']}.")
     if result["failures"]:
         raise typer.Exit(1)

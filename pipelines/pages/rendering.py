@@ -12,6 +12,7 @@ import jinja2
 from PIL import Image
 
 from reelcache.features.common.errors import Error, UsageError
+from reelcache.features.common.progress import clock
 from reelcache.features.common.rows import Array
 
 _TEMPLATES = jinja2.Environment(
@@ -21,6 +22,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_TEMPLATES.filters["clock"] = clock
 _TEMPLATES.filters["thousands"] = "{:,}".format
 _TEMPLATES.filters["fixed"] = lambda number, digits=1: f"{number:.{digits}f}".replace("-", "−")
 _TEMPLATES.filters["significant"] = lambda number: f"{number:#.3g}".rstrip(".").replace("-", "−")

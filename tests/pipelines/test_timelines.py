@@ -1,0 +1,135 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+from hypothesis import given
+from hypothesis import strategies as st
+
+import reelcache
+from reelcache.features.common.errors import UsageError
+from reelcache.pipelines.timelines import Windows, merge_events
+from tests.extract import models
+from tests.extract.seeded import FPS, write_media
+from tests.train.pairs import in_process
+
+COLOURS = {"red": (220, 30, 30), "<b>blue": (30, 30, 220)}
+
+
+def film(path, *seconds_of):
+    """With noise, so that no two frames are alike."""
+    plain = np.concatenate([np.full((round(FPS * s), 32, 32, 3), COLOURS[c]) for s, c in seconds_of])
+    noise = np.random.default_rng(len(plain)).integers(-30, 30, plain.shape)
+    write_media(Path(path), (plain + noise).astype(np.uint8))
+
+
+@pytest.fixture
+def long(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("new").mkdir()
+    film("new/a b.mkv", (4, "red"), (4, "<b>blue"), (2.6, "red"))
+    return "new/a b.mkv"
+
+
+def train(**settings):
+    rows = ["video,label,split"]
+    for number, colour in enumerate([*COLOURS] * 4):
+        film(f"{number}.mkv", (1 + number / 5, colour))
+        rows.append(f"{number}.mkv,{colour},{'train' if number < 6 else 'val'}")
+    Path("t.csv").write_text("\n".join(rows))
+    settings = {"appearance.model": models.vit(), "precision": "float32", **settings}
+    reelcache.extract_features("t.csv", "s", stages=["appearance"], settings=settings, gpus="none")
+    reelcache.train_model("probe", "s", "t", "run", report=False)
+
+
+@given(st.floats(0.1, 20), st.floats(0.1, 20), st.floats(0, 50), st.floats(1, 100))
+def test_windows_reach_from_start_to_end(length, hop, start, lengths):
+    end = start + lengths * length
+    spans = np.array(Windows(length, hop).spans(start, end))
+    np.testing.assert_allclose(spans[:, 0], start + hop * np.arange(len(spans)), atol=1e-5)
+    np.testing.assert_allclose(spans[:-1, 1] - spans[:-1, 0], length, atol=1e-5)
+    assert spans[-1, 0] + length / 10 - 1e-5 < spans[-1, 1] <= end + 1e-5
+    assert end - spans[-1, 1] <= length / 10 + max(hop - length, 0) + 1e-5
+
+
+@pytest.mark.parametrize(
+    ("sampling", "hop", "computed"),
+    [({"fps": 2}, 1, 1), ({"fps": 2}, 1.2, 9), ({"clips": 2, "frames": 1}, 1, 10)],
+)
+def test_a_window_is_answered_as_its_segment_would_be(long, sampling, hop, computed):
+    train(**sampling)
+    options = {"settings": {"precision": "float32"}, "gpus": "none", "store": "kept"}
+    found = reelcache.predict("run", "new", "said.csv", window=2, hop=hop, **options)
+    assert found["stages"]["appearance"]["computed"] == computed
+    written = list(csv.DictReader(Path("said.csv").read_text("utf-8-sig").splitlines()))
+    assert (written[1]["video"], float(written[1]["start"])) == ("a b.mkv", hop)
+    assert float(written[-1]["end"]) == pytest.approx(10.6)
+    segments = [f"{long},{row['start']},{row['end']}" for row in written]
+    Path("segments.csv").write_text("\n".join(["video,start,end", *segments]))
+    alone = reelcache.predict("run", "segments.csv", **options)["predictions"]
+    shares = [[row["probabilities"] for row in rows] for rows in (found["predictions"], alone)]
+    np.testing.assert_allclose(*shares, atol=2e-5)
+    assert [event["prediction"] for event in found["events"]] == ["red", "<b>blue", "red"]
+    assert [event["end"] for event in found["events"]] == pytest.approx([4, 8, 10.6], abs=0.7)
+
+
+def test_zero_shot_writes_events_and_a_page_and_names_a_short_file(long):
+    film("new/short.mkv", (1, "red"))
+    command = ["predict", "zero-shot", "new", "--classes", "red,<b>blue", "--gpus", "none"]
+    command += ["--set", f"appearance.model={models.clip()}", "--out", "said.json", "--json"]
+    command += ["--window", "2", "--hop", "1", "--events", "--page", "pages/t.html"]
+    found = json.loads(in_process(*command, status=1))
+    assert (len(found["predictions"]), found["stages"]["appearance"]["computed"]) == (10, 1)
+    assert json.loads(Path("said.json").read_text()) == found["events"] != []
+    [failure] = found["failures"]
+    assert "short.mkv lasts 1.00 s, less than a window of 2 s" in failure["reason"]
+    page = Path("pages/t.html").read_text()
+    assert page.count("<img") == 8 and page.count("<polygon") == 2
+    assert 'href="./../new/a%20b.mkv#t=0.0"' in page and "<b>blue" not in page
+
+
+def test_a_sound_has_windows_too(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tones = {"low": np.sin(np.arange(16000) * 0.1), "high": np.sin(np.arange(16000) * 1.5)}
+    for number, name in enumerate([*tones] * 5):
+        Path("sounds", name).mkdir(parents=True, exist_ok=True)
+        soundfile.write(f"sounds/{name}/{number}.wav", tones[name] / (2 + number / 9), 16000)
+    Path("new").mkdir()
+    soundfile.write("new/a.wav", np.r_[tones["low"], tones["low"], tones["high"]] / 2, 16000)
+    settings = {"audio.model": "log-mel"}
+    reelcache.extract_features("sounds", "s", stages=["audio"], settings=settings, gpus="none")
+    reelcache.train_model("probe", "s", "sounds", "run", report=False)
+    events = reelcache.predict("run", "new", window=1, page="t.html", gpus="none")["events"]
+    assert [(e["start"], e["end"], e["prediction"]) for e in events] == [
+        (0, 2, "low"),
+        (2, 3, "high"),
+    ]
+
+
+def test_each_of_several_labels_has_its_own_events_and_none_crosses_a_gap():
+    said = {0: ["a"], 1: ["a", "b"], 2: ["b"], 9: ["b"]}
+    about = {"id": "v#t=0,2", "video": "v", "choices": ["a", "b"], "probabilities": [0.75, 0.5]}
+    rows = [
+        {**about, "start": at, "end": at + 2, "prediction": names} for at, names in said.items()
+    ]
+    assert [(event["id"], event["prediction"]) for event in merge_events(rows)] == [
+        ("v#t=0,2.5", "a"),
+        ("v#t=1.5,4", "b"),
+        ("v#t=9,11", "b"),
+    ]
+
+
+def test_wrong_windows_are_refused(long):
+    options = {"classes": "a,b", "settings": {"appearance.model": models.clip()}, "gpus": "none"}
+    for windows, message in [
+        ({"window": 60}, "lasts 10.60 s, less than a window of 60 s"),
+        ({"window": 0}, "at least"),
+        ({"window": 2, "hop": float("nan")}, "at least"),
+        ({"hop": 1}, "need --window"),
+        ({"window": 2, "page": long}, r"must end in \.html"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            reelcache.predict("zero-shot", "new", "said.csv", **windows, **options)
+    assert not Path("said.csv").exists()
