@@ -5,7 +5,6 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from string import ascii_uppercase
-from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 import numpy as np
@@ -31,8 +30,7 @@ from reelcache.features.common.progress import notify
 from reelcache.features.common.rows import Absent, Failure, Row
 from reelcache.features.datasets import task_of
 from reelcache.features.datasets.boxes import fit_boxes, parse_box
-from reelcache.features.store import Store
-from reelcache.pipelines.new_items import Answerer, Extraction, Trained, ZeroShot, is_zero_shot
+from reelcache.pipelines.new_items import Answerer, Trained, ZeroShot, is_zero_shot
 from reelcache.pipelines.pages import write_answer
 from reelcache.pipelines.pages.rendering import page_path
 from reelcache.pipelines.recipes import check_settings, with_settings
@@ -98,7 +96,7 @@ def ask(
         kind, warnings = answerer.kind, answerer.warnings
         names = list(shown.stages if page and isinstance(shown, Run) else answerer.stages)
         found = replace(found, annotations=Annotations(kind, media, {asked.id: asked}))
-        rows = _rows(answerer.extraction(names), found)
+        rows = answerer.extraction(names).rows(found)
         prediction = answerer.predict(asked, rows, device)
     if page:
         boxes = {id: item.box for id, item in media.items()}
@@ -214,14 +212,3 @@ def _boxed(videos: Mapping[str, Path], boxes: Sequence[str | Box | None]) -> dic
     for note in notes:
         notify(note)
     return fitted
-
-
-def _rows(extraction: Extraction, found: Source) -> dict[str, dict[str, Row | Absent]]:
-    """By stage and id. Nothing is kept on disk."""
-    rows = {}
-    with TemporaryDirectory() as folder:
-        for stage, extracted in extraction.run(found, Store.create(folder)).items():
-            for id, reason in extracted.failures.items():
-                raise MediaError(f"Cannot compute {stage} of {id}: {reason}")
-            rows[stage] = {id: extracted.rows.read(key) for id, key in extracted.keys.items()}
-    return rows

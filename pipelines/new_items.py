@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from reelcache.extract.engine.settings import settings_by_stage, split_settings
@@ -12,8 +13,9 @@ from reelcache.extract.registry import with_old_defaults
 from reelcache.extract.stages import Stage, resolve_stages
 from reelcache.features.annotations import Annotations, Kind, Question, Source
 from reelcache.features.captions import STAGE as CAPTIONS
-from reelcache.features.common.errors import UsageError, some, unknown
+from reelcache.features.common.errors import MediaError, UsageError, some, unknown
 from reelcache.features.common.media_files import AUDIO_EXTENSIONS, extension
+from reelcache.features.common.rows import Absent, Row
 from reelcache.features.common.user_code import trusted_files
 from reelcache.features.datasets import task_of
 from reelcache.features.gaps import Gaps, describe_gaps, find_gaps
@@ -61,6 +63,16 @@ class Extraction:
             k: v for k, v in self._settings.items() if k.rpartition(".")[0] in ("", *stages)
         }
         return extract_rows(found, stages, store, self._workers, settings) if stages else {}
+
+    def rows(self, found: Source) -> dict[str, dict[str, Row | Absent]]:
+        """By stage and id. Nothing is kept on disk, and any failure raises."""
+        rows = {}
+        with TemporaryDirectory() as folder:
+            for stage, extracted in self.run(found, Store.create(folder)).items():
+                for id, reason in extracted.failures.items():
+                    raise MediaError(f"Cannot compute {stage} of {id}: {reason}")
+                rows[stage] = {id: extracted.rows.read(key) for id, key in extracted.keys.items()}
+        return rows
 
 
 class Answerer(ABC):
@@ -118,7 +130,8 @@ class Trained(Answerer):
         )
 
     def extraction(self, names: Sequence[str]) -> Extraction:
-        return self._extraction(_rebuild_stages(self.run, names, self._settings, self._code))
+        dataset, known = self.run.dataset, self.run.stages | self.run.record.upstream
+        return self._extraction(rebuild_stages(dataset, known, names, self._settings, self._code))
 
     def score(
         self, questions: Sequence[Question], feature: Callable[[str], Stored], device: str
@@ -200,24 +213,27 @@ def is_zero_shot(run: str | Path) -> bool:
     return run == ZERO_SHOT
 
 
-def _rebuild_stages(
-    run: Run, names: Sequence[str], settings: Mapping[str, Any], code: Sequence[str | Path]
+def rebuild_stages(
+    dataset: str,
+    known: Mapping[str, StageRecord],
+    names: Sequence[str],
+    settings: Mapping[str, Any],
+    code: Sequence[str | Path],
 ) -> dict[str, Stage]:
-    """The stages that made the run's features. Equal fingerprints prove that they are the same."""
-    known = run.stages | run.record.upstream
-    check_models(run.dataset, known, names)
+    """The stages that made a dataset's rows. Equal fingerprints prove that they are the same."""
+    check_models(dataset, known, names)
     records: dict[str, StageRecord] = {}
     pending = list(names)
     while pending:
         name = pending.pop()
         if name not in known or known[name].origin == "imported":
             raise UsageError(
-                f"The run's {name} features were imported, so they cannot be computed for a new "
+                f"The {name} features were imported, so they cannot be computed for a new "
                 "video. "
                 + (
                     "`reelcache predict --captions FILE` takes a table of them."
                     if name == CAPTIONS
-                    else "Train on a dataset made by `reelcache extract`."
+                    else "Use a dataset made by `reelcache extract`."
                 )
             )
         records[name] = known[name]
@@ -239,7 +255,7 @@ def _rebuild_stages(
     for name, record in stage_records(stages).items():
         if record.fingerprint != records[name].fingerprint:
             raise UsageError(
-                f"{name} here is not the one that the run was trained on: "
+                f"{name} here is not the one that {dataset} was extracted with: "
                 f"{some(changed_settings(records[name], record), 3)}. Name the original weights "
                 f"with --set {name}.weights=PATH."
             )

@@ -13,6 +13,7 @@ from reelcache.features.store import Feature
 
 _BATCH_BYTES = 2**22
 _BLOCK_VALUES = 2**17  # their float32 form stays in the processor's cache
+_DIP_SECONDS = 2  # a stretch goes on after a lapse that is no longer
 
 
 class Batch(NamedTuple):
@@ -32,8 +33,10 @@ def directions(feature: Feature, ids: Sequence[str]) -> Array:
     return np.concatenate([batch.means_BD for batch in scan(feature, ids)])
 
 
-def scan(feature: Feature, ids: Sequence[str], query_D: Array | None = None) -> Iterator[Batch]:
-    """Reads a few megabytes at a time, or one row if that is longer."""
+def scan(
+    feature: Feature, ids: Sequence[str], query_D: Array | None = None, means: bool = True
+) -> Iterator[Batch]:
+    """Reads a few megabytes at a time, or one row if that is longer. `means` may be left zero."""
     width, lengths_N = feature.shape[-1] or 1, feature.lengths(ids)
     moments_N = lengths_N * math.prod(size or 1 for size in feature.shape[1:]) // width
     edges = [0, *moments_N.cumsum().tolist()]
@@ -43,23 +46,55 @@ def scan(feature: Feature, ids: Sequence[str], query_D: Array | None = None) -> 
         last = max(bisect_right(edges, edges[first] + per_batch) - 1, first + 1)
         moments_MD = feature.concatenated(ids[first:last]).reshape(-1, width)
         own_edges = [edge - edges[first] for edge in edges[first : last + 1]]
-        yield _compare(moments_MD, own_edges, query_D, block_KD)
+        yield _compare(moments_MD, own_edges, query_D, means, block_KD)
         first = last
 
 
-def _compare(moments_MD: Array, edges: list[int], query_D: Array | None, block_KD: Array) -> Batch:
+def _compare(
+    moments_MD: Array, edges: list[int], query_D: Array | None, means: bool, block_KD: Array
+) -> Batch:
     """Item i has the moments from `edges[i]` to `edges[i + 1]`."""
     sums_BD = np.zeros((len(edges) - 1, moments_MD.shape[1]), np.float32)
     cosines_M, ones_K = np.zeros(len(moments_MD), np.float32), np.ones(len(block_KD), np.float32)
     for start in range(0, len(moments_MD), len(block_KD)):
         end = min(start + len(block_KD), len(moments_MD))
         moments_KD = to_single(moments_MD[start:end], block_KD[: end - start])
-        for item in range(bisect_right(edges, start) - 1, bisect_left(edges, end)):
+        for item in range(bisect_right(edges, start) - 1, bisect_left(edges, end) if means else 0):
             own_KD = moments_KD[max(edges[item] - start, 0) : edges[item + 1] - start]
             sums_BD[item] += ones_K[: len(own_KD)] @ own_KD
         if query_D is not None:
             cosines_M[start:end] = moments_KD @ query_D / _norms(moments_KD)
     return Batch(sums_BD / _norms(sums_BD)[:, None], np.array(edges[:-1]), cosines_M)
+
+
+class Stretch(NamedTuple):
+    score: float  # of its best moment
+    start: float
+    end: float
+
+
+def stretches(cosines_M: Array, times_M: Array, start: float, usual: float) -> Iterator[Stretch]:
+    """An item's stretches, best first. Each lasts while half its peak's lead over `usual` does.
+
+    One that would reach a better one is only that one's slope, and is left out.
+    """
+    times_T, places_M = np.unique(times_M, return_inverse=True)
+    scores_T = np.full(len(times_T), -np.inf)
+    np.maximum.at(scores_T, places_M, cosines_M)
+    # A moment stands for the time up to halfway to its neighbours.
+    reach = np.ptp(times_T) / (len(times_T) - 1) / 2 if len(times_T) > 1 else times_T[0] - start
+    middles = (times_T[:-1] + times_T[1:]) / 2
+    edges = np.r_[times_T[0] - reach, middles, times_T[-1] + reach].clip(start).round(3)
+    left_T = scores_T.copy()
+    while (score := left_T[peak := int(left_T.argmax())]) > -np.inf:
+        high = np.flatnonzero(scores_T >= min(score, (score + usual) / 2))
+        breaks = np.flatnonzero(edges[high[1:]] - edges[high[:-1] + 1] > _DIP_SECONDS)
+        firsts, lasts = high[np.r_[0, breaks + 1]], high[np.r_[breaks, -1]]
+        run = lasts.searchsorted(peak)
+        first, stop = firsts[run], lasts[run] + 1
+        if np.isfinite(left_T[first:stop]).all():
+            yield Stretch(float(score), float(edges[first]), float(edges[stop]))
+        left_T[first:stop] = -np.inf
 
 
 def _norms(vectors_KD: Array) -> Array:

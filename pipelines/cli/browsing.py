@@ -15,8 +15,11 @@ from reelcache.pipelines.cli.output import (
     print_table,
     say,
 )
+from reelcache.pipelines.cli.predicting import Code
 
 app = typer.Typer()
+
+Videos = Annotated[Path | None, typer.Option(help="The folder of videos, if it moved.")]
 
 
 @app.command()
@@ -24,30 +27,59 @@ def search(
     store: StoreArgument,
     dataset: DatasetOption,
     text: Annotated[str | None, typer.Option(help="What to find, in words.")] = None,
-    like: Annotated[str | None, typer.Option(metavar="ID", help="An item to find more of.")] = None,
+    like: Annotated[
+        str | None,
+        typer.Option(metavar="ID_OR_FILE", help="To find more of. It may end in #t=START,END."),
+    ] = None,
+    said: Annotated[
+        str | None, typer.Option(metavar="WORDS", help="To find in transcripts and captions.")
+    ] = None,
+    moments: Annotated[
+        bool, typer.Option("--moments", help="Give stretches, of which a file may have several.")
+    ] = False,
     stage: Annotated[
         str | None, typer.Option(help="The features to compare. By default, the first that fit.")
     ] = None,
     top: Annotated[int, typer.Option(metavar="N", help="How many matches to give.")] = 10,
+    out: Annotated[Path | None, typer.Option(help="Also draw the matches, as HTML.")] = None,
+    videos: Videos = None,
     assignments: Assignments = None,
+    code: Code = None,
     json: Json = False,
 ) -> None:
-    """Find the videos, and the moments in them, that fit a text or are like another."""
+    """Find the videos, and the moments in them, that fit a text, an example or spoken words."""
     from reelcache.features.common.settings import parse_assignments
     from reelcache.pipelines.search import search
 
-    settings = parse_assignments(assignments or ())
-    result = search(store, dataset, text=text, like=like, stage=stage, top=top, settings=settings)
+    result = search(
+        store,
+        dataset,
+        text=text,
+        like=like,
+        said=said,
+        moments=moments,
+        stage=stage,
+        top=top,
+        out=out,
+        videos=videos,
+        settings=parse_assignments(assignments or ()),
+        code=code or (),
+    )
     if json:
-        return print_json(result)
+        print_json(result)
+        return
+    times = {"start": "start", "end": "end"} if moments else {"time": "best moment"}
     rows = [
-        (m["id"], f"{m['score']:.3f}", "" if m["time"] is None else clock(m["time"]))
-        for m in result["matches"]
+        (
+            match["id"],
+            match.get("text") or f"{match['score']:.3f}",
+            *("" if match[key] is None else clock(match[key]) for key in times),
+        )
+        for match in result["matches"]
     ]
-    return print_table(["id", f"{result['stage']} cosine", "best moment"], rows)
-
-
-Videos = Annotated[Path | None, typer.Option(help="The folder of videos, if it moved.")]
+    print_table(["id", f"{result['stage']}{'' if said else ' cosine'}", *times.values()], rows)
+    if out:
+        say(f"Wrote {out}.")
 
 
 @app.command()

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from reelcache.extract.items import span_of
 from reelcache.extract.media.pool import DecoderPool
+from reelcache.features.annotations import Media
 from reelcache.features.common.rows import Absent
-from reelcache.pipelines.pages.rendering import write_page
-from reelcache.pipelines.pages.stills import Strip, plain_stills
+from reelcache.features.store import Dataset
+from reelcache.pipelines.pages.rendering import page_path, write_page
+from reelcache.pipelines.pages.stills import Strip, VideoFolder, plain_stills
 
 _MAX_RECORDINGS, _MAX_LANES, _MAX_EVENTS = 20, 12, 200
 _FILM_STILLS, _MATCH_STILLS, _MAX_MATCHES = 8, 4, 100
@@ -26,14 +29,6 @@ class Lane(NamedTuple):
     name: str
     points: list[tuple[float, float]]  # seconds, and heights from 0 to 1
     range: str = ""
-
-
-class Match(NamedTuple):
-    id: str
-    file: Path | Absent
-    start: float | None
-    end: float | None
-    detail: str
 
 
 def write_timeline(
@@ -52,16 +47,28 @@ def write_timeline(
         write_page(page, "timeline.html", **values, notices=notices)
 
 
-def write_matches(page: Path, query: str, summary: str, matches: Sequence[Match]) -> None:
-    notices = [f"These are the best {_MAX_MATCHES}."] * (len(matches) > _MAX_MATCHES)
-    with DecoderPool() as pool:
-        shown = []
-        for match in matches[:_MAX_MATCHES]:
-            span = None if match.start is None else (match.start, match.end)
-            strip = Strip(pool, match.id, match.file, plain_stills(_MATCH_STILLS), span=span)
-            shown.append((match, strip, _link(page, match.file)))
-        values = {"query": query, "summary": summary, "matches": shown}
-        write_page(page, "matches.html", **values, notices=notices)
+class MatchesPage:
+    """Making one refuses a wrong name or folder, before anything is searched."""
+
+    def __init__(self, out: str | Path, data: Dataset, videos: str | Path | None) -> None:
+        self._page, self._data, self._folder = page_path(out), data, VideoFolder(data, videos)
+
+    def write(self, query: str, result: Mapping[str, Any]) -> None:
+        notices = [f"These are the best {_MAX_MATCHES}."] * (len(result["matches"]) > _MAX_MATCHES)
+        with DecoderPool() as pool:
+            shown = []
+            for match in result["matches"][:_MAX_MATCHES]:
+                id, start = match["id"], match.get("start", match.get("time"))
+                file, item = self._folder.find(id), self._data.annotations.media.get(id, Media(id))
+                span, count = span_of(item), _MATCH_STILLS
+                if "start" in match:
+                    span = start, match["end"]
+                elif start:  # the one frame of its best moment
+                    span, count = (start, start + 0.01), 1
+                strip = Strip(pool, id, file, plain_stills(count), span=span)
+                shown.append((match, start, strip, _link(self._page, file)))
+            values = {"query": query, "dataset": self._data.name, "result": result}
+            write_page(self._page, "matches.html", **values, matches=shown, notices=notices)
 
 
 def _link(page: Path, file: Path | Absent) -> str:

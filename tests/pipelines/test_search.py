@@ -1,11 +1,13 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 import reelcache
+from reelcache.features.captions import Caption, captions_to_row
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Absent
 from reelcache.features.store import DatasetWriter, Store
@@ -96,6 +98,68 @@ def test_a_text_is_compared_with_each_moment(tmp_path, monkeypatch):
     assert search(store, "d", text="a dog", top=5)["matches"] == plainly(rows, query, False)[:5]
 
 
+def planted(seconds, scenes, seed=0):
+    """One frame a second of noise, to which each (start, end, strength) adds the first axis."""
+    features = unit(np.random.default_rng(seed).normal(size=(seconds, 1, 400)))
+    for start, end, strength in scenes:
+        features[start:end, 0, 0] += strength
+    return {"features": features.astype("f2"), "times": np.arange(seconds)[:, None] + 0.5}
+
+
+def test_each_planted_scene_is_one_moment(tmp_path):
+    flickering_with_a_slope = [(20, 30, 3), (31, 40, 3), (40, 50, 0.4)]
+    rows = {
+        "a": planted(300, [*flickering_with_a_slope, (200, 204, 1)]),
+        "b": planted(60, [(0, 8, 1.6), (55, 60, 0.8)], seed=1),
+        "query": planted(1, [(0, 1, 100)]),
+    }
+    store = write(tmp_path, appearance=rows)
+    matches = search(store, "d", like="query", moments=True, top=999)["matches"]
+    scenes = [("a", 20, 40), ("b", 0, 8), ("a", 200, 204), ("b", 55, 60)]
+    assert [(m["id"], m["start"], m["end"]) for m in matches[:4]] == scenes
+    assert [m["score"] for m in matches] == sorted((m["score"] for m in matches), reverse=True)
+    assert all(match["score"] < 0.2 for match in matches[4:])
+    others = search(store, "d", like="a#t=22,28", moments=True, top=4)["matches"]
+    assert [(m["id"], m["start"], m["end"]) for m in others] == [("query", 0, 1), *scenes[1:]]
+
+
+def test_words_are_found_whole_in_any_case_and_across_lines(tmp_path):
+    lines = ["The Red", "ball, rolls.", "A ball that is RED", "Hundred balls", "Straße 红球在滚"]
+    spoken = captions_to_row(Caption(text, at, at + 1) for at, text in enumerate(lines))
+    store = write(
+        tmp_path, transcript={"a": spoken}, captions={"b": captions_to_row([Caption("red ball")])}
+    )
+
+    def found(said):
+        matches = search(store, "d", said=said, moments=True)["matches"]
+        return {(m["id"], m["score"], m["start"], m["end"]) for m in matches}
+
+    assert found("red BALL!") == {("a", 1, 0, 2), ("b", 1, 0, None), ("a", 0.5, 2, 3)}
+    assert found("STRASSE") == found("红球") == {("a", 1, 4, 5)}
+    assert found("roll") == set()
+    assert search(store, "d", said="ball", stage="transcript")["matches"] == [
+        {"id": "a", "score": 1, "time": 1, "text": "ball, rolls."}
+    ]
+
+
+def test_a_stretch_of_a_new_file_is_found_and_drawn(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    dark, light = np.zeros((20, 32, 32, 3), "u1"), np.full((20, 32, 32, 3), (250, 40, 0), "u1")
+    Path("videos").mkdir()
+    write_media(Path("videos/<i>.mkv"), np.concatenate([dark, dark, light, dark]))
+    write_media(Path("new.mkv"), np.concatenate([dark, light]))
+    settings = {"appearance.model": str(models.siglip()), "fps": 2}
+    reelcache.extract_features("videos", "s", stages=["appearance"], settings=settings, gpus="none")
+    command = ["search", "s", "--dataset", "videos", "--like", "new.mkv#t=2,4", "--top", "1"]
+    printed = CliRunner().invoke(app, [*command, "--moments", "--out", "hits.html"]).stdout
+    assert printed.splitlines()[2].split() == ["<i>.mkv", "1.000", "0:00:04.0", "0:00:06.0"]
+    page = Path("hits.html").read_text()
+    assert page.count("<img") == 4 and 'href="./videos/%3Ci%3E.mkv#t=4.0"' in page
+    assert "<i>.mkv" not in page
+    search("s", "videos", like=Path("new.mkv"), out="hits.html")
+    assert Path("hits.html").read_text().count("<img") == 1
+
+
 def test_each_layout_of_rows_gives_its_time(tmp_path):
     a, b, c = np.eye(3, 4, dtype="f2")
     spans = np.array([[0.0, 2], [2, 6]])
@@ -128,6 +192,11 @@ def test_each_layout_of_rows_gives_its_time(tmp_path):
         ({"like": "0.mp4", "stage": "apearance"}, "Did you mean 'appearance'"),
         ({"like": "0.mp4", "stage": "tags"}, "no feature vectors"),
         ({"like": "mute"}, "it has no picture"),
+        ({"like": "0.mp4#t=9,2"}, "does not end after"),
+        ({"like": "0.mp4#t=900,901"}, "No moment"),
+        ({"like": __file__}, "were imported"),
+        ({"like": "0.mp4", "out": "0.mp4"}, "must end in .html"),
+        ({"said": "dog"}, "no transcript or captions"),
     ],
 )
 def test_a_wrong_call_is_explained(tmp_path, options, message):
@@ -157,7 +226,7 @@ def test_segments_at_a_fixed_rate_are_searched_on_their_files_clock(tmp_path):
     matches = search(tmp_path / "s", "d", text="the dog")["matches"]
     assert len(matches) == 2
     for match in matches:
-        cosines = unit(data["appearance"][match["id"]].astype(float))[:, 0] @ query
+        cosines = unit(data["appearance"][match["id"]].astype(float))[:, 0] @ unit(query)
         item = data.annotations.media[match["id"]]
         assert match["score"] == pytest.approx(cosines.max(), abs=1e-4)
         assert item.start <= match["time"] <= item.end

@@ -20,7 +20,8 @@ COLOURS = {"red": (220, 30, 30), "<b>blue": (30, 30, 220)}
 
 def film(path, *seconds_of):
     """With noise, so that no two frames are alike."""
-    plain = np.concatenate([np.full((round(FPS * s), 32, 32, 3), COLOURS[c]) for s, c in seconds_of])
+    scenes = [np.full((round(FPS * s), 32, 32, 3), COLOURS[colour]) for s, colour in seconds_of]
+    plain = np.concatenate(scenes)
     noise = np.random.default_rng(len(plain)).integers(-30, 30, plain.shape)
     write_media(Path(path), (plain + noise).astype(np.uint8))
 
@@ -56,7 +57,7 @@ def test_windows_reach_from_start_to_end(length, hop, start, lengths):
 
 @pytest.mark.parametrize(
     ("sampling", "hop", "computed"),
-    [({"fps": 2}, 1, 1), ({"fps": 2}, 1.2, 9), ({"clips": 2, "frames": 1}, 1, 10)],
+    [({"fps": 2}, 1, 1), ({"fps": 2}, 1.25, 8), ({"clips": 2, "frames": 1}, 1, 10)],
 )
 def test_a_window_is_answered_as_its_segment_would_be(long, sampling, hop, computed):
     train(**sampling)
