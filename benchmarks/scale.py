@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import reelcache
-from benchmarks.harness import Comparison, command, measure
+from benchmarks.harness import Comparison, command, compare, measure
 from benchmarks.support.large_store import extend_daily, extract_many
 from reelcache.features.annotations import Annotations, Media
 from reelcache.features.store import DatasetWriter, Store
@@ -23,6 +23,7 @@ def run(device: str, quick: bool = False) -> Iterator[Comparison]:
             folder = Path(name, str(texts))
             yield from _commands(folder, videos, texts)
         yield _search(Path(name, "search"), videos)
+        yield _moments(Path(name, "moments"), 10 if quick else 1000)
         yield _daily(Path(name, "daily"), 30 if quick else 365)
 
 
@@ -39,6 +40,29 @@ def _search(store: Path, videos: int) -> Comparison:
     return measure(
         f"`reelcache search --like`, {videos:,} rows of 128 KB", lambda: command(*words), 3
     )
+
+
+def _moments(store: Path, hours: int) -> Comparison:
+    """Generated rows of the shape of `modern`'s appearance at one frame a second."""
+    random, ids = np.random.default_rng(0), [f"{number}.mp4" for number in range(hours)]
+    pool = random.normal(size=(2**15, 1, 768)).astype(np.float16)
+    annotations = Annotations("media", {id: Media(id) for id in ids})
+    with DatasetWriter(Store.create(store), "hours", annotations) as writer:
+        writer.add_stage("appearance", {})
+        for id in ids:
+            features = pool[random.integers(len(pool), size=3600)]
+            writer.add("appearance", id, {"features": features, "times": np.c_[0.5:3600]})
+
+    def read() -> int:
+        rows = reelcache.open(store).dataset("hours")["appearance"]
+        return sum(len(rows[id]) for id in rows) // 3600
+
+    def search() -> int:
+        like = f"{ids[0]}#t=10,20"
+        return int(reelcache.search(store, "hours", like=like, moments=True)["searched"])
+
+    work = f"`search --moments`, {hours:,} hours"
+    return compare(work, "reading those rows", read, search, np.testing.assert_equal)
 
 
 def _daily(folder: Path, days: int) -> Comparison:

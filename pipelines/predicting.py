@@ -313,7 +313,7 @@ def _write(out: Path, suffix: str, rows: Sequence[Mapping[str, Any]], scored: Sc
         text = "\n".join(lines) if suffix == ".jsonl" else "[\n" + ",\n".join(lines) + "\n]"
         out.write_text(text + "\n", encoding="utf-8")
         return
-    first = [name for name in _COLUMNS if any(name in row for row in rows or [_NEEDED])]
+    first = [name for name in _COLUMNS if name in _NEEDED or any(name in row for row in rows)]
     is_spread = rows and "probabilities" in rows[0] and scored.task.lists_all(len(scored.classes))
     width = scored.scores.shape[1] if is_spread else 0
     header = [*first, *(f"p_{name}" for name in (scored.classes or range(width))[:width])]

@@ -250,7 +250,8 @@ def _saying(
     if not (words := re.findall(r"\w+", _folded(said))):
         raise UsageError("Give --said some words.")
     patterns = [re.compile(_whole(part)) for part in (r"\W*".join(words), *words)]
-    matches, searched = [], set()
+    matches: list[Match] = []
+    searched = set()
     for stage in stages:
         arrays = {name: data[f"{stage}.{name}"] for name in data.arrays(stage)}
         for id in data[stage].ids:

@@ -110,7 +110,7 @@ def test_a_run_s_extractor_is_not_started_unasked(pairs, cli):
 def test_other_weights_are_refused_and_moved_ones_can_be_named(pairs):
     shutil.copy("table.bin", "moved.bin")
     (pairs / "table.bin").write_bytes(b"2")
-    with pytest.raises(UsageError, match="not the one that .* was extracted with"):
+    with pytest.raises(UsageError, match=r"not the one that .* was extracted with"):
         reelcache.ask("run", "c.mp4", "d.mp4", code=["own.py"])
     settings = {"image.table": "moved.bin"}
     assert reelcache.ask("run", "c.mp4", "d.mp4", code=["own.py"], settings=settings)["answer"]
