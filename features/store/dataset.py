@@ -11,7 +11,7 @@ from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.datasets import task_of
 from reelcache.features.datasets.splitting import split_groups, video_identity, with_splits
 from reelcache.features.keys import Digests
-from reelcache.features.store.catalog import Catalog
+from reelcache.features.store.catalog import TELLING_STAGES, Catalog
 from reelcache.features.store.feature import Feature
 from reelcache.features.store.history import History
 from reelcache.features.store.legacy.models import check_models
@@ -132,7 +132,7 @@ class Dataset:
         Where features were imported without the files, equal rows stand in for equal bytes.
         """
         digests = self.catalog.digests
-        for stage in ("appearance", "motion"):  # not tags or captions, which videos may share
+        for stage in TELLING_STAGES:
             if stage in self.stages and self.stages[stage].origin == "imported":
                 keys = self.catalog.keys(stage)
                 if not self._pin or "splits" in self._pin:  # older runs split segments apart

@@ -51,13 +51,13 @@ class StageRows:
         self._lengths: dict[str, Array] = {}
         listed = ChainMap(*map_reads(storage, partial(finished_parts, storage), folders))
         parts = filter(None, map_reads(storage, partial(read_part, storage), list(listed)))
-        preferred = set(pinned)
+        preferred = {name[:16] for name in pinned}  # what a part keeps when it is rewritten
 
         def precedence(part: Part) -> tuple[bool, bool, str]:
-            return part.name not in preferred, legacy.doubt(part) > 0, part.name
+            return part.name[:16] not in preferred, legacy.doubt(part) > 0, part.name
 
         for part in sorted(parts, key=precedence, reverse=True):  # later entries overwrite
-            is_usable = part.name in preferred or not is_wrong(part)
+            is_usable = part.name[:16] in preferred or not is_wrong(part)
             if is_usable and not part.incomplete_files(listed[part.folder]):
                 self._add(part, marked_keys(storage, part.folder, listed[part.folder]))
         schemas = [_schema(part) for part in self.parts if part.keys]

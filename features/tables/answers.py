@@ -301,7 +301,7 @@ def check_single_labels(table: Table) -> None:
 
     fractions = [label for label in labels if whole_number(label) is None]
     if fractions and all(map(_NUMBER.fullmatch, labels)):
-        example, meaning, column = fractions[0], "a number to predict", "target"
+        example, meaning, column = fractions[0], "a number to predict by regression", "target"
     elif example := next(filter(is_several, labels), ""):
         meaning, column = "several labels", "labels"
     else:

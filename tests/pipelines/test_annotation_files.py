@@ -226,3 +226,22 @@ def test_no_val_is_made_beside_a_stated_one(options, names):
     write("more.csv", "video,label\nx0,Dog")
     with pytest.raises(UsageError, match="spelled 'Dog'"):
         reelcache.extract_features("more.csv", "store", add=True, **options)
+
+
+def test_the_other_columns_are_kept_through_edits_copies_and_merges(options):
+    toy.write_files(Path(), "ab")
+    write("t.csv", "video,label,split,age\na,dog,train,3\nb,cat,val,5")
+    reelcache.extract_features("t.csv", "store", **options)
+    reelcache.copy("store", "val", splits=["val"])
+    assert reelcache.open("val").dataset("d").columns == {"b": {"age": "5"}}
+    reelcache.copy("store", "other")
+    write("t.csv", "video,label,split,age\na,dog,train,4\nb,cat,val,5")
+    assert (
+        reelcache.extract_features("t.csv", "store", **options)["stages"]["bytes"]["computed"] == 0
+    )
+    reelcache.extract_features(None, "other", **options | {"stages": ["other"]})
+    reelcache.copy("store", "other")
+    data = reelcache.open("other").dataset("d")
+    assert len(data) == 2 and "2 rows (1 train, 1 val)" in repr(data)
+    row = {"video": "a", "label": "dog", "split": "train", "age": "4"}
+    assert data.to_pandas().loc["a"].to_dict() == row
