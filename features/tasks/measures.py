@@ -59,6 +59,10 @@ class Metric:
         """What a unit that is not among these could earn, or lead by."""
         return 100
 
+    def bias(self, count: int, value: float) -> float:
+        """By how much so few units may flatter."""
+        return 0
+
     def rounded(self, value: float) -> float:
         return round(float(value), 2)
 
@@ -87,7 +91,8 @@ class Metric:
             theirs_U = np.mean([self.points(units, run, classes) for run in baselines], axis=0)
             points_U = self.lead(1, 0) * (points_U - theirs_U)
         most = self.most(points_U)
-        return mean_interval(points_U, dependence, -most if baselines else 0, most)
+        low, high = mean_interval(points_U, dependence, -most if baselines else 0, most)
+        return low if baselines else max(0, low - self.bias(len(units), (low + high) / 2)), high
 
 
 class Accuracy(Metric):
@@ -120,18 +125,9 @@ class MeanAveragePrecision(Metric):
         precisions_K = alone + (having_K - 1) / max(1, count - 1) * (1 - alone)
         return 100 * float(precisions_K.sum()) / max(1, len(having_K))
 
-    def interval(
-        self,
-        units: Units,
-        dependence: Dependence,
-        runs: Sequence[Predictions],
-        baselines: Sequence[Predictions],
-        classes: Sequence[str],
-    ) -> tuple[float, float]:
-        """Each hit counts in its own precision, so few units flatter. The low end allows for it."""
-        low, high = super().interval(units, dependence, runs, baselines, classes)
-        flattery = 0 if baselines else _lone_precision(len(units)) * (100 - (low + high) / 2)
-        return max(low - flattery, min(low, 0)), high
+    def bias(self, count: int, value: float) -> float:
+        """Each hit counts in its own precision."""
+        return _lone_precision(count) * (100 - value)
 
     def table(
         self, units: Units, predictions: Predictions, classes: Sequence[str]

@@ -25,7 +25,7 @@ from reelcache.features.datasets.interface import best, flattened
 from reelcache.features.tables.files import open_sheet, row_error
 
 _AS_TEXT = 'the answer\'s text, or {"prediction": TEXT}.'
-_AS_LABELS = 'a list of labels, or {"choices": LABELS, "probabilities": NUMBERS}.'
+_AS_LABELS = 'labels, with any "probabilities" as numbers for "choices" that are spelled alike.'
 _AS_INDEX = '{"prediction": INDEX}, an index, or a list of one score per choice.'
 
 
@@ -126,7 +126,7 @@ def _entries(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             yield id, entry if isinstance(entry, dict) else {"prediction": entry}
     elif path.suffix.lower() == ".csv":
         sheet = open_sheet(path, lambda header: "prediction" in map(loose, header))
-        named = {at: name[2:] for at, name in enumerate(sheet.header) if name.startswith("p_")}
+        named = {at: name[2:] for at, name in enumerate(sheet.header) if re.match("[pP][_ ]", name)}
         columns = sheet.columns(list(named), 1 + max(named))[1] if named else []
         for (id, answer), *shares in zip(answers.items(), *columns, strict=True):
             yield id, {"prediction": answer, "choices": [*named.values()], "probabilities": shares}
@@ -144,6 +144,8 @@ def _label_shares(entry: Mapping[str, Any]) -> dict[str, float]:
         if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
             raise TypeError(said)
         return {plain_text(name): 1.0 for name in names if name.strip()}
+    if (said := entry.get("prediction")) and not any(name in said for name in entry["choices"]):
+        raise ValueError(said)  # as when headings have been retyped
     shares = map(_finite, entry["probabilities"])
     return dict(zip(map(plain_text, map(str, entry["choices"])), shares, strict=True))
 
