@@ -3,17 +3,23 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
 from scipy.optimize import approx_fprime
-from scipy.special import log_softmax, softmax
+from scipy.special import expit, log_softmax, softmax
 
 import reelcache
 from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Absent
 from reelcache.features.datasets import task_of
-from reelcache.train.data.splits import make_splits
+from reelcache.features.store import DatasetWriter, Store
+from reelcache.train.data.plan import InputPlan
+from reelcache.train.data.splits import Splits, make_splits
+from reelcache.train.inference import Predictor
+from reelcache.train.model import TrainingData
 from reelcache.train.probe import solver
+from reelcache.train.probe.model import Probe
 from reelcache.train.runs.folder import Run
 from reelcache.train.settings import TrainSettings
 from tests.train import choices, pairs
@@ -216,6 +222,51 @@ def test_the_names_of_the_classes_count_as_far_as_they_fit(shots, names_fit):
     both = accuracy(solver.solve(design, groups, zero_shot=lambda: zero_shot_NK[:count]))
     zero_shot = np.mean((zero_shot_NK.argmax(1) == answers_N)[count:])
     assert both >= max(alone, zero_shot) - (0 if names_fit else 0.04)
+
+
+@pytest.mark.parametrize(("count", "width", "labels"), [(80, 200, 2), (5000, 512, 1000)])
+def test_rare_labels_get_honest_probabilities(count, width, labels):
+    """On few wide rows, and on so many labels that least squares takes over."""
+    rng = np.random.default_rng(0)
+    causes_N4 = rng.standard_normal((count + 500, 4), "f4")
+    vectors_NC = causes_N4 @ rng.standard_normal((4, width), "f4") / np.float32(2 * width**0.5)
+    context_NC = np.c_[np.ones(count + 500, "f4"), vectors_NC]
+    targets_NK = (causes_N4[:, np.arange(labels) % 4] > 1).astype("f4")
+    valid_NK = np.ones((count, labels), bool)
+    design = solver.Design(task_of("labels"), targets_NK[:count], valid_NK, context_NC[:count])
+    found = solver.solve(design, [(str(row),) for row in range(count)])
+    assert np.abs(expit(context_NC @ found.weights_CA) - targets_NK)[count:].mean() < 0.05
+
+
+def test_a_run_that_started_from_zero_shot_answers_without_the_text_tower(tmp_path):
+    """One clip a class trains, and its noise hides the direction that the name points to."""
+    info, clips = {"text_tower": True}, labelled_clips(train=4, val=40)
+    del clips.questions["c2"]
+    with DatasetWriter(Store.create(tmp_path / "store"), "clips", clips) as writer:
+        writer.add_stage("appearance", {"extractor": "appearance"}, info=info)
+        for id in clips.media:
+            question = clips.questions.get(id) or clips.questions["c0"]
+            writer.add("appearance", id, showing(question, (1, 400), noise=0.2))
+    data, probe = reelcache.open(tmp_path / "store").dataset("clips"), Probe({}, clips.kind)
+    probe.classes, plan = CLASSES, InputPlan.of(probe, data)
+    probe.embed = lambda _, texts: 30 * np.eye(400, dtype="f4")[np.arange(len(texts)) // 3]
+    training, val = (
+        task_of(clips.kind).numbered(clips.split(s), CLASSES) for s in ("train", "val")
+    )
+    rows = TrainingData(probe, data, plan, Splits(training, training), torch.device("cpu"))
+
+    def accuracy():
+        restored = Probe({}, clips.kind).build(rows.shapes, plan.shown)
+        restored.load_state_dict(probe.fit(rows, 0).state_dict())
+        return (
+            Predictor(probe, restored, plan, rows.shapes, clips.kind)
+            .score(val, data, "cpu")
+            .accuracy()
+        )
+
+    assert accuracy() >= 95
+    probe.embed = None
+    assert accuracy() < 85
 
 
 def test_a_large_problem_is_solved_in_one_pass_with_honest_probabilities():

@@ -39,6 +39,7 @@ _CONTEXT_AXES, _CANDIDATE_AXES = 64, 128  # principal axes of each vector, where
 _MOST_OBSERVED = 4096  # questions, for means and axes
 _MOST_WEIGHED, _MOST_WEIGHED_CLASSES = 1200, 100  # of the rows that weigh the views
 _MOST_VALUES = 3e7  # questions times width; past it, the lightest views are left out
+_UNCENTRED_ROWS = 4  # so many rows of zeros join the mean that zero-shot is centred on
 _BATCH = 256
 
 
@@ -203,6 +204,7 @@ class ViewsNetwork(ProbeNetwork):
     shares_V: Tensor
     centre_D: Tensor
     names_KD: Tensor  # the classes' vectors, times the weight of zero-shot
+    zero_shot: Tensor
 
     def __init__(
         self,
@@ -213,8 +215,10 @@ class ViewsNetwork(ProbeNetwork):
         named_by: str | None,
     ) -> None:
         super().__init__(shapes, task, "class", classes)
-        self.named_by, self.class_vectors = named_by, lambda fitted_K: None
-        self.names, usual = [], []
+        self.named_by = named_by
+        self.class_vectors: Callable[[Sequence[int]], Array | None] = lambda places: None
+        self.names: list[str] = []
+        usual: list[float] = []
         for stage in self._media:
             own = names[stage][: shapes[stage][0]]
             is_mean_V = np.array([name not in views.OVER_TIME for name in own])
@@ -248,12 +252,15 @@ class ViewsNetwork(ProbeNetwork):
         self.shares_V[heaviest_V[room:]] = 0
 
         def zero_shot() -> Array | None:
-            if (vectors_KD := self.class_vectors(self.fitted_K.tolist())) is None:
+            vectors_KD = self.class_vectors(self.fitted_K.tolist())
+            if vectors_KD is None or vectors_KD.shape[1] > len(self.centre_D):
                 return None
             self.names_KD[:, : vectors_KD.shape[1]] = torch.tensor(vectors_KD)
             [units_ND] = _gathered(rows, kept_N, lambda batch: [self._direction(batch)])
             # Some names fit every item of a dataset better than others. Few rows say less of that.
-            self.centre_D.copy_(units_ND.nansum(0) / (units_ND[:, 0].isfinite().sum() + _PRIOR))
+            self.centre_D.copy_(
+                units_ND.nansum(0) / (units_ND[:, 0].isfinite().sum() + _UNCENTRED_ROWS)
+            )
             return ((units_ND - self.centre_D).nan_to_num(0) @ self.names_KD.T).numpy()
 
         design = self._problem(rows, kept_N, answers_N)
@@ -282,9 +289,6 @@ class ViewsNetwork(ProbeNetwork):
         kept = zip(self.shares_V.tolist(), self._blocks(batch), strict=True)
         blocks = [math.sqrt(share) * block_BD for share, block_BD in kept if share]
         return [torch.cat([torch.ones_like(blocks[0][:, :1]), *blocks], -1)]
-
-
-_PRIOR = 4
 
 
 def _sample(answers_N: Array) -> Array:
