@@ -24,6 +24,7 @@ from reelcache.features.store import Feature, Store
 from reelcache.features.store.layout import DamageError
 from reelcache.features.store.verification import repair_parts
 from reelcache.features.tables.table import read_table
+from reelcache.pipelines.extraction.reading import check_times
 from reelcache.pipelines.extraction.rows import Extracted
 from reelcache.pipelines.new_items import Answerer, Trained, ZeroShot, is_zero_shot
 from reelcache.pipelines.pages.moments import Recording, write_timeline
@@ -51,6 +52,7 @@ def predict(
     store: str | Path | None = None,
     videos: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
+    header: str | Sequence[str] | None = None,
     captions: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
     code: Sequence[str | Path] = (),
@@ -72,7 +74,8 @@ def predict(
         raise UsageError("--hop, --events and --page need --window SECONDS.")
     windows = None if window is None else Windows(window, window if hop is None else hop)
     drawing = page_path(page) if page else None
-    found = read_source(source, videos, None, columns, needs_answers=False)
+    found = read_source(source, videos, None, columns, needs_answers=False, header=header or ())
+    check_times(found)
     answerer: Answerer
     if is_zero_shot(run):
         kind, names = _zero_shot_task(found.annotations, classes, source)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from reelcache.pipelines.cli.exchange import Columns
+from reelcache.pipelines.cli.extraction import Header
 from reelcache.pipelines.cli.output import (
     Assignments,
     Gpus,
@@ -106,6 +107,7 @@ def predict(
     ] = None,
     videos: Annotated[Path | None, typer.Option(help="Where a table's videos lie.")] = None,
     column: Columns = None,
+    header: Header = None,
     captions: Annotated[
         Path | None, typer.Option(help="A table of captions, for a run on imported ones.")
     ] = None,
@@ -130,6 +132,7 @@ def predict(
         store=store,
         videos=videos,
         columns=parse_assignments(column or (), "--column"),
+        header=header,
         captions=captions,
         settings=parse_assignments(assignments or ()),
         code=code or (),

@@ -52,6 +52,8 @@ stages:
 ANIMALS = ["cat", "dog"] * 6
 TABLES = {
     "classification": ("label", lambda n, animal: animal),
+    "labels": ("labels", lambda n, animal: f"{animal};pet"),
+    "number": ("target", lambda n, animal: 100 if animal == "cat" else 300),
     "open": ("question,answer", lambda n, animal: f"what is it,{animal}"),
     "choices": ("question,a0,a1,answer", lambda n, animal: f"which,cat,dog,{animal}"),
     "pairs": ("video2,question,answer", lambda n, animal: f"{n ^ 1}.mp4,which is a cat,{n % 2}"),
@@ -76,7 +78,7 @@ def trained(tmp_path, monkeypatch):
             f"{n}.mp4,{'train' if n < 8 else 'val'},{cells(n, a)}" for n, a in enumerate(ANIMALS)
         )
         Path("table.csv").write_text("\n".join([f"video,split,{header}", *rows]))
-        stages = ["appearance", "motion", "text"][: 2 if task == "classification" else 3]
+        stages = ["appearance", "motion", "text"][: 3 if "question" in header else 2]
         reelcache.extract_features(
             "table.csv", "store", recipe="own.yaml", stages=stages, gpus="none"
         )
@@ -110,6 +112,25 @@ def test_a_folder_is_labelled_and_its_features_are_kept(trained):
     assert float(cat["p_cat"]) + float(cat["p_dog"]) == pytest.approx(1)
     shown = in_process("ask", "run", "new/a.mp4", "--code", "own.py")
     assert f"{float(cat['p_cat']):.3f}" in shown and "Answer: cat" in shown
+
+
+@pytest.mark.parametrize(
+    ("task", "answer", "columns"),
+    [
+        ("labels", ["cat", "pet"], ["p_cat", "p_dog", "p_pet"]),
+        ("number", pytest.approx(100, abs=30), []),
+    ],
+)
+def test_several_labels_and_numbers_are_written_and_said(trained, task, answer, columns):
+    trained(task)
+    for out in ("said.json", "said.csv") * 2:  # the second time, each replaces its own
+        [_, row] = predict("run", "new", out, code=["own.py"], gpus="none")["predictions"]
+    [_, written] = csv.DictReader(Path("said.csv").read_text("utf-8-sig").splitlines())
+    assert row["prediction"] == answer and list(written) == ["id", "video", "prediction", *columns]
+    assert written["prediction"] == ("cat;pet" if columns else str(row["prediction"]))
+    asked = ["ask", "run", "new/a.mp4", "--code", "own.py"]
+    assert json.loads(in_process(*asked, "--json"))["answer"] == answer
+    assert f"Answer: {'cat, pet' if columns else int(row['prediction'])}" in in_process(*asked)
 
 
 @pytest.mark.parametrize(

@@ -101,9 +101,35 @@ def test_classes_are_named_or_are_the_sources_own(tiny):
     assert asked["probabilities"] == pytest.approx(shares[0], abs=1e-3)
     assert "Without training" in Path("a.html").read_text()
 
+    Path("list.txt").write_text("new/a.mkv the_dog\nnew/b.mkv RedBall")
+    listed = reelcache.predict("zero-shot", "list.txt", header="video,label", settings=tiny)
+    assert listed["predictions"] == found["predictions"]
+
     Path("t.csv").write_text("video,labels\nnew/a.mkv,the_dog;RedBall\nnew/b.mkv,RedBall")
     several = reelcache.predict("zero-shot", "t.csv", settings=tiny)["predictions"]
     assert [row["prediction"] for row in several] == [[row["prediction"]] for row in rows]
+
+
+def test_a_result_stands_beside_zero_shot_or_says_that_it_is_missing(tiny):
+    rows = ["video,label,split"]
+    for n in range(9):
+        write_media(Path(f"{n}.mkv"), pictures(n)[:2])
+        rows.append(f"{n}.mkv,{('dog', 'red_ball')[n % 2]},{'train' if n < 4 else 'val'}")
+    Path("t.csv").write_text("\n".join(rows))
+    settings = {"appearance.model": str(shutil.copytree(models.clip(), Path("clip").absolute()))}
+    options = {"settings": settings, "gpus": "none"}
+    reelcache.extract_features("t.csv", "s", recipe="modern", stages=["appearance"], **options)
+    reelcache.predict("zero-shot", "t.csv", "said.csv", store="s", **options)
+    result = reelcache.train_model("probe", "s", "t", "run", report=False)
+    said = reelcache.score("t.csv", "said.csv")
+    assert (result["baselines"]["zero-shot"], said["count"]) == (said["accuracy"], 5)
+
+    shutil.rmtree("clip")
+    Path("cache/texts.sqlite").unlink()
+    assert reelcache.evaluate("run")["accuracy"] == result["accuracy"]
+    without = reelcache.train_model("probe", "s", "t", "other", report=False)
+    assert "zero-shot" not in without["baselines"]
+    assert any("zero-shot" in warning for warning in without["warnings"])
 
 
 def test_sounds_are_heard(tiny):
