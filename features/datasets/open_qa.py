@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from reelcache.features.annotations import Annotations, Media, Question, Source
 from reelcache.features.common.documents import load_json, plain_text, read_bytes, read_text
@@ -85,7 +86,7 @@ class _NumberedVideos(DatasetKind):
         if request.columns or not (tables and all(map(self._recognises, tables))):
             return None
         questions: dict[str, Question] = {}
-        others = {}
+        others: dict[str, dict[str, Any]] = {}
         for table in (read_table(known.path, {"qid": "id"}) for known in tables):
             for record, other in zip(table.records, table.other_rows(), strict=True):
                 cells, origin = record.cells, table.path.name
