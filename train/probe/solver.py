@@ -115,7 +115,7 @@ def solve(
 
 
 class _Try(NamedTuple):
-    loss: float  # on the held-out rows
+    losses_N: Array  # of the held-out rows
     strength: float
     zero_shot: float
     fits: list[Array]  # of each fold
@@ -143,24 +143,30 @@ def _iterate(
                 fits.append(_fit(started.take(kept), strength, start))
                 scores.append(_scores(started.take(held), fits[-1]))
             scores_NK = np.concatenate(scores)
-            return _Try(_mean_loss(judged, scores_NK), strength, gain, fits, scores_NK)
+            losses_N = _losses(judged, torch.from_numpy(scores_NK)).double().numpy()
+            return _Try(losses_N, strength, gain, fits, scores_NK)
 
         best = attempt(_STRENGTHS[0], gain, [None] * len(folds))
         for weaker in _STRENGTHS[1:]:
-            if (tried := attempt(weaker, gain, best.fits)).loss <= best.loss:
+            if (tried := attempt(weaker, gain, best.fits)).losses_N.sum() <= best.losses_N.sum():
                 best = tried
             elif weaker <= 1:  # stronger ones differ so little that a rise may be noise
                 break
         for less in (whole / 2, 0) if whole else ():
-            if (tried := attempt(best.strength, less, best.fits)).loss >= best.loss:
-                break
-            best = tried
+            tried = attempt(best.strength, less, best.fits)
+            best = tried if is_surely_less(tried.losses_N, best.losses_N) else best
         strength, gain, start = best.strength, float(best.zero_shot), best.fits[0]
         scores_NK = np.where(judged.valid_NK, best.scores_NK, -np.inf)
         merit = design.task.merit(scores_NK, judged.answers_N, classes)
     x = _fit(started := offset(gain), strength, start)
     loss = _mean_loss(design, _scores(started, x))
     return Solution(*_unpack(design, x), strength, loss, merit, gain)
+
+
+def is_surely_less(losses_N: Array, others_N: Array) -> bool:
+    """By more than two standard errors of the rows' differences."""
+    savings_N = others_N - losses_N
+    return bool(savings_N.sum() > 2 * savings_N.std() * math.sqrt(len(savings_N)))
 
 
 def _gains(design: Design, parts_NKS: Array) -> Array:

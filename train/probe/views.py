@@ -12,10 +12,10 @@ import scipy  # which loads each part on first use
 from reelcache.features.common.rows import Array, layer_name
 from reelcache.train.data.batches import mean_vector
 from reelcache.train.interface import Input
+from reelcache.train.probe.solver import Folds, is_surely_less
 
 OVER_TIME = ("trend", "arc", "spread", "speed")
 _LEAST_SHARE = 0.05  # of the largest
-_LUCK = 2  # standard errors
 _USUAL_ROWS = 10  # the usual shares count for as much as so many held-out rows
 
 
@@ -53,9 +53,7 @@ def _pool(means: int, _: object, row: Array, *others: Array) -> Array:
     return views_VD
 
 
-def weigh(
-    views: Sequence[Array], usual_V: Array, targets_NK: Array, folds: Sequence[tuple[Array, Array]]
-) -> Array:
+def weigh(views: Sequence[Array], usual_V: Array, targets_NK: Array, folds: Folds) -> Array:
     """The views' shares under which a ridge regression best predicts the held-out targets.
 
     The `usual_V` shares stand unless others beat them by more than luck would. The regression
@@ -99,9 +97,10 @@ def weigh(
     is_flat_V = ~kernels_VNN.any((1, 2))
     start_V = np.maximum(plain_V, plain_V.max() / 4)
     found_V, found_N = best(np.diag(~is_flat_V).astype(float), start_V, 15)
-    gains_N = plain_N - found_N
-    if gains_N.sum() <= _LUCK * gains_N.std() * np.sqrt(len(gains_N)):
+    if not is_surely_less(found_N, plain_N):
         return usual_V
-    found_V = len(gains_N) * found_V / found_V.sum() + _USUAL_ROWS * usual_V / usual_V.sum()
+    found_V = len(found_N) * found_V / found_V.sum() + _USUAL_ROWS * usual_V / usual_V.sum()
     found_V[found_V < _LEAST_SHARE * found_V.max()] = 0
-    return found_V * usual_V.sum() / found_V.sum()
+    # Halfway to equal shares: squared errors lean on one view further than the task's loss does.
+    shares_V: Array = np.sqrt(found_V) * usual_V.sum() / np.sqrt(found_V).sum()
+    return shares_V
