@@ -1,4 +1,7 @@
-"""The headings and rows of a CSV, TSV, JSON, JSON Lines or Parquet file."""
+"""The headings and rows of a CSV, TSV, JSON, JSON Lines or Parquet file.
+
+pyarrow is slow to import, so only the functions that read Parquet do.
+"""
 
 import csv
 import io
@@ -9,10 +12,6 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import pyarrow
-import pyarrow.parquet
-from pyarrow.types import is_dictionary
 
 from reelcache.features.common.documents import load_json, read_bytes, read_text
 from reelcache.features.common.errors import UsageError
@@ -32,6 +31,8 @@ Rows = list[tuple[int, list[Any]]]  # each with its number
 
 class ParquetTable:
     def __init__(self, path: Path) -> None:
+        import pyarrow.parquet
+
         self._path = path
         with self._errors():
             if path.is_dir():
@@ -56,6 +57,8 @@ class ParquetTable:
 
     def spare(self, positions: Sequence[int]) -> dict[int, Sequence[Any]]:
         """Those of the columns that can be kept as text: no bytes, and nothing huge."""
+        import pyarrow
+
         kept = {}
         for at in positions:
             with suppress(pyarrow.ArrowException, ValueError, OverflowError):
@@ -66,6 +69,8 @@ class ParquetTable:
         return kept
 
     def _cells(self, name: str, column: Any) -> Sequence[Any]:
+        import pyarrow
+
         if column.type in (pyarrow.float32(), pyarrow.binary(), pyarrow.large_binary()):
             is_number = column.type == pyarrow.float32()  # widened, its 1019.6 is 1019.599976
             column = column.cast(pyarrow.string())
@@ -90,6 +95,8 @@ class ParquetTable:
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
+        import pyarrow
+
         try:
             yield
         except (pyarrow.ArrowException, OSError, ValueError) as error:
@@ -103,9 +110,14 @@ def _is_too_large(size: float, rows: int) -> bool:
 
 def _schema_of_parts(folder: Path) -> Any:
     """Each part has its own columns, and pyarrow would take the first's for all."""
+    import pyarrow.parquet
+
     parts, schemas = pyarrow.parquet.ParquetDataset(folder), []
     for schema in (parts.schema, *(part.physical_schema for part in parts.fragments)):
-        plain = [f.with_type(f.type.value_type) if is_dictionary(f.type) else f for f in schema]
+        plain = [
+            f.with_type(f.type.value_type) if pyarrow.types.is_dictionary(f.type) else f
+            for f in schema
+        ]
         schemas.append(pyarrow.schema(plain, schema.metadata))
     return pyarrow.unify_schemas(schemas, promote_options="permissive")
 
