@@ -119,6 +119,8 @@ def evaluate_run(
     """
     if run.settings["folds"] and split in (None, OUT_OF_FOLD):
         stored = Evaluation.of(run)
+        warnings = [*stored.result["warnings"], *data.check_rows(run.stages, refuse=False)]
+        stored.result["warnings"] = list(dict.fromkeys(warnings))
         if out is not None:
             stored.scored.write_predictions(out, OUT_OF_FOLD)
         return stored
