@@ -186,6 +186,13 @@ def test_order_and_change_are_seen(tmp_path, way):
     assert train(store, tmp_path / "plain", plain=True)["accuracy"] <= 60
 
 
+def test_the_views_are_scored_on_a_gpu(tmp_path, gpu):
+    stages = {"appearance": partial(moving, way="trend")}
+    store = write_labelled(tmp_path / "store", labelled_clips(train=60), stages)
+    train(store, tmp_path / "run")
+    assert reelcache.evaluate(tmp_path / "run", settings={"device": gpu})["accuracy"] == 100
+
+
 def test_the_layer_that_tells_is_found_and_noise_over_time_is_left_out(tmp_path):
     def sound(question):
         layers = {"layer2": showing(question, (12,))["features"]}

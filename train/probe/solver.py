@@ -126,7 +126,7 @@ def _iterate(
     design: Design, folds: Folds, classes: Sequence[str], zero_shot_NK: Array | None = None
 ) -> Solution:
     def offset(gain: float) -> Design:
-        if zero_shot_NK is None:
+        if zero_shot_NK is None or design.offsets_NK is None:
             return design
         return design._replace(offsets_NK=design.offsets_NK + np.float32(gain) * zero_shot_NK)
 
