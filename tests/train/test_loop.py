@@ -98,7 +98,7 @@ def test_a_non_finite_step_stops_the_run_and_keeps_the_last_good_epoch(
 def test_the_best_epoch_is_kept_and_not_the_last(store, tmp_path, monkeypatch):
     accuracies = iter([10, 30, 20])
     with monkeypatch.context() as patch:
-        patch.setattr("reelcache.train.scored.Scored.accuracy", lambda _: next(accuracies))
+        patch.setattr("reelcache.train.scored.Scored.accuracy", lambda _: next(accuracies, 0))
         assert train(store, tmp_path / "three", epochs=3)["epoch"] == 2
         accuracies = iter([10, 30])
         train(store, tmp_path / "two", epochs=2)
