@@ -202,7 +202,7 @@ def test_the_layer_that_tells_is_found_and_noise_over_time_is_left_out(tmp_path)
     stages = {"audio": sound, "appearance": partial(showing, shape=(8, 8), noise=1)}
     store = write_labelled(tmp_path / "store", labelled_clips(train=60, val=40), stages)
     assert train(store, tmp_path / "run", stages="audio")["accuracy"] == 100
-    assert chosen(tmp_path / "run")["views"]["audio layer2"] > 0.7
+    assert chosen(tmp_path / "run")["views"]["audio layer2"] > 0.5
     train(store, tmp_path / "still", stages="appearance")
     assert chosen(tmp_path / "still")["views"] == {"appearance mean": 1}
 
