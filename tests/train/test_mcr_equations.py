@@ -1,6 +1,7 @@
 """MCR's equations, and IGV's passes, on small cases worked out apart from the code."""
 
 import math
+from typing import get_args
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ from reelcache.train.videoqa.methods.mcr import (
     objects_of,
     plan_insertion,
 )
-from reelcache.train.videoqa.settings import VideoQASettings
+from reelcache.train.videoqa.settings import MCRLoss, VideoQASettings
 from tests.train.choices import TINY, tiny_network
 
 
@@ -136,6 +137,15 @@ def test_equation_13_with_both_modules_is_the_sum_of_their_terms():
     batch["answer"] = tensor([0, 0, 0])
     apart = network.losses(batch, "visual") | network.losses(batch, "textual")
     assert_close(network.losses(batch, "both"), apart)
+
+
+@pytest.mark.parametrize("omitted", get_args(MCRLoss))
+def test_an_ablation_leaves_out_one_term_and_keeps_the_others(omitted):
+    network, batch = worked_case()
+    batch["answer"] = tensor([0, 0, 0])
+    expected = network.losses(batch, "both")
+    del expected[omitted]
+    assert_close(worked_case(omit_losses=omitted)[0].losses(batch, "both"), expected)
 
 
 def test_equations_8_and_9_ask_about_answer_words_with_the_question_on_the_causal_objects():

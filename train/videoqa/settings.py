@@ -1,12 +1,23 @@
 """The settings of the backbones and methods, and those that follow the data."""
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from reelcache.train.loop.schedule import sized_schedule
-from reelcache.train.settings import TrainSettings
+from reelcache.train.settings import TrainSettings, split_words
+
+MCRLoss: TypeAlias = Literal[  # the terms of Eq. 11, then of Eq. 12
+    "causal_objects", "other_objects", "mixed_objects", "keywords", "other_words", "hard_negatives"
+]
 
 
 class Structure(NamedTuple):
@@ -57,6 +68,9 @@ class VideoQASettings(TrainSettings):
     k2: NonNegativeInt = 1  # textual epochs, in turn. 0 leaves that module out
     lambda1: NonNegativeFloat = 1
     lambda2: NonNegativeFloat = 1
+    omit_losses: Annotated[tuple[MCRLoss, ...], BeforeValidator(split_words)] = Field(
+        (), description="MCR: the terms of its loss that are left out, for an ablation."
+    )
     temperature: PositiveFloat = 1  # MCR, IGV: of the Gumbel-softmax
 
     @property

@@ -314,7 +314,7 @@ class MCR(Answerer):
             if phase != "visual":
                 terms = self._textual_losses(batch, video, texts, scores_BK, sets)
                 losses |= {name: settings.lambda2 * term for name, term in terms.items()}
-        return losses
+        return {name: loss for name, loss in losses.items() if name not in settings.omit_losses}
 
     def _divide(self, batch: Batch, texts: Texts) -> Sets:
         if self.visual is None or "objects" not in batch:
