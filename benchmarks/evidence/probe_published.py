@@ -3,7 +3,7 @@
     python -m benchmarks.evidence.probe_published jhmdb FOLDER --store STORE
     python -m benchmarks.evidence.probe_published ravdess FOLDER --store STORE
 
-The folder holds the media and a table for each split; docs/probe.md says where they are from.
+The folder holds the media and a table for each split; docs/evidence/probe.md has the sources.
 """
 
 import argparse

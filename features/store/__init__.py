@@ -1,4 +1,4 @@
-"""The feature store. docs/store.md specifies its format."""
+"""The feature store. docs/internals/store.md specifies its format."""
 
 from reelcache.features.store.dataset import Dataset
 from reelcache.features.store.dataset_writer import DatasetWriter

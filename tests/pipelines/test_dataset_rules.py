@@ -1,4 +1,4 @@
-"""The six rules of docs/store.md, held against a plain model through random work on two stores.
+"""The six rules for datasets, held against a plain model through random work on two stores.
 
 The model keeps every version with its ancestors, and merges by the letter of the sixth rule.
 """

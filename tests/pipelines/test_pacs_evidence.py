@@ -1,4 +1,4 @@
-"""Short forms of the experiments in docs/cf-pacr.md."""
+"""Short forms of the experiments in docs/evidence/cf-pacr.md."""
 
 import shutil
 

@@ -5,5 +5,5 @@ host's. So views, autograd, `Module.to`, `.numpy()`, CUDA's autocast and every `
 torch's own. Only the kernels are replaced, each by the CPU's on the same memory.
 
 What a GPU raises is raised. What a GPU silently gets wrong is a hazard, which fails the test or the
-command. docs/gpu.md says how to run on it, and what it cannot show.
+command. docs/internals/gpu.md says how to run on it, and what it cannot show.
 """

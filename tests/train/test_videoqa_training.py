@@ -190,7 +190,9 @@ def test_extracted_glove_vectors_are_tuned(tmp_path):
 
 @pytest.fixture
 def example(tmp_path):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/mcr.md").read_text(), re.DOTALL)
+    [code] = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/reference/mcr.md").read_text(), re.DOTALL
+    )
     (tmp_path / "mine.py").write_text(code)
     return tmp_path / "mine.py"
 

@@ -1,4 +1,4 @@
-"""A run's folder and its result, which docs/training.md specifies. Imports without torch."""
+"""A run's folder and its result, as docs/reference/training.md has them. Imports without torch."""
 
 import json
 import re
