@@ -133,6 +133,7 @@ def test_the_released_recipes_keep_their_fingerprints(tmp_path):
 def test_lights_real_models_keep_their_fingerprints():
     specs = load_recipe("light", "choices") | load_recipe("light", "pairs")
     specs["detections"] |= {"size": 400, "min_score": 0.5}
+    specs["audio"] |= {"layers": []}
     assert {name: stage.fingerprint for name, stage in resolve_stages(specs).items()} == LIGHT
 
 

@@ -105,7 +105,10 @@ def test_what_cannot_be_run_rightly_is_refused_with_the_cause(family, message, t
 
 def test_the_check_at_load_finds_a_network_that_looks_at_its_neighbours(monkeypatch, video):
     plain = hf.ViTModel.forward
-    mixing = lambda self, pixel_values: plain(self, pixel_values + 0.1 * pixel_values.mean(0))  # noqa: E731
+
+    def mixing(self, pixel_values, **options):
+        return plain(self, pixel_values + 0.1 * pixel_values.mean(0), **options)
+
     monkeypatch.setattr(hf.ViTModel, "forward", mixing)
     with pytest.raises(UsageError, match="looks at its neighbours"):
         row_of("image", video, model=models.vit())

@@ -73,7 +73,8 @@ def test_a_long_sound_costs_a_bounded_number_of_windows(sound):
 @pytest.mark.parametrize("name", ["ast", "whisper", "wav2vec2", "clap"])
 def test_at_a_fixed_rate_entries_follow_the_sounds_length(sound, name):
     row = row_of("audio", sound(3.1)[0], model=getattr(models, name)(), fps=2, most_windows=1)
-    assert list(row) == ["features", "times"] and len(np.unique(row["features"], axis=0)) == 6
+    assert "windows" not in row and {len(array) for array in row.values()} == {6}
+    assert len(np.unique(row["features"], axis=0)) == 6
     np.testing.assert_allclose(row["times"], np.arange(6)[:, None] / 2 + [0, 0.5], atol=1e-4)
 
 

@@ -230,7 +230,7 @@ class ViewsNetwork(ProbeNetwork):
         self.register_buffer("centre_D", torch.zeros(width))
         self.register_buffer("names_KD", torch.zeros(classes, width))
         self.register_buffer("zero_shot", torch.zeros(()))
-        self.register_load_state_dict_pre_hook(ViewsNetwork._make_room)
+        self.register_load_state_dict_pre_hook(ViewsNetwork._make_room)  # type: ignore[no-untyped-call]
 
     def _make_room(self, state: Mapping[str, Tensor], prefix: str, *_: object) -> None:
         """Only the views that were kept have weights."""
