@@ -74,7 +74,8 @@ class Extractor(Settings):
     # Whether its inputs' rows come as they are made: on the device, and at a fixed rate in pieces.
     takes_raw_rows: ClassVar[bool] = False
 
-    inputs: tuple[str, ...] = ()  # the stages that it reads
+    inputs: tuple[str, ...] = ()
+    """The stages whose rows this stage reads."""
 
     def locate(self, library: Library) -> Weights:
         """Find the files that `load` needs, without importing torch."""
@@ -122,5 +123,8 @@ class Pretrained(Extractor):
     """An extractor around a network, which is identified by its files and never by their paths."""
 
     model: str
-    weights: str | None = None  # a local checkpoint or folder, or "random"
-    seed: int = 0  # of random weights
+    """The network; a hub model is `owner/name`, `owner/name@revision` or a folder."""
+    weights: str | None = None
+    """A local checkpoint or folder to load, or `random` for benchmarks."""
+    seed: int = 0
+    """The seed of random weights."""

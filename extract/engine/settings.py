@@ -12,9 +12,12 @@ from reelcache.features.common.settings import Settings
 class EngineSettings(Settings):
     """What is left open follows the device."""
 
-    batch_size: PositiveInt | None = None  # the frames, clips, windows or texts of one pass
+    batch_size: PositiveInt | None = None
+    """How many frames, clips, windows or texts go through the network at once."""
     precision: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
-    compile_after: NonNegativeFloat | None = None  # seconds of a network's work
+    """The type to compute in; `auto` takes a half type where it is faster and agrees."""
+    compile_after: NonNegativeFloat | None = None
+    """How many seconds a network works before it is compiled."""
 
 
 class _Stage(Protocol):

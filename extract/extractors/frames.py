@@ -51,6 +51,7 @@ class HcrnClips(Clips):
 
 class ReadsFrames(Pretrained):
     decoder: Decoder = "pyav"
+    """What decodes the frames; `decord` is slower, and serves to match other work."""
 
 
 class ReadsClips(ReadsFrames):
@@ -60,11 +61,17 @@ class ReadsClips(ReadsFrames):
     unstored: ClassVar = ("maps",)  # (C, D, H, W)
 
     clips: Count = 8
-    fps: Fps | None = None  # so many clips a second, in place of `clips`
+    """How many evenly spread clips are taken from a video."""
+    fps: Fps | None = None
+    """Takes this many clips a second, in place of `clips`."""
     frames: Count = 16
-    size: Pixels | None = None  # by default, what the network was trained on
+    """The number of consecutive frames in a clip."""
+    size: Pixels | None = None
+    """Frames are squashed to a square with this side; by default the model's."""
     filter: Filter = "fast"
+    """What resizes the frames; `pillow` gives exactly Pillow's pixels."""
     short_videos: Literal["clamp", "hcrn"] = "clamp"
+    """How a clip is filled in a video that is too short; `hcrn` follows HCRN's code."""
 
     def request(self, model: SquareNetwork) -> FrameRequest:
         spread = HcrnClips if self.short_videos == "hcrn" else Clips

@@ -21,24 +21,38 @@ class _Entry(Settings):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     model: str
+    """The model, as `train` takes it."""
     name: str | None = None
+    """The row's name; by default the model."""
     dataset: str | None = None
+    """This row's dataset, in place of the file's."""
     settings: dict[str, Any] = Field(default_factory=dict)
+    """Settings for this row."""
     grid: dict[str, list[Any]] = Field(default_factory=dict)
+    """Lists of values for settings, which give one row for each combination."""
     baseline: str | None = None
+    """The name of another row, over which the paired gain is given."""
     paper: float | str | None = None
+    """A published figure, for a column of its own."""
 
 
 class _Document(Settings):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     title: str | None = None
+    """The table's title; by default the file's name."""
     note: str = ""
+    """A text to show under the table."""
     dataset: str | None = None
+    """The dataset, unless `--dataset` or a row names another."""
     seeds: PositiveInt | list[NonNegativeInt] = 1
+    """How many seeds to train, or a list of them."""
     settings: dict[str, Any] = Field(default_factory=dict)
+    """Settings for every row."""
     groups: list[str] = Field(default_factory=list)
+    """Question types whose accuracies get columns of their own."""
     rows: list[dict[str, Any]] = Field(min_length=1)
+    """The rows of the table."""
 
 
 @dataclass(frozen=True)

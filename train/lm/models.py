@@ -24,7 +24,8 @@ _CLIP_STAGES = ("appearance", "motion")  # what the methods alter
 
 
 class LMSettings(VideoQASettings, LanguageSettings):
-    contrast: NonNegativeFloat = 0.5  # see `Match.contrast`; with 0 no candidate is read apart
+    contrast: NonNegativeFloat = 0.5
+    """The weight of a second loss, which picks the answer among all of a batch's candidates."""
 
 
 @dataclass(frozen=True)

@@ -34,18 +34,27 @@ def _stage_names(value: Any) -> Any:
 
 
 class LanguageSettings(Settings):
-    lm: str = "sentence-transformers/all-MiniLM-L6-v2"  # a hub name or a folder
-    lora: NonNegativeInt = 0  # the adapters' rank; 0 tunes the whole model
+    lm: str = "sentence-transformers/all-MiniLM-L6-v2"
+    """The text model, as a Hugging Face name or a folder."""
+    lora: NonNegativeInt = 0
+    """The rank of adapters on every linear layer; 0 tunes the whole model."""
     evidence: Annotated[tuple[str, ...] | None, BeforeValidator(_stage_names)] = None
-    max_tokens: int | None = Field(None, ge=8)  # of a question with one candidate; all that fit
-    caption_tokens: PositiveInt = 256  # for all stages of captions together
-    feature_tokens: PositiveInt = 4  # for each stage, at most
-    share_context: bool = True  # read a question and its evidence once for all candidates
+    """The stages to read, as in `captions,audio`, or `none`; by default those stored."""
+    max_tokens: int | None = Field(None, ge=8)
+    """A longer question with its candidate is refused; by default all that fits."""
+    caption_tokens: PositiveInt = 256
+    """The most tokens for all stages of captions together."""
+    feature_tokens: PositiveInt = 4
+    """The most tokens for each stage of vectors."""
+    share_context: bool = True
+    """Whether a question and its evidence are read once for all candidates."""
 
-    # A new run notes these, so that it is never scored on other weights.
     lm_commit: str | None = None
+    """Set by the run: the commit of the text model."""
     lm_digest: str | None = None
-    cuts_text: bool = False  # set for runs of version 0.2, which cut what was too long
+    """Set by the run: a digest of the text model, so that no other one scores it."""
+    cuts_text: bool = False
+    """Set for runs of version 0.2, which cut texts that were too long."""
 
     @field_validator("lm")
     @classmethod

@@ -16,10 +16,15 @@ MODALITIES: tuple[Modality, ...] = ("question", "image", "video", "audio")
 
 class TaskSettings(TrainSettings):
     task: QuestionSet = "qa"
+    """Which of PACS's tasks to train on; your own pairs are `qa`."""
     clip_image: Role = None
+    """Another stage to read in place of `clip_image`."""
     clip_text: Role = None
+    """Another stage to read in place of `clip_text`."""
     clip_frames: Role = None
+    """Another stage to read in place of `clip_frames`."""
     clap: Role = None
+    """Another stage to read in place of `clap`."""
 
 
 class PacsSettings(TaskSettings):
@@ -31,10 +36,15 @@ class PacsSettings(TaskSettings):
     inputs: Annotated[tuple[Modality, ...], BeforeValidator(split_words)] = Field(
         MODALITIES, min_length=1
     )
-    head: Literal["product", "paper"] = "product"  # of late fusion
+    """What the model may read; a subset shows what each one gives away."""
+    head: Literal["product", "paper"] = "product"
+    """The head of `late-fusion`; `paper` is PACS's concatenating one."""
     width: PositiveInt = 256
+    """The hidden width of the product head and of the transformer."""
     dropout: float = Field(0.2, ge=0, lt=1)
-    rebalance: float = Field(0, ge=0)  # k of the weight n^(-k); 0.5 gives Late Fusion ‡
+    """The dropout rate of the product head and of the transformer."""
+    rebalance: float = Field(0, ge=0)
+    """Draws a row with weight n^(-rebalance), where n rows share its materials."""
 
     @field_validator("inputs")
     @classmethod
@@ -46,12 +56,17 @@ class EffectSettings(Settings):
     """What CF-PACR adds, whether its branches are trained or frozen."""
 
     fusion: Fusion = "logsum"
-    tau: Annotated[float, Field(ge=0)] | None = None  # by default chosen, never on reported rows
+    """How the paper's form joins the visual and the audiovisual scores."""
+    tau: Annotated[float, Field(ge=0)] | None = None
+    """How much of the visual score is subtracted; by default chosen on held-out rows."""
 
 
 class CfpacrSettings(PacsSettings, EffectSettings):
-    # "apart" trains each branch as it would train alone. The rest are settings of the paper's form.
     form: Literal["paper", "apart"] = "paper"
-    alpha: float = Field(1, ge=0)  # weighs the factual cross-entropy,
-    beta: float = Field(1, ge=0)  # the counterfactual one,
-    gamma: float = Field(1, ge=0)  # and the KL term
+    """`apart` trains each branch as it would train alone, and `paper` fuses them."""
+    alpha: float = Field(1, ge=0)
+    """The paper's form: the weight of the factual cross-entropy."""
+    beta: float = Field(1, ge=0)
+    """The paper's form: the weight of the counterfactual cross-entropy."""
+    gamma: float = Field(1, ge=0)
+    """The paper's form: the weight of the KL term."""

@@ -323,8 +323,10 @@ _MOST_ANSWERS = 1000  # of an open question's; rarer ones are too rare to learn
 class ProbeSettings(TrainSettings):
     """It takes the loop's settings, so that a sweep can set them for every row, and needs none."""
 
-    stages: Words | None = None  # of video or sound; by default `_ROLES`, or else all there are
-    plain: bool = True  # only the last layer's mean, as in runs of 0.2; false for a new run
+    stages: Words | None = None
+    """The stages of video or sound to read; by default the usual ones that are stored."""
+    plain: bool = True
+    """Reads only the last layer's mean, and does not start from zero-shot."""
 
 
 class Probe(Model):

@@ -48,30 +48,50 @@ class VideoQASettings(TrainSettings):
     """One class for all models, so that a sweep can set a key for every row."""
 
     loss: Literal["cross_entropy", "hinge", "summed_hinge"] = "cross_entropy"
-    variant: Literal["nextqa", "causal-vidqa"] = "nextqa"  # whose reference models to follow
+    """The loss of the backbone's own answer."""
+    variant: Literal["nextqa", "causal-vidqa"] = "nextqa"
+    """Which benchmark's reference models to follow."""
     width: int = Field(256, ge=2, multiple_of=2)
+    """The hidden width of the backbone."""
     word_width: PositiveInt = 300
-    trainable_words: NonNegativeInt = 20_000  # GloVe: this many of the commonest are tuned
-    dropout_scale: float = Field(1, ge=0, lt=2)  # multiplies every published rate
-    standardise: bool = False  # centre and scale the video's features, by the training rows
+    """The width that token features are projected to; GloVe keeps its own."""
+    trainable_words: NonNegativeInt = 20_000
+    """GloVe: how many of the commonest training words are tuned."""
+    dropout_scale: float = Field(1, ge=0, lt=2)
+    """Multiplies every dropout rate."""
+    standardise: bool = False
+    """Whether the video's features are centred and scaled by the training rows."""
 
-    train_attention: bool = True  # HGA, B2A; the reference code never updates these weights
-    block_chunks: PositiveInt = 20  # HGA
-    block_width: PositiveInt = 80  # of a chunk
+    train_attention: bool = True
+    """HGA, B2A: `false` freezes the attention, as the reference code does by accident."""
+    block_chunks: PositiveInt = 20
+    """HGA: the number of chunks in its two fusions, which hold most of its weights."""
+    block_width: PositiveInt = 80
+    """HGA: the width of a chunk."""
     block_rank: PositiveInt = 15
-    link_all_words: bool = False  # B2A: read no dependency parses
-    subsets: int = Field(1, ge=1, le=64)  # HCRN, for each subset size
-    text_slots: PositiveInt = 37  # HME
+    """HGA: the rank of a chunk."""
+    link_all_words: bool = False
+    """B2A: links every word with every other, and so needs no `parses`."""
+    subsets: int = Field(1, ge=1, le=64)
+    """HCRN: how many subsets are drawn for each subset size."""
+    text_slots: PositiveInt = 37
+    """HME: the number of slots in the text memory."""
 
-    alternate: bool = True  # MCR: one module an epoch, or else both in every step
-    k1: NonNegativeInt = 3  # visual epochs, then
-    k2: NonNegativeInt = 1  # textual epochs, in turn. 0 leaves that module out
+    alternate: bool = True
+    """MCR: trains one module an epoch, not both in every step; `k1` or `k2` turns it on."""
+    k1: NonNegativeInt = 3
+    """MCR: the visual epochs of each turn; 0 leaves that module out."""
+    k2: NonNegativeInt = 1
+    """MCR: the textual epochs of each turn; 0 leaves that module out."""
     lambda1: NonNegativeFloat = 1
+    """MCR: the weight of the visual losses."""
     lambda2: NonNegativeFloat = 1
+    """MCR: the weight of the textual losses."""
     omit_losses: Annotated[tuple[MCRLoss, ...], BeforeValidator(split_words)] = Field(
         (), description="MCR: the terms of its loss that are left out, for an ablation."
     )
-    temperature: PositiveFloat = 1  # MCR, IGV: of the Gumbel-softmax
+    temperature: PositiveFloat = 1
+    """MCR, IGV: the temperature of the Gumbel-softmax."""
 
     @property
     def structure(self) -> Structure:

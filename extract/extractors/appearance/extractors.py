@@ -64,12 +64,17 @@ def load_image_model(
 
 
 class Appearance(ReadsClips):
+    """An image model of timm (`timm/…`) or transformers, run on each frame."""
+
     stored_as: ClassVar = "appearance"
     added_later: ClassVar = {"fps": None, "layers": ()}
 
-    mean: Mean | None = None  # by default, the network's own
+    mean: Mean | None = None
+    """The red, green and blue means to subtract, from 0 to 1; by default the model's."""
     std: Std | None = None
-    layers: Layers = ()  # to store too
+    """The red, green and blue deviations to divide by; by default the model's."""
+    layers: Layers = ()
+    """Inner layers to store too, counted from 1, as in `3,6`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -102,15 +107,22 @@ _FRAME_SIDE = 720  # the short side of PACS's frames
 
 
 class BoxedImage(ReadsFrames):
+    """An image model, run on the middle frame with the annotated object marked."""
+
     stored_as: ClassVar = "image"
     reads: ClassVar = "image"
     added_later: ClassVar = {"layers": ()}
 
-    outline: bool = True  # draw the box in red
-    zoom: bool = True  # keep only a square around the box
-    fit: Literal["crop", "squash"] = "crop"  # how a picture that is not square becomes so
+    outline: bool = True
+    """Whether the object's box is drawn in red."""
+    zoom: bool = True
+    """Whether only a square around the box is kept."""
+    fit: Literal["crop", "squash"] = "crop"
+    """How a picture that is not square becomes so."""
     size: Pixels | None = None
-    layers: Layers = ()  # to store too
+    """The side of the picture in pixels; by default the model's."""
+    layers: Layers = ()
+    """Inner layers to store too, counted from 1, as in `3,6`."""
 
     def locate(self, library: Library) -> Weights:
         return locate_image_model(self, library)

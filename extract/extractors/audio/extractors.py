@@ -26,9 +26,12 @@ class ReadsSound(Pretrained):
     reads: ClassVar = "audio"
     added_later: ClassVar = {"fps": None}
 
-    most_windows: Count = 32  # of a longer sound, so many are taken, evenly spread from its start
-    token_seconds: Annotated[float, Field(ge=0.1)] = 1.0  # roughly, of each row of "windows"
-    fps: Fps | None = None  # so many entries a second of all the sound, in place of those two
+    most_windows: Count = 32
+    """A longer sound is sampled by this many of the model's windows, evenly spread."""
+    token_seconds: Annotated[float, Field(ge=0.1)] = 1.0
+    """Roughly how many seconds each entry of the array `windows` covers."""
+    fps: Fps | None = None
+    """Stores this many entries a second of all the sound, in place of `windows`."""
 
     def windows_of(self, rate: int, seconds: float) -> SoundRequest:
         if not self.fps:
@@ -93,11 +96,15 @@ class _Model(NamedTuple):
 
 
 class AudioEncoder(ReadsSound):
+    """AST, CLAP, Whisper's encoder, or wav2vec 2.0 and its relatives."""
+
     stored_as: ClassVar = "audio"
     added_later: ClassVar = {"pad": True, "fps": None, "layers": ()}
 
-    pad: bool = True  # whether Whisper gets a short sound filled up to 30 s, as in its training
-    layers: Layers | None = None  # to store too; by default, some of a speech encoder's
+    pad: bool = True
+    """Whether Whisper gets a short sound filled up to 30 s, as in its training."""
+    layers: Layers | None = None
+    """Inner layers to store too; by default up to six of a speech encoder's."""
 
     def locate(self, library: Library) -> Weights:
         return library.folder(self.model, self.weights, PROCESSOR_FILES)
@@ -169,11 +176,14 @@ _WINDOW_SECONDS = 30
 
 
 class LogMel(ReadsSound):
+    """A log-mel spectrogram, which needs no weights."""
+
     stored_as: ClassVar = "log_mel"
 
     model: Literal["log-mel"]
     weights: None = None
     bands: Annotated[int, Field(ge=1, le=128)] = 64
+    """The number of mel bands."""
 
     def request(self, model: Any) -> SoundRequest:
         return self.windows_of(_RATE, _WINDOW_SECONDS)

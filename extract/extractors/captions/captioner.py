@@ -27,14 +27,22 @@ _SENTENCE_END = re.compile(r"""[.!?]['"]?(?=\s|$)""")
 
 
 class Captioner(ReadsFrames):
+    """A vision-language model of transformers, which describes the video in words."""
+
     stored_as: ClassVar = "captions"
 
-    count: Count = 4  # captions of each video
-    stills: Annotated[int, Field(ge=1, le=64)] = 1  # frames that the model sees for each
-    longest_side: Pixels = 512  # of those frames, before the model's processor has them
+    count: Count = 4
+    """The video is cut into this many equal stretches, and each gets a caption."""
+    stills: Annotated[int, Field(ge=1, le=64)] = 1
+    """How many frames the model sees for each caption."""
+    longest_side: Pixels = 512
+    """The size of those frames in pixels, before the model's processor has them."""
     prompt: Annotated[str, Field(min_length=1)] = "Write a short caption for this image."
+    """What the model is asked, if it has a chat template."""
     most_tokens: Count = 48
-    sentences: Count = 1  # that are kept; small models invent more as they go on
+    """The most tokens that the model may write for a caption."""
+    sentences: Count = 1
+    """How many sentences are kept, since small models invent more as they go on."""
 
     def locate(self, library: Library) -> Weights:
         companions = [*PROCESSOR_FILES, "chat_template.*", "generation_config.json"]

@@ -52,9 +52,13 @@ class Detector(ReadsFrames):
     added_later: ClassVar = {"fps": None}
 
     clips: Count = 8
-    fps: Fps | None = None  # so many frames a second, in place of `clips`
-    size: Pixels | None = None  # of the short side; by default, the network's own
+    """The number of clips, in whose middle frames objects are detected."""
+    fps: Fps | None = None
+    """Takes this many frames a second, in place of `clips`."""
+    size: Pixels | None = None
+    """The short side of a frame in pixels; by default the model's."""
     min_score: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """Detections that score lower are dropped."""
 
     def request(self, model: Any) -> FrameRequest:
         # Whole frames: each library has a resizing of its own, on which its results depend.
@@ -135,9 +139,12 @@ FILES = {
 
 
 class TorchvisionDetector(Detector):
+    """`maskrcnn_resnet50_fpn` or `fasterrcnn_resnet50_fpn`, also with `_v2`."""
+
     stored_as: ClassVar = "torchvision_detector"
 
-    labels: tuple[str, ...] | None = None  # of a checkpoint not for COCO, the background first
+    labels: tuple[str, ...] | None = None
+    """The class names of a checkpoint that is not for COCO, the background first."""
 
     def locate(self, library: Library) -> Weights:
         return locate_torchvision(library, self.model, self.weights, FILES)
@@ -160,6 +167,8 @@ class TorchvisionDetector(Detector):
 
 
 class TransformersDetector(Detector):
+    """An object detector of transformers, such as DETR."""
+
     stored_as: ClassVar = "transformers_detector"
 
     def locate(self, library: Library) -> Weights:

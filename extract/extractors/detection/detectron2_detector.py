@@ -25,9 +25,12 @@ _CONFIG = "config 0"  # the role of the named file; those that it builds on coun
 
 
 class Detectron2Detector(Detector):
+    """A config of detectron2's model zoo, or your own config with `weights`."""
+
     stored_as: ClassVar = "detectron2_detector"
 
-    labels: tuple[str, ...] | None = None  # class names, for a config that is not COCO's
+    labels: tuple[str, ...] | None = None
+    """The class names of a config that is not for COCO."""
 
     def locate(self, library: Library) -> Weights:
         if find_spec("detectron2") is None:

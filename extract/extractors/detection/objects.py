@@ -18,11 +18,15 @@ _SAMPLES = 2  # on each side of a bin
 
 
 class Objects(Extractor):
+    """ROI Align of the detected boxes on the maps of appearance and motion, for MCR."""
+
     stored_as: ClassVar = "objects"
     takes_raw_rows: ClassVar = True
 
     inputs: tuple[str, str, str] = ("appearance", "motion", "detections")
-    categories: Count = 10  # kept for each video, by summed confidence
+    """The names of its appearance, motion and detections stages."""
+    categories: Count = 10
+    """How many categories a video keeps, by their summed confidence."""
 
     def check_inputs(self, inputs: Sequence[Extractor]) -> None:
         *encoders, detector = inputs

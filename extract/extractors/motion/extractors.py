@@ -31,10 +31,13 @@ if TYPE_CHECKING:
 
 
 class FrameDifferences(EncodesClips):
+    """An image model, run on the differences between the frames of each clip."""
+
     stored_as: ClassVar = "differences"
 
     frames: Annotated[Count, Field(ge=2)] = 16
-    differences: Count = 3  # averaged in each clip: frames 5 - 0, 10 - 5 and 15 - 10
+    differences: Count = 3
+    """How many differences between evenly spaced frames are averaged in a clip."""
 
     def locate(self, library: Library) -> Weights:
         return locate_image_model(self, library)
@@ -58,10 +61,13 @@ _RESNEXT_SOURCE = "the Google Drive folder linked at github.com/thaolmk54/hcrn-v
 
 
 class ResNeXt3D(EncodesClips):
+    """The 3D ResNeXt-101 of HCRN and MCR, whose checkpoint you give as `weights`."""
+
     stored_as: ClassVar = "resnext3d"
 
     model: Literal["resnext3d-101"]
-    mean: Mean = (114.7748, 107.7354, 99.4750)  # this network takes pixels from 0 to 255
+    mean: Mean = (114.7748, 107.7354, 99.4750)
+    """The red, green and blue means to subtract, from 0 to 255."""
 
     def locate(self, library: Library) -> Weights:
         source = f"{_RESNEXT_SOURCE} (resnext-101-kinetics.pth)"
@@ -83,12 +89,17 @@ _TDN_SOURCE = (
 
 
 class TDN(ReadsFrames):
+    """The TDN of PACS, whose checkpoint you give as `weights`."""
+
     stored_as: ClassVar = "tdn"
 
     model: Literal["tdn-resnet101"]
     segments: Annotated[int, Field(ge=8, le=16, multiple_of=8)] = 8
-    size: Annotated[Pixels, Field(ge=64)] = 256  # of the short side, and of the central square
+    """The number of segments that a video is cut into, 8 or 16."""
+    size: Annotated[Pixels, Field(ge=64)] = 256
+    """The short side of a frame in pixels, and the side of its central square."""
     filter: Filter = "fast"
+    """What resizes the frames; `pillow` gives exactly Pillow's pixels."""
 
     def locate(self, library: Library) -> Weights:
         return library.checkpoint(self.model, self.weights, source=_TDN_SOURCE)
@@ -126,6 +137,8 @@ FILES = {
 
 
 class TorchvisionMotion(EncodesClips):
+    """`r3d_18`, `mc3_18`, `r2plus1d_18`, `s3d`, `swin3d_t`, `swin3d_s` or `swin3d_b`."""
+
     stored_as: ClassVar = "torchvision_motion"
 
     def locate(self, library: Library) -> Weights:
@@ -142,6 +155,8 @@ _FAMILIES = ("videomae", "timesformer", "vivit", "vjepa2")
 
 
 class TransformersMotion(EncodesClips):
+    """VideoMAE, TimeSformer, ViViT or V-JEPA 2."""
+
     stored_as: ClassVar = "transformers_motion"
 
     def locate(self, library: Library) -> Weights:

@@ -24,11 +24,14 @@ class _Encoder(NamedTuple):
 
 
 class TextEncoder(Pretrained):
+    """A text encoder or decoder of transformers, which gives a vector for each token."""
+
     stored_as: ClassVar = "text"
     reads: ClassVar = "text"
     added_later: ClassVar = {"pooling": None}
 
-    pooling: Literal["first", "mean", "last"] | None = None  # by default, the model's own
+    pooling: Literal["first", "mean", "last"] | None = None
+    """Which vector stands for a whole text; by default the model's own choice."""
 
     def locate(self, library: Library) -> Weights:
         weights = locate_text_model(library, self.model, self.weights)
@@ -94,6 +97,8 @@ class _Tower(NamedTuple):
 
 
 class ClipText(Pretrained):
+    """The text tower of CLIP, SigLIP or a similar model, which gives one vector a text."""
+
     stored_as: ClassVar = "clip_text"
     reads: ClassVar = "text"
 

@@ -81,6 +81,8 @@ class WordVectors:
 
 
 class GloVe(Pretrained):
+    """GloVe's word vectors, whose file you give as `weights`."""
+
     stored_as: ClassVar = "glove"
     reads: ClassVar = "text"
 

@@ -20,6 +20,8 @@ _UNUSED = ["ner", "lemmatizer", "tagger", "attribute_ruler"]
 
 
 class Parses(Pretrained):
+    """Dependency parses for `b2a`, by an installed spaCy pipeline or its folder."""
+
     stored_as: ClassVar = "parses"
     reads: ClassVar = "text"
 
