@@ -30,7 +30,7 @@ class Benchmark(NamedTuple):
 BENCHMARKS = {
     "jhmdb": Benchmark("split?.csv", "accuracy", "appearance", {"clips": 4, "frames": 1}, draws=3),
     "ravdess": Benchmark(
-        "fold?.csv", "balanced_accuracy", "audio", {"model": "openai/whisper-base", "pad": False}
+        "fold?.csv", "balanced_accuracy", "audio", {"model": "openai/whisper-small", "pad": False}
     ),
 }
 
