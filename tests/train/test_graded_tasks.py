@@ -108,11 +108,33 @@ def test_a_number_is_learned_in_any_unit(tmp_path, model, scale):
 
 
 @pytest.mark.parametrize("kind", ["labels", "number"])
-def test_lm_beats_the_simplest_rival(tmp_path, kind):
+def test_lm_beats_the_simplest_rival(tmp_path, kind, gpu):
     (tmp_path / "bert").mkdir()
     settings = {"lm": str(write_text_model(tmp_path / "bert")), "epochs": 8, "lr": 3e-3}
+    settings["device"] = gpu
     result = train(generated(tmp_path, kind)[0], tmp_path / "run", "lm", probe=False, **settings)
     assert result["verdict"] in ("lm beats chance.", "lm beats the training median.")
+
+
+@pytest.mark.parametrize(("kind", "metric", "sign"), [("labels", "map", 1), ("number", "mae", -1)])
+def test_a_sweep_ranks_by_their_metric(tmp_path, kind, metric, sign):
+    store, _ = generated(tmp_path, kind)
+    settings = SMALL | {"epochs": 6, "holdout": 0.2, "probe": False}
+    rows = [{"model": "hga", "grid": {"lr": [1e-9, 3e-3]}}]
+    plan = {"title": "Rates", "dataset": "clips", "seeds": [1], "settings": settings, "rows": rows}
+    (tmp_path / "plan.yaml").write_text(json.dumps(plan))
+    result = reelcache.sweep(tmp_path / "plan.yaml", store, tmp_path / "out", report=False)
+    untrained, trained = result["rows"]
+    assert sign * trained[metric] > sign * untrained[metric]
+    assert trained["chosen"] and "chosen" not in untrained
+    assert "ccuracy" not in (tmp_path / "out/table.md").read_text()
+
+
+def test_score_reads_a_list_without_a_header(tmp_path):
+    (tmp_path / "truth.txt").write_text("a.mp4 1\nb.mp4 -3\n")
+    (tmp_path / "p.json").write_text('{"a.mp4": 2, "b.mp4": -1}')
+    result = reelcache.score(tmp_path / "truth.txt", tmp_path / "p.json", header="video,target")
+    assert result["mae"] == 1.5
 
 
 def test_intervals_cover_the_truth():
