@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from reelcache.pipelines.pages import report as report
     from reelcache.pipelines.pages import show as show
     from reelcache.pipelines.predicting import predict as predict
+    from reelcache.pipelines.reference import settings as settings
     from reelcache.pipelines.scoring import score as score
     from reelcache.pipelines.search import search as search
     from reelcache.pipelines.sweep.command import sweep as sweep
@@ -67,6 +68,7 @@ _MODULES = {
     "report": "pipelines.pages",
     "score": "pipelines.scoring",
     "search": "pipelines.search",
+    "settings": "pipelines.reference",
     "show": "pipelines.pages",
     "sweep": "pipelines.sweep.command",
     "torch_dataset": "features.adapters",

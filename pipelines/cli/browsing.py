@@ -1,4 +1,4 @@
-"""Commands that look into a dataset or a run: search, show and report."""
+"""Commands that look things up: search, show, report and settings."""
 
 from pathlib import Path
 from typing import Annotated
@@ -29,10 +29,10 @@ def search(
     text: Annotated[str | None, typer.Option(help="What to find, in words.")] = None,
     like: Annotated[
         str | None,
-        typer.Option(metavar="ID_OR_FILE", help="To find more of. It may end in #t=START,END."),
+        typer.Option(metavar="ID_OR_FILE", help="An example to match. It may end in #t=START,END."),
     ] = None,
     said: Annotated[
-        str | None, typer.Option(metavar="WORDS", help="To find in transcripts and captions.")
+        str | None, typer.Option(metavar="WORDS", help="Words to find in transcripts and captions.")
     ] = None,
     moments: Annotated[
         bool, typer.Option("--moments", help="Give stretches, of which a file may have several.")
@@ -110,7 +110,9 @@ def report(
     baseline: Annotated[Path | None, typer.Option(help="Another run, to compare with.")] = None,
     store: Annotated[str | None, typer.Option(help="Where the store lies, if it moved.")] = None,
     videos: Videos = None,
-    out: Annotated[Path | None, typer.Option(help="By default, report.html in the run.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The page. By default, report.html in the run.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Write a run's report again, as with a baseline beside it."""
@@ -121,3 +123,33 @@ def report(
         print_json(result)
     else:
         say(f"Wrote {', '.join(result['pages'])}.")
+
+
+@app.command()
+def settings(
+    name: Annotated[
+        str | None,
+        typer.Argument(help="A stage, a model or a recipe, such as audio, mcr+hga or modern."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """List what --set can change for a stage or a model, and what a recipe runs."""
+    from reelcache.pipelines import reference
+
+    result = reference.settings(name)
+    if json:
+        print_json(result)
+    elif name is None:
+        names: dict[str, list[str]] = {}
+        for section in result["sections"]:
+            names.setdefault(section["group"], []).extend(section["names"])
+        for group, known in names.items():
+            say(f"{group.capitalize()}: {', '.join(dict.fromkeys(known))}")
+        say("\nName one to see its settings, as in `reelcache settings appearance`.")
+    else:
+        for section in result["sections"]:
+            say(f"{section['title']}. {section['about']}\n".replace("`", ""))
+            for table in section["tables"]:
+                rows = [[cell.replace("`", "") for cell in row] for row in table["rows"]]
+                print_table(table["header"], rows)
+                say("")

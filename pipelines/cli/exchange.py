@@ -95,7 +95,9 @@ def import_(
         list[Path], typer.Argument(help="Feature files or their folders, or a table of captions.")
     ],
     store: StoreOption,
-    name: Annotated[str, typer.Option(help="The dataset's name in the store.")],
+    name: Annotated[
+        str, typer.Option("--name", "--dataset", help="The dataset's name in the store.")
+    ],
     tokenizer: Annotated[
         str, typer.Option(help="The tokenizer behind NExT-QA's text features, or none.")
     ] = "google-bert/bert-base-uncased",

@@ -44,15 +44,22 @@ _COUNTS = ["computed", "cached", "absent", "failed"]
 
 @app.command()
 def demo(
-    folder: Annotated[Path, typer.Argument(help="Where to put it.")] = Path("reelcache-demo"),
+    folder: Annotated[
+        Path, typer.Argument(help="The folder for its videos, store and runs.")
+    ] = Path("reelcache-demo"),
+    samples: Annotated[
+        bool, typer.Option("--samples", help="Only write the videos that the tutorial uses.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Generate small videos, extract them, and train both methods beside their baselines."""
     from reelcache.pipelines.demo import demo
 
-    result = demo(folder)
+    result = demo(folder, samples=samples)
     if json:
         return print_json(result)
+    if samples:
+        return say(f"{len(result['videos'])} generated videos are in {folder}.")
     rows = [
         (
             *(run["task"], run["model"]),
@@ -82,10 +89,13 @@ def extract(
         typer.Option(metavar="NAME|FILE", help=f"{_RECIPES} By default the dataset's, or light."),
     ] = None,
     name: Annotated[
-        str | None, typer.Option(help="The dataset's name. By default, the source's.")
+        str | None,
+        typer.Option("--name", "--dataset", help="The dataset's name. By default, the source's."),
     ] = None,
     source_name: SourceName = None,
-    videos: Annotated[Path | None, typer.Option(help="The folder of videos.")] = None,
+    videos: Annotated[
+        Path | None, typer.Option(help="The folder of videos. By default, the table's own folder.")
+    ] = None,
     labels: Annotated[Path | None, typer.Option(help="Labels for PACS's test questions.")] = None,
     column: Annotated[
         Names, typer.Option(metavar="OURS=THEIRS", help="A table's own heading for a column.")
@@ -112,7 +122,7 @@ def extract(
     gpus: Gpus = None,
     scheduler: Scheduler = None,
     decoders: Annotated[
-        int | None, typer.Option(min=1, help="Decoder processes for each worker.")
+        int | None, typer.Option(min=1, help="How many processes decode for each worker.")
     ] = None,
     json: Json = False,
 ) -> None:

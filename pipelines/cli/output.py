@@ -15,11 +15,16 @@ _FAILURES_SHOWN = 50
 
 Names = list[str] | None
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
-StoreOption = Annotated[str, typer.Option("--store", help="A folder, or s3://bucket/prefix.")]
-StoreArgument = Annotated[str, typer.Argument(help="A folder, or s3://bucket/prefix.")]
+StoreOption = Annotated[
+    str, typer.Option("--store", help="The store: a folder, or s3://bucket/prefix.")
+]
+StoreArgument = Annotated[str, typer.Argument(help="The store: a folder, or s3://bucket/prefix.")]
 DatasetOption = Annotated[str, typer.Option("--dataset", help="The dataset's name in the store.")]
 Assignments = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting.")
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Change a setting; `reelcache settings` lists them."
+    ),
 ]
 Gpus = Annotated[
     str | None,

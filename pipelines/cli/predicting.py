@@ -90,20 +90,25 @@ def predict(
     source: Annotated[Path, typer.Argument(help="A folder of videos, or a table of new items.")],
     out: Annotated[Path, typer.Option(help="The file to write: .csv, .json or .jsonl.")],
     classes: Annotated[
-        Names, typer.Option(metavar="A,B", help="For zero-shot. By default, the source's labels.")
+        Names,
+        typer.Option(
+            metavar="A,B", help="The classes for zero-shot. By default, the source's labels."
+        ),
     ] = None,
     window: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Answer for each stretch this long.")
     ] = None,
     hop: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Between windows. By default, --window.")
+        float | None,
+        typer.Option(metavar="SECONDS", help="The step between windows. By default, --window."),
     ] = None,
     events: Annotated[
         bool, typer.Option("--events", help="Write runs of one answer, not each window.")
     ] = False,
     page: Annotated[Path | None, typer.Option(help="Also draw the timeline, as HTML.")] = None,
     store: Annotated[
-        str | None, typer.Option(help="Caches the rows. By default, one in the cache folder.")
+        str | None,
+        typer.Option(help="A store to cache the rows in. By default, one in the cache folder."),
     ] = None,
     videos: Annotated[Path | None, typer.Option(help="Where a table's videos lie.")] = None,
     column: Columns = None,

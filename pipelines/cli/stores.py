@@ -115,7 +115,7 @@ def verify(
 @app.command()
 def copy(
     store: StoreArgument,
-    destination: StoreArgument,
+    destination: Annotated[str, typer.Argument(help="The store to copy into, new or not.")],
     dataset: Annotated[
         list[str] | None, typer.Option(help="Only this dataset. May be repeated.")
     ] = None,

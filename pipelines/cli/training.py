@@ -68,7 +68,8 @@ def train(
 def evaluate(
     run: Annotated[Path, typer.Argument(help="A folder that `train` made.")],
     split: Annotated[
-        str | None, typer.Option(help="By default the split that the run reports, usually val.")
+        str | None,
+        typer.Option(help="The split to score. By default, the one that the run reports."),
     ] = None,
     store: Annotated[str | None, typer.Option(help="Where the store lies, if it moved.")] = None,
     assignments: Assignments = None,
@@ -195,9 +196,14 @@ def compare(
     store: StoreArgument,
     dataset: DatasetOption,
     stages: Annotated[
-        Names, typer.Option(metavar="A,B,C", help="By default, all stages of video or sound.")
+        Names,
+        typer.Option(
+            metavar="A,B,C", help="The stages to compare. By default, all of video or sound."
+        ),
     ] = None,
-    folds: Annotated[int | None, typer.Option(help="By default the dataset's own, or 5.")] = None,
+    folds: Annotated[
+        int | None, typer.Option(help="How many folds. By default the dataset's own, or 5.")
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(help="The chart. By default DATASET-stages.html.")
     ] = None,
@@ -223,9 +229,11 @@ def sweep(
     file: Annotated[Path, typer.Argument(help="A YAML file of models, settings and seeds.")],
     store: StoreOption,
     out: Annotated[Path, typer.Option(help="A folder for runs and tables. A rerun resumes it.")],
-    dataset: Annotated[str | None, typer.Option(help="In place of the file's dataset.")] = None,
+    dataset: Annotated[str | None, typer.Option(help="A dataset in place of the file's.")] = None,
     assignments: Assignments = None,
-    seeds: Annotated[int | None, typer.Option(min=1, help="In place of the file's seeds.")] = None,
+    seeds: Annotated[
+        int | None, typer.Option(min=1, help="How many seeds, in place of the file's.")
+    ] = None,
     gpus: Gpus = None,
     scheduler: Scheduler = None,
     json: Json = False,
@@ -266,7 +274,9 @@ def debias(
     split: Annotated[str, typer.Option(help="The split to report.")] = "val",
     fit_split: Annotated[
         str | None,
-        typer.Option(help="Fits d and τ. By default val, or half of it if it is reported."),
+        typer.Option(
+            help="The split that fits d and τ. By default val, or half of it if it is reported."
+        ),
     ] = None,
     labels: Annotated[Path | None, typer.Option(help="A file of PACS's test labels.")] = None,
     assignments: Assignments = None,

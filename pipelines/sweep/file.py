@@ -17,7 +17,7 @@ from reelcache.features.common.settings import Settings, read_yaml
 _MOST_ROWS = 5000  # the paper's whole grid over α, β and γ has 1,331
 
 
-class _Entry(Settings):
+class SweepEntry(Settings):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     model: str
@@ -36,7 +36,7 @@ class _Entry(Settings):
     """A published figure, for a column of its own."""
 
 
-class _Document(Settings):
+class SweepFile(Settings):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     title: str | None = None
@@ -89,11 +89,11 @@ def read_sweep(
 ) -> Sweep:
     """Settings come from the file, then the row, then `overrides`, then the row's grid."""
     counted = {} if seeds is None else {"seeds": seeds}
-    document = _Document.parse(read_yaml(path) | counted, str(path))
+    document = SweepFile.parse(read_yaml(path) | counted, str(path))
     rows: list[Trial] = []
     for number, values in enumerate(document.rows, 1):
         owner = f"{path}, row {number}:"
-        entry = _Entry.parse(values, owner)
+        entry = SweepEntry.parse(values, owner)
         named = entry.dataset or dataset or document.dataset
         if named is None:
             raise UsageError(f"{owner} no dataset is named. Give --dataset.")

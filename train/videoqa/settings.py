@@ -87,9 +87,8 @@ class VideoQASettings(TrainSettings):
     """MCR: the weight of the visual losses."""
     lambda2: NonNegativeFloat = 1
     """MCR: the weight of the textual losses."""
-    omit_losses: Annotated[tuple[MCRLoss, ...], BeforeValidator(split_words)] = Field(
-        (), description="MCR: the terms of its loss that are left out, for an ablation."
-    )
+    omit_losses: Annotated[tuple[MCRLoss, ...], BeforeValidator(split_words)] = ()
+    """MCR: the terms of its loss that are left out, for an ablation."""
     temperature: PositiveFloat = 1
     """MCR, IGV: the temperature of the Gumbel-softmax."""
 
