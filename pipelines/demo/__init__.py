@@ -1,12 +1,15 @@
 """`demo`: the whole job on generated videos, with the `light` recipe's pretrained models."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from reelcache.features.common.errors import MediaError, UsageError
 from reelcache.features.common.progress import notify, progress
 from reelcache.pipelines.demo.scenes import (
+    Scene,
     invent_scenes,
+    tutorial_videos,
     write_choice_questions,
     write_pair_questions,
     write_video,
@@ -25,9 +28,15 @@ _NOTE = (
 )
 
 
-def demo(folder: str | Path = "reelcache-demo") -> dict[str, Any]:
-    """Generate, extract, train and report in `folder`. A second run finds the work done."""
+def demo(folder: str | Path = "reelcache-demo", *, samples: bool = False) -> dict[str, Any]:
+    """Generate, extract, train and report in `folder`. A second run finds the work done.
+
+    With `samples` it only writes the videos that the tutorial uses.
+    """
     folder = Path(folder)
+    if samples:
+        _write_videos(folder, videos := tutorial_videos(_SEED))
+        return {"videos": [str(folder / name) for name in videos]}
     store, runs, counts = folder / "store", [], {"computed": 0, "cached": 0}
     for task, source in _generate(folder / "generated").items():
         extracted = extract_features(source, store, name=task, settings=_EXTRACTION)
@@ -51,18 +60,22 @@ def demo(folder: str | Path = "reelcache-demo") -> dict[str, Any]:
 
 def _generate(folder: Path) -> dict[str, Path]:
     """Write the videos that are not there yet, and return each task's file of questions."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"Cannot make {folder}: {error.strerror}. Name another folder.") from None
     scenes = invent_scenes(_SEED)
-    by_path = {folder / name: scene for split in scenes.values() for name, scene in split.items()}
-    missing = [path for path in by_path if not path.exists()]
-    with progress("Generating", len(missing), "videos") as advance:
-        for path in missing:
-            write_video(by_path[path], path)
-            advance()
+    _write_videos(folder, {n: [scene] for split in scenes.values() for n, scene in split.items()})
     sources = {"choices": folder / "choices.csv", "pairs": folder / "pairs.csv"}
     write_choice_questions(scenes, sources["choices"], _SEED)
     write_pair_questions(scenes, sources["pairs"], _SEED)
     return sources
+
+
+def _write_videos(folder: Path, videos: Mapping[str, Sequence[Scene]]) -> None:
+    missing = {folder / n: scenes for n, scenes in videos.items() if not (folder / n).exists()}
+    with progress("Generating", len(missing), "videos") as advance:
+        for path, (first, *then) in missing.items():
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                problem = f"Cannot make {path.parent}: {error.strerror}."
+                raise UsageError(f"{problem} Name another folder.") from None
+            write_video(first, path, then)
+            advance()

@@ -44,19 +44,20 @@ class Scene:
     seed: int
 
 
-def write_video(scene: Scene, path: Path) -> None:
-    """An H.264 and AAC file, which appears whole or not at all."""
-    random = np.random.default_rng(scene.seed)
+def write_video(scene: Scene, path: Path, then: Sequence[Scene] = ()) -> None:
+    """An H.264 and AAC file of a scene and `then` others, which appears whole or not at all."""
+    random, scenes = np.random.default_rng(scene.seed), [scene, *then]
     unfinished = path.with_name(f".{path.name}")
     with av.open(unfinished.absolute(), "w") as container:
         picture = container.add_stream(
             "libx264", _FRAME_RATE, {"preset": "veryfast"}, width=_WIDTH, height=_HEIGHT
         )
         sound = container.add_stream("aac", _SAMPLE_RATE, layout="mono")
-        for image in _draw(scene, random):
+        for image in itertools.chain.from_iterable(_draw(each, random) for each in scenes):
             container.mux(picture.encode(av.VideoFrame.from_ndarray(np.asarray(image))))
         container.mux(picture.encode())
-        samples = av.AudioFrame.from_ndarray(_knocks(scene.material, random)[None], "fltp", "mono")
+        knocks = np.concatenate([_knocks(each.material, random) for each in scenes])
+        samples = av.AudioFrame.from_ndarray(knocks[None], "fltp", "mono")
         samples.sample_rate, samples.pts = _SAMPLE_RATE, 0
         container.mux(sound.encode(samples) + sound.encode())
     unfinished.replace(path)
@@ -122,6 +123,23 @@ def invent_scenes(seed: int) -> Scenes:
             for number, material in enumerate(materials)
         }
     return scenes
+
+
+def tutorial_videos(seed: int) -> dict[str, list[Scene]]:
+    """By path: a folder for each class, clips without labels, and a recording of several shots."""
+    chance = random.Random(seed)
+
+    def showing(name: str) -> Scene:
+        ground, material = chance.choice(list(GROUNDS)), chance.choice(list(MATERIALS))
+        return Scene(f"the {name}", f"the {name}", ground, material, chance.getrandbits(32))
+
+    classes, shots = ("cat", "cup", "motorcycle"), ("cup", "cat", "motorcycle", "cat")
+    return {
+        **{f"videos/{name}/{n}.mp4": [showing(name)] for name in classes for n in range(1, 5)},
+        "new/a.mp4": [showing("cup")],
+        "new/b.mp4": [showing("cat")],
+        "recordings/day.mp4": [showing(name) for name in shots for _ in range(4)],
+    }
 
 
 def write_choice_questions(scenes: Scenes, path: Path, seed: int) -> None:
