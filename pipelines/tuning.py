@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from reelcache.features.annotations import Annotations, Question
+from reelcache.features.annotations import Annotations, Question, Source
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.folders import new_folder
 from reelcache.features.common.hashing import digest_json
@@ -15,19 +15,24 @@ from reelcache.features.datasets import read_questions, task_of
 from reelcache.features.tasks.metrics import bootstrap_interval, score_predictions
 from reelcache.features.weights.transformers_files import TUNING_FILE
 
+BASE_MODEL = "google-bert/bert-base-uncased"
+
 
 def tune_text(
-    source: str | Path,
+    source: str | Path | Source,
     out: str | Path,
     *,
-    model: str | Path = "google-bert/bert-base-uncased",
+    model: str | Path = BASE_MODEL,
     split: str = "train",
     videos: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Tune on `split` and write a folder for `--set text.weights=`. Val is scored once, last."""
-    found = read_questions(source, videos=videos, columns=columns)
+    if isinstance(source, Source):  # read already, and perhaps cut down
+        found, source = source, source.videos
+    else:
+        found = read_questions(source, videos=videos, columns=columns)
     annotations = found.annotations
     if task_of(annotations.kind).target != "choice":
         raise UsageError(f"tune-text needs questions with written choices, and {source} has none.")

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ _WIDTH, _HEIGHT = 1280, 720  # of the frame on which the boxes were drawn
 _SPLITS = ("train", "val", "test")
 _TASK_FILES = {"qa": "{}_data.json", "material": "{}_data_mat.json"}
 _LABELS = "test_labels.json"
+_SOURCES = "youtube_info.json"
 
 
 class _Pacs(DatasetKind):
@@ -84,7 +85,7 @@ def _read(folder: Path, labels: Path | None) -> Source:
     objects = read_json(objects_file)
     ids = sorted({id for question in questions.values() for id in question.media})
     media, box_notes = fit_boxes({id: _object(objects_file, id, objects.get(id)) for id in ids})
-    notes += box_notes + _sourceless_notes(folder / "youtube_info.json", ids, questions)
+    notes += box_notes + _sourceless_notes(sourceless_objects(folder, ids), questions)
     root = folder.parent if folder.name == "json" else folder
     return Source(Annotations(PACS.name, media, questions), {}, root, tuple(notes))
 
@@ -150,11 +151,16 @@ def _object(file: Path, id: str, entry: Any) -> Media:
     return Media(id, f"{id}.mp4", box, tuple(plain_text(name).lower() for name in materials))
 
 
-def _sourceless_notes(file: Path, ids: list[str], questions: Mapping[str, Question]) -> list[str]:
-    if not file.exists():
-        return []
-    clips = read_json(file).values()
-    sourceless = set(ids).difference(*(clip for clip in clips if isinstance(clip, dict)))
+def sourceless_objects(path: Path, ids: Iterable[str]) -> set[str]:
+    """Those for which the release at `path` names no video to cut them from."""
+    for file in (path / "json" / _SOURCES, path / _SOURCES):
+        if file.exists():
+            clips = read_json(file).values()
+            return set(ids).difference(*(clip for clip in clips if isinstance(clip, dict)))
+    return set()
+
+
+def _sourceless_notes(sourceless: set[str], questions: Mapping[str, Question]) -> list[str]:
     if not sourceless:
         return []
     rows = Counter(
@@ -164,7 +170,7 @@ def _sourceless_notes(file: Path, ids: list[str], questions: Mapping[str, Questi
     )
     affected = ", ".join(f"{count:,} {split}" for split, count in rows.items()) or "no"
     return [
-        f"{len(sourceless):,} objects have no source video in {file.name}, and {affected} QA rows "
+        f"{len(sourceless):,} objects have no source video in {_SOURCES}, and {affected} QA rows "
         f"ask about them: {some(sorted(sourceless), 30)}."
     ]
 

@@ -226,7 +226,12 @@ def compare(
 
 @app.command()
 def sweep(
-    file: Annotated[Path, typer.Argument(help="A YAML file of models, settings and seeds.")],
+    file: Annotated[
+        str,
+        typer.Argument(
+            help="A YAML file of models, settings and seeds, or a paper's sweep such as mcr-table2."
+        ),
+    ],
     store: StoreOption,
     out: Annotated[Path, typer.Option(help="A folder for runs and tables. A rerun resumes it.")],
     dataset: Annotated[str | None, typer.Option(help="A dataset in place of the file's.")] = None,

@@ -1,7 +1,10 @@
 """`reelcache sweep`: a grid of models, settings and seeds, trained and tabulated."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cache
+from itertools import filterfalse, product
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +13,16 @@ from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.progress import notify
 from reelcache.features.store import Store
 from reelcache.pipelines.cluster import open_cluster
-from reelcache.pipelines.sweep.file import Trial, read_sweep
+from reelcache.pipelines.cluster.local import parse_gpus
+from reelcache.pipelines.sweep.file import Sweep, Trial, read_sweep
 from reelcache.pipelines.sweep.table import summarise, write_tables
 from reelcache.pipelines.training import check_vacant, prepare, refuse_linked_folders, train_runs
 from reelcache.train.loop.fitting import NonFiniteError
 from reelcache.train.registry import create_model, with_files_in
-from reelcache.train.runs.folder import Run, run_folders, seed_folder
+from reelcache.train.runs.folder import RESULT, Run, run_folders, seed_folder
 
 _ONE_SPLIT = {"folds": 0}  # unless told, so that the probe reports the rows that the others do
-_RUNS = "runs"
+RUNS = "runs"
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class _Job:
     seed: int
     store: str
     folder: Path
-    baseline: Path | None = None
+    baseline: Path | None
 
 
 def sweep(
@@ -42,60 +46,91 @@ def sweep(
     scheduler: str | None = None,
     report: bool = True,
 ) -> dict[str, Any]:
-    """Train what `out` lacks, then write table.md and table.csv there."""
-    plan = read_sweep(Path(file), dataset, settings, seeds)
+    """Train what `out` lacks, then write table.md and table.csv there.
+
+    `file` may also name one of the papers' sweeps, such as `mcr-table2`.
+    """
+    plan = read_sweep(file, dataset, settings, seeds)
     opened, out = Store.open(store), Path(out).absolute()
-    if not (out / _RUNS).is_dir():
+    if not (out / RUNS).is_dir():
         check_vacant(out)
-    rows = [
-        replace(r, model=with_files_in(Path(file).absolute().parent, r.model)) for r in plan.rows
-    ]
     refuse_linked_folders(out)
-    jobs = [
-        _Job(row, seed, opened.location, seed_folder(out / _RUNS / row.folder, seed))
-        for seed in plan.seeds
-        for row in rows
-    ]
-    check_rows(rows, opened, file, out)
-    failures = {}
-    with open_cluster(gpus, scheduler) as cluster:
-        for done, (job, failure) in enumerate(cluster.map(_train, jobs), 1):
-            notify(f"[{done}/{len(jobs)}] {job.row.name}, seed {job.seed}: {failure or 'done'}")
-            if failure:
-                failures[job.row.name, job.seed] = failure
-        folders = {(job.row.name, job.seed): job.folder for job in jobs}
-        finished = {key: folder for key, folder in folders.items() if key not in failures}
-        pages = [
-            replace(job, baseline=finished.get((job.row.baseline or "", job.seed)))
-            for job in jobs
-            if report and (job.row.name, job.seed) in finished
-        ]
-        list(cluster.map(_write_report, pages))
-    runs = {
-        row.name: [Run.open(finished[row.name, s]) for s in plan.seeds if (row.name, s) in finished]
-        for row in rows
-    }
-    result = summarise(plan, runs)
-    result["failures"] = [
-        {"id": f"{name}, seed {seed}", "reason": reason}
-        for (name, seed), reason in failures.items()
-    ]
+    folder = plan.file.absolute().parent
+    plan = replace(plan, rows=[replace(r, model=with_files_in(folder, r.model)) for r in plan.rows])
+    [result] = train_sweeps([plan], opened, out, gpus, scheduler, report)
     return result | write_tables(result, out)
 
 
-def check_rows(rows: list[Trial], store: Store, file: str | Path, out: Path) -> None:
+def train_sweeps(
+    plans: Sequence[Sweep],
+    store: Store,
+    out: Path,
+    gpus: str | None,
+    scheduler: str | None,
+    report: bool,
+) -> list[dict[str, Any]]:
+    """Each one's table. All their runs wait in one queue, and a shared run is trained once."""
+
+    def folder_of(row: Trial, seed: int) -> Path:
+        return seed_folder(out / RUNS / row.folder, seed)
+
+    parse_gpus(gpus)
+    check_rows(plans, store, out)
+    jobs: dict[Path, _Job] = {}
+    for plan in plans:
+        rows = {row.name: row for row in plan.rows}
+        for seed, row in product(plan.seeds, plan.rows):
+            baseline = folder_of(rows[row.baseline], seed) if row.baseline else None
+            job = _Job(row, seed, store.location, folder_of(row, seed), baseline)
+            jobs.setdefault(job.folder, job)
+    waiting = [job for job in jobs.values() if not _is_finished(job.folder)]
+    failures: dict[Path, str] = {}
+    with ExitStack() as stack:
+        cluster = cache(lambda: stack.enter_context(open_cluster(gpus, scheduler)))
+        for done, (job, failure) in enumerate(cluster().map(_train, waiting) if waiting else (), 1):
+            notify(f"[{done}/{len(waiting)}] {job.row.name}, seed {job.seed}: {failure or 'done'}")
+            if failure:
+                failures[job.folder] = failure
+        finished = (
+            replace(job, baseline=None) if job.baseline in failures else job
+            for job in jobs.values()
+            if report and job.folder not in failures
+        )
+        if pages := list(filterfalse(_is_reported, finished)):
+            list(cluster().map(_write_report, pages))
+
+    def tabulate(plan: Sweep) -> dict[str, Any]:
+        runs: dict[str, list[Run]] = {row.name: [] for row in plan.rows}
+        failed = []
+        for seed, row in product(plan.seeds, plan.rows):
+            if reason := failures.get(folder_of(row, seed)):
+                failed.append({"id": f"{row.name}, seed {seed}", "reason": reason})
+            else:
+                runs[row.name].append(Run.open(folder_of(row, seed)))
+        return summarise(plan, runs) | {"failures": failed}
+
+    return list(map(tabulate, plans))
+
+
+def check_rows(plans: Sequence[Sweep], store: Store, out: Path) -> None:
     """A mistake in the last row should not wait for the others to train."""
     kinds: dict[object, str] = {}
-    for row in rows:
+    distinct = {row.folder: (plan, row) for plan in plans for row in plan.rows}
+    for plan, row in distinct.values():
         # The combinations of a grid read the same rows, unless they name other stages.
-        alike = row.grid or row.name, *(v for v in row.settings.values() if isinstance(v, str))
-        folder, values = out / _RUNS / row.folder, {**_ONE_SPLIT, **row.settings, "device": "cpu"}
+        words = (value for value in row.settings.values() if isinstance(value, str))
+        alike = plan.file, row.grid or row.name, *words
+        folder, values = out / RUNS / row.folder, {**_ONE_SPLIT, **row.settings, "device": "cpu"}
         try:
             if alike not in kinds or run_folders(folder):
                 kinds[alike] = prepare(row.model, store, row.dataset, folder, values)[1][0].kind
             create_model(row.model, row.settings, kinds[alike])
         except UsageError as error:
-            raise UsageError(f"{file}, row {row.name!r}: {error}") from None
+            raise UsageError(f"{plan.file}, row {row.name!r}: {error}") from None
+
+
+def _is_finished(folder: Path) -> bool:
+    return (folder / RESULT).exists()
 
 
 def _train(job: _Job, device: str) -> str | None:
@@ -108,14 +143,19 @@ def _train(job: _Job, device: str) -> str | None:
     return None
 
 
+def _report_mark(job: _Job) -> Path:
+    baseline = job.baseline and [job.baseline.parent.name, Run.open(job.baseline).result]
+    return job.folder / f".reported-beside-{digest_json(baseline)[:12]}"
+
+
+def _is_reported(job: _Job) -> bool:
+    return (job.folder / "report.html").exists() and _report_mark(job).exists()
+
+
 def _write_report(job: _Job, device: str) -> None:
     from reelcache.pipelines.pages import report
 
-    run = Run.open(job.folder)
-    baseline = job.baseline and [job.baseline.parent.name, Run.open(job.baseline).result]
-    mark = f".reported-beside-{digest_json(baseline)[:12]}"
-    if not all((run.folder / name).exists() for name in ("report.html", mark)):
-        for old in run.folder.glob(".reported-beside-*"):
-            old.unlink()
-        report(run.folder, baseline=job.baseline)
-        run.write_bytes(mark, b"")
+    for old in job.folder.glob(".reported-beside-*"):
+        old.unlink()
+    report(job.folder, baseline=job.baseline)
+    Run.open(job.folder).write_bytes(_report_mark(job).name, b"")

@@ -14,6 +14,7 @@ from reelcache.features.common.errors import UsageError, unknown
 from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.settings import Settings, read_yaml
 
+BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("papers/*.yaml"))}
 _MOST_ROWS = 5000  # the paper's whole grid over α, β and γ has 1,331
 
 
@@ -33,6 +34,7 @@ class SweepEntry(Settings):
     baseline: str | None = None
     """The name of another row, over which the paired gain is given."""
     paper: float | str | None = None
+    stands_in_for: str | None = None
     """A published figure, for a column of its own."""
 
 
@@ -63,31 +65,38 @@ class Trial:
     settings: dict[str, Any]
     baseline: str | None
     paper: float | str | None
+    stands_in_for: str | None  # the paper's model, where this one only takes its place
     grid: int | None  # equal for the combinations of one grid
+    folder: str  # rows with the same one share their runs
 
-    @property
-    def folder(self) -> str:
-        """Readable, and distinct for names that differ only in their signs."""
-        words = "-".join(re.findall(r"[a-z0-9]+(?:\.\d+)?", self.name.lower()))
-        return f"{words[:60] or 'row'}-{digest_json(self.name)[:6]}"
+
+def folder_name(name: str, identity: object) -> str:
+    """Readable, and distinct for each identity."""
+    words = "-".join(re.findall(r"[a-z0-9]+(?:\.\d+)?", name.lower()))
+    return f"{words[:60] or 'row'}-{digest_json(identity)[:6]}"
 
 
 @dataclass(frozen=True)
 class Sweep:
+    file: Path
     title: str
     note: str
     seeds: list[int]
     groups: list[str]
     rows: list[Trial]
+    caveats: tuple[str, ...] = ()  # why its figures do not compare with the paper's
 
 
 def read_sweep(
-    path: Path,
+    name_or_file: str | Path,
     dataset: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     seeds: int | None = None,
 ) -> Sweep:
     """Settings come from the file, then the row, then `overrides`, then the row's grid."""
+    path = BUILT_IN.get(str(name_or_file)) or Path(name_or_file)
+    if not (path.suffix or path.exists()):
+        raise unknown("sweep", str(path), BUILT_IN)
     counted = {} if seeds is None else {"seeds": seeds}
     document = SweepFile.parse(read_yaml(path) | counted, str(path))
     rows: list[Trial] = []
@@ -105,16 +114,18 @@ def read_sweep(
         for combination in itertools.product(*entry.grid.values()):
             chosen = dict(zip(entry.grid, combination, strict=True))
             words = [entry.name or entry.model, *(f"{k}={value}" for k, value in chosen.items())]
-            grid = number if entry.grid else None
+            name, grid = " ".join(words), number if entry.grid else None
             rows.append(
                 Trial(
-                    " ".join(words),
+                    name,
                     entry.model,
                     named,
                     settings | chosen,
                     entry.baseline,
                     entry.paper,
+                    entry.stands_in_for,
                     grid,
+                    folder_name(name, name),
                 )
             )
             if len(rows) > _MOST_ROWS:
@@ -129,4 +140,4 @@ def read_sweep(
     if not listed:
         raise UsageError(f"{path} lists no seeds.")
     title = document.title or path.stem
-    return Sweep(title, document.note, sorted(set(listed)), document.groups, rows)
+    return Sweep(path, title, document.note, sorted(set(listed)), document.groups, rows)

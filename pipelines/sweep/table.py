@@ -44,6 +44,8 @@ def summarise(plan: Sweep, runs: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
         str(unknown("group", name, known)): None for name in plan.groups if name not in known
     }
     about = {"title": plan.title, "note": plan.note, "seeds": plan.seeds, "groups": plan.groups}
+    if plan.caveats:
+        about |= {"title": f"{plan.title} (LIMITED RUN)", "caveats": list(plan.caveats)}
     return {**about, "rows": rows, "warnings": list(warnings)}
 
 
@@ -51,13 +53,16 @@ def _figures(row: Trial, runs: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
     own = runs[row.name]
     named = {"name": row.name, "model": row.model, "dataset": row.dataset, "seeds": len(own)}
     named |= {"baseline": row.baseline, "paper": row.paper}
+    mark = f" (stand-in for {row.stands_in_for})" if row.stands_in_for else ""
     if not own:
-        return {**named, "accuracy": None}
+        return {**named, "title": row.name + mark, "accuracy": None}
     seeds = list(map(Evaluation.of, own))
     combined = over_seeds(seeds)
     results = combined.pop("runs")
     figures: dict[str, Any] = {**combined, **named}
-    figures |= {"title": title(combined, row.name), "doubt": doubt(combined, row.name)}
+    if not mark and any(line.startswith("Stand-in:") for line in combined["warnings"]):
+        mark = " (stand-in)"
+    figures |= {"title": title(combined, row.name) + mark, "doubt": doubt(combined, row.name)}
     for part in {"without_cf", "alone"} & figures.keys():
         figures[part] = figures[part]["accuracy"]
     best = [run.history[r["epoch"] - 1]["accuracy"] for run, r in zip(own, results, strict=True)]
@@ -103,7 +108,7 @@ def _cells(
         points, low, high = map(metric.signed, (row["gain"]["points"], *row["gain"]["interval"]))
         gain = f"{points} ({low} to {high}) over {row['baseline']}"
     return {
-        "Model": row.get("title", row["name"]),
+        "Model": row["title"],
         **{group: number(row.get("groups", {}).get(group)) for group in groups},
         **{t.metric.heading: accuracy * (t.metric.name == metric.name) for t in TASKS.values()},
         "95% interval": " to ".join(map(number, row.get("interval", ()))),
@@ -128,6 +133,7 @@ def protocol_lines(result: Mapping[str, Any]) -> list[str]:
     metrics = [metric_of(row) for row in result["rows"] if row["seeds"]]
     units = dict.fromkeys(m.heading + " in percent" * bool(m.unit) for m in metrics) or ["Failed"]
     return [
+        *filter(None, [_caveat(result)]),
         f"{' and '.join(units)}; mean ± deviation over seeds {seeds}. "
         "Intervals are by bootstrap over videos, groups or object pairs.",
         *protocols,
@@ -137,7 +143,12 @@ def protocol_lines(result: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def write_tables(result: Mapping[str, Any], folder: Path) -> dict[str, str]:
+def _caveat(result: Mapping[str, Any]) -> str:
+    reasons = " ".join(result.get("caveats", ()))
+    return reasons and f"LIMITED RUN, which does not compare with the paper. {reasons}"
+
+
+def markdown(result: Mapping[str, Any]) -> str:
     header, rows = table_cells(result)
     table = [
         f"| {' | '.join(map(_plain, row))} |" for row in (header, ["---"] * len(header), *rows)
@@ -147,11 +158,17 @@ def write_tables(result: Mapping[str, Any], folder: Path) -> dict[str, str]:
         "\n".join(table),
         *map(_plain, protocol_lines(result)),
     ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def write_tables(result: Mapping[str, Any], folder: Path) -> dict[str, str]:
+    folder.mkdir(parents=True, exist_ok=True)
     for name in ("table.md", "table.csv"):  # a link in its place must not be followed
         (folder / name).unlink(missing_ok=True)
-    (folder / "table.md").write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
-    lines = (_csv_line(row, result["groups"]) for row in result["rows"])
-    write_csv(folder / "table.csv", [*_CSV_COLUMNS, *result["groups"]], lines)
+    (folder / "table.md").write_text(markdown(result), encoding="utf-8")
+    caveat = {"caveat": text} if (text := _caveat(result)) else {}
+    lines = ([*_csv_line(row, result["groups"]), *caveat.values()] for row in result["rows"])
+    write_csv(folder / "table.csv", [*_CSV_COLUMNS, *result["groups"], *caveat], lines)
     return {"markdown": str(folder / "table.md"), "csv": str(folder / "table.csv")}
 
 

@@ -10,12 +10,12 @@ from reelcache.features.common.errors import UsageError
 from reelcache.features.store import Store
 from reelcache.pipelines.cluster.dask_cluster import local_cluster
 from reelcache.pipelines.sweep.command import check_rows, sweep
-from reelcache.pipelines.sweep.file import read_sweep
+from reelcache.pipelines.sweep.file import BUILT_IN, read_sweep
 from reelcache.train.experiment import Experiment
 from reelcache.train.runs.folder import Run
+from tests.conftest import ROOT
 from tests.train.pairs import in_process, write_pairs
 
-SHIPPED = sorted((Path(__file__).parents[2] / "sweeps").glob("pacs-*.yaml"))
 PLAN = """
 title: A <b>|test
 dataset: pairs
@@ -124,17 +124,19 @@ def test_mistakes_are_found_before_any_training(store, tmp_path, changes, messag
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("file", SHIPPED, ids=lambda file: file.stem)
-def test_the_shipped_sweeps_are_valid(store, file, tmp_path):
-    rows = read_sweep(file, "pairs").rows
-    assert len({row.folder for row in rows}) == len(rows) >= 8
-    check_rows(rows, Store.open(store), file, tmp_path)
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name.startswith("pacs")])
+def test_the_shipped_sweeps_are_valid(store, name, tmp_path):
+    plan = read_sweep(name, "pairs")
+    assert len({row.folder for row in plan.rows}) == len(plan.rows) >= 8
+    assert all(row.stands_in_for for row in plan.rows if "MERLOT" in str(row.paper))
+    assert read_sweep(ROOT / "sweeps" / f"{name}.yaml", "pairs").rows == plan.rows  # as in 0.2
+    check_rows([plan], Store.open(store), tmp_path)
 
 
 def test_the_documented_sweep_is_valid(store, tmp_path):
     page = (Path(__file__).parents[2] / "docs/reference/training.md").read_text(encoding="utf-8")
     file = tmp_path / "plan.yaml"
     file.write_text(page.split("```yaml\n")[1].split("```")[0], encoding="utf-8")
-    rows = read_sweep(file, "pairs", {"epochs": 1}).rows
-    assert rows[2].settings == {"epochs": 1, "fusion": "hm", "beta": 1}
-    check_rows(rows, Store.open(store), file, tmp_path)
+    plan = read_sweep(file, "pairs", {"epochs": 1})
+    assert plan.rows[2].settings == {"epochs": 1, "fusion": "hm", "beta": 1}
+    check_rows([plan], Store.open(store), tmp_path)

@@ -232,14 +232,17 @@ def test_defaults_are_the_published_recipes(model, kind, expected):
     assert (s.loss, s.lr, s.batch_size, s.epochs, s.patience, s.decay_every) == expected
 
 
-@pytest.mark.parametrize(("table", "rows"), [(1, 13), (2, 7), (3, 4), (4, 5)])
+@pytest.mark.parametrize(
+    ("table", "rows"),
+    [("table1", 13), ("table2", 7), ("table3", 4), ("table4", 5), ("lambda", 1), ("losses", 1)],
+)
 def test_the_sweeps_hold_every_row_of_the_paper_s_tables(table, rows):
-    sweep = read_sweep(ROOT / f"sweeps/mcr-table{table}.yaml")
+    sweep = read_sweep(f"mcr-{table}")
     assert sum(row.paper is not None for row in sweep.rows) == rows
-    recipes = {}
+    recipes, of_mcr = {}, {"alternate", "k1", "k2", "lambda1", "lambda2", "omit_losses"}
     for row in sweep.rows:
         model = create_model(row.model, row.settings, row.dataset.removesuffix("-glove"))
-        recipes[row.name] = model.settings.model_dump(exclude={"alternate", "k1", "k2"})
+        recipes[row.name] = model.settings.model_dump(exclude=of_mcr)
         if "+" in row.model:  # a method's gain must not be its recipe's
             assert recipes[row.name] == recipes[row.baseline]
 

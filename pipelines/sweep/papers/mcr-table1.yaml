@@ -1,6 +1,6 @@
 # Zang et al., "Discovering the Real Association: Multimodal Causal Reasoning in Video Question
 # Answering", CVPR 2023. It reads two datasets of one store, which differ in their text stage:
-#   reelcache sweep sweeps/mcr-table1.yaml --store STORE --out runs/table1
+#   reelcache sweep mcr-table1 --store STORE --out runs/table1
 title: MCR, Table 1. Causal-VidQA
 note: >-
   A method's gain is over its backbone under the same loss and schedule, a row that the paper lacks.

@@ -1,4 +1,4 @@
-#   reelcache sweep sweeps/mcr-table2.yaml --store STORE --out runs/table2
+#   reelcache sweep mcr-table2 --store STORE --out runs/table2
 title: MCR, Table 2. NExT-QA
 note: >-
   A method's gain is over its backbone under the same loss and schedule, a row that the paper lacks.

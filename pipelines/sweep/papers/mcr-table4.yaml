@@ -1,4 +1,4 @@
-#   reelcache sweep sweeps/mcr-table4.yaml --store STORE --out runs/table4
+#   reelcache sweep mcr-table4 --store STORE --out runs/table4
 title: MCR, Table 4. Visual to textual epochs, on Causal-VidQA
 note: >-
   The paper's table names no backbone or split. These rows use B2A, as its Table 3 does, and report

@@ -1,4 +1,4 @@
-#   reelcache sweep sweeps/mcr-table3.yaml --store STORE --out runs/table3
+#   reelcache sweep mcr-table3 --store STORE --out runs/table3
 title: MCR, Table 3. Each module alone, on Causal-VidQA
 note: >-
   The second row is not in the paper. It trains B2A with MCR's loss and schedule, to tell the
