@@ -25,7 +25,7 @@ from reelcache.pipelines.extraction.hashing import hash_files
 
 
 def import_features(
-    source: str | Path,
+    source: str | Path | Source,
     files: str | Path | Iterable[str | Path],
     store: str | Path,
     name: str,
@@ -46,9 +46,12 @@ def import_features(
         raise UsageError("No features were named. Give their files, or a table of captions.")
     tables = {p: read_table(p, columns) for p in paths if p.suffix.lower() in TABLE_SUFFIXES}
     mapped = {ours for t in tables.values() for ours in mapped_columns(t.header, columns or {})}
-    found = read_annotations(
-        source, labels, columns, spare_columns=mapped, header=header or (), split=split
-    )
+    if isinstance(source, Source):  # read already, and perhaps cut down
+        found, source = source, source.videos
+    else:
+        found = read_annotations(
+            source, labels, columns, spare_columns=mapped, header=header or (), split=split
+        )
     with ExitStack() as stack:
         incoming = open_files([p for p in paths if p not in tables], found, str(tokenizer), stack)
         if tables:

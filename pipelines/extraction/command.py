@@ -36,7 +36,7 @@ from reelcache.pipelines.text_embedding import locate_text_tower
 
 
 def extract_features(
-    source: str | Path | None = None,
+    source: str | Path | Source | None = None,
     store: str | Path = "",
     *,
     recipe: str | Path | None = None,
@@ -73,6 +73,8 @@ def extract_features(
                 "--source, --labels, --column, --header, --split, --add and --prune need a SOURCE."
             )
         found, name = None, _existing_dataset(Store.open(store), name)
+    elif isinstance(source, Source):  # read already, and perhaps cut down
+        found, path, name = source, source.videos, name or source.annotations.kind
     else:
         path = user_path(source)
         found = read_source(path, videos, labels, columns, header=header or (), split=split)
