@@ -85,6 +85,10 @@ class Extractor(Settings):
         """With the defaults that depend on the model filled in, as the dataset records them."""
         return self
 
+    def for_inputs(self, inputs: Sequence["Extractor"]) -> Self:
+        """With the settings that follow from those of its inputs filled in."""
+        return self
+
     def check_inputs(self, inputs: Sequence["Extractor"]) -> None:
         """Raise `UsageError` if it cannot work on the rows of these extractors."""
 

@@ -70,6 +70,7 @@ def resolve_stages(
     stages: dict[str, Stage] = {}
     for name in order:
         entry, extractor = parsed[name][0], extractors[name].for_weights(weights[name])
+        extractor = extractor.for_inputs([extractors[each] for each in extractor.inputs])
         inputs = [stages[input_stage] for input_stage in extractor.inputs]
         identity = _identity(entry, extractor, weights[name], inputs)
         stages[name] = Stage(

@@ -20,6 +20,7 @@ class StageInfo(TypedDict, total=False):
     labels: list[str]  # the names of a detector's classes
     pooling: str  # which of a text's vectors stands for it
     fps: float  # of imported rows at a fixed rate
+    clips: str  # "auto", if a longer video has more; unlike a recipe, this outlasts an export
     random_weights: bool
     text_tower: bool  # the model also puts texts into the space of these rows
     tuned_on: dict[str, Any]  # the questions whose answers the encoder has seen

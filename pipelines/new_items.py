@@ -1,7 +1,7 @@
 """Items that are in no dataset: their features, and the run or zero-shot that answers for them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -55,10 +55,10 @@ class Extraction:
         )
 
     def run(
-        self, found: Source, store: Store, names: Collection[str] | None = None
+        self, found: Source, store: Store, stages: Mapping[str, Stage] | None = None
     ) -> dict[str, Extracted]:
-        """Of all its stages, or of those with these names."""
-        stages = {n: stage for n, stage in self.stages.items() if names is None or n in names}
+        """Of all its stages, or of these in their place."""
+        stages = self.stages if stages is None else stages
         settings = {
             k: v for k, v in self._settings.items() if k.rpartition(".")[0] in ("", *stages)
         }

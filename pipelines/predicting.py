@@ -29,7 +29,14 @@ from reelcache.pipelines.extraction.rows import Extracted
 from reelcache.pipelines.new_items import Answerer, Trained, ZeroShot, is_zero_shot
 from reelcache.pipelines.pages.moments import Recording, write_timeline
 from reelcache.pipelines.pages.rendering import page_path
-from reelcache.pipelines.timelines import Stretches, Timeline, Windows, main_file, merge_events
+from reelcache.pipelines.timelines import (
+    SharedRows,
+    Timeline,
+    checked_windows,
+    main_file,
+    merge_events,
+    zero_shot_fps,
+)
 from reelcache.train.data.batches import GivenArray, Stored, stage_of
 from reelcache.train.scored import Scored
 
@@ -72,7 +79,7 @@ def predict(
     file = _checked(user_path(out)) if out else None
     if window is None and (hop is not None or events or page):
         raise UsageError("--hop, --events and --page need --window SECONDS.")
-    windows = None if window is None else Windows(window, window if hop is None else hop)
+    windows = None if window is None else checked_windows(window, hop)
     drawing = page_path(page) if page else None
     found = read_source(source, videos, None, columns, needs_answers=False, header=header or ())
     check_times(found)
@@ -80,7 +87,7 @@ def predict(
     if is_zero_shot(run):
         kind, names = _zero_shot_task(found.annotations, classes, source)
         answerer = ZeroShot(
-            kind, names, found, settings or {}, gpus, windows.fps if windows else None
+            kind, names, found, settings or {}, gpus, zero_shot_fps(windows) if windows else None
         )
     elif classes:
         raise UsageError("A run knows its classes. --classes is for `predict zero-shot`.")
@@ -98,24 +105,33 @@ def predict(
     cache = Store.create(store) if store else _own_cache()
     shared = timeline.shared_stages(extraction.stages) if timeline else {}
 
-    def extract() -> dict[str, Extracted]:
+    def extract() -> tuple[dict[str, Extracted], dict[str, Extracted]]:
+        """The rows of the items or windows, and those of whole recordings."""
         if not timeline:
-            return extraction.run(asked, cache)
-        once = extraction.run(timeline.recordings, cache, shared)
-        return once | extraction.run(timeline.source, cache, extraction.stages.keys() - shared)
+            return extraction.run(asked, cache), {}
+        whole = extraction.run(timeline.recordings, cache, shared)
+        others = {name: stage for name, stage in extraction.stages.items() if name not in shared}
+        own = extraction.run(timeline.source, cache, others)
+        for name, stage in whole.items():  # so that damage costs only the windows that it is in
+            lacking = {id for id, key in stage.keys.items() if key not in stage.rows.numbers}
+            again = timeline.windows_of(lacking | stage.failures.keys())
+            own |= extraction.run(again, cache, {name: extraction.stages[name]})
+        return own, whole
 
     def feature(name: str) -> Stored:
-        stored, rate = _feature(name, extracted, captioned), shared.get(stage_of(name))
-        return Stretches(stored, timeline.windows, rate) if timeline and rate else stored
+        own, stage = _feature(name, extracted, captioned), shared.get(stage_of(name))
+        if not (timeline and stage):
+            return own
+        return SharedRows(timeline, stage, _feature(name, whole, {}), own)
 
-    extracted = extract()
+    extracted, whole = extract()
     try:
         scored, gaps = answerer.score(questions, feature, extraction.device)
     except DamageError:
         notify(f"Some rows in {cache.location} are damaged, and are computed again.")
-        for stage in extracted.values():
+        for stage in (*extracted.values(), *whole.values()):
             repair_parts(cache, stage.rows.parts, set(stage.keys.values()))
-        extracted = extract()
+        extracted, whole = extract()
         scored, gaps = answerer.score(questions, feature, extraction.device)
 
     rows = _rows(scored, timeline) if scored else []
@@ -131,7 +147,7 @@ def predict(
         for id in ids_read(question, answerer.stages[stage].per)
         if id in reasons
     } | (timeline.failures if timeline else {})
-    counts = {name: _counts(stage) for name, stage in extracted.items()}
+    counts = {name: _counts(stage, whole.get(name)) for name, stage in extracted.items()}
     partial = [
         f"{count['absent']:,} items have no {stage}, and are judged without it."
         for stage, count in counts.items()
@@ -204,11 +220,16 @@ def _feature(
     return Feature(stage, array or (rows.schema[0][0] if rows.schema else ""), rows, keys, failures)
 
 
-def _counts(stage: Extracted) -> dict[str, int]:
+def _counts(stage: Extracted, whole: Extracted | None) -> dict[str, int]:
+    """A recording whose windows share one row counts once."""
     absent = sum(key not in stage.rows.numbers for key in stage.keys.values())
+    stored, computed = len(stage.keys) - absent, stage.computed
+    if whole:
+        stored += sum(key in whole.rows.numbers for key in whole.keys.values())
+        computed += whole.computed
     return {
-        "computed": stage.computed,
-        "cached": len(stage.keys) - absent - stage.computed,
+        "computed": computed,
+        "cached": stored - computed,
         "absent": absent,
         "failed": len(stage.failures),
     }

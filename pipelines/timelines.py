@@ -2,57 +2,54 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from reelcache.extract.extractors.frames import ReadsClips
+from reelcache.extract.items import span_of
 from reelcache.extract.media.container import ffmpeg_errors
 from reelcache.extract.media.packets import NoStreamError, PacketIndex
 from reelcache.extract.media.pool import usable_cores
 from reelcache.extract.media.readers.opening import open_reader
-from reelcache.extract.media.sampling import Rate
-from reelcache.extract.stages import Stage
+from reelcache.extract.media.requests import Span
+from reelcache.extract.media.sampling import WINDOW_SLACK, Shared, Windows
+from reelcache.extract.media.spans import shared_clips
+from reelcache.extract.stages import Stage, resolve_stages
 from reelcache.features.annotations import Media, MediaFiles, Source
 from reelcache.features.common.errors import MediaError, UsageError
 from reelcache.features.common.media_files import AUDIO_EXTENSIONS, extension
 from reelcache.features.common.rows import Absent, Array, Failure
+from reelcache.pipelines.extraction.plan import recorded_revisions
 from reelcache.train.data.batches import Stored
 
 _SHORTEST, _MAX_WINDOWS = 0.01, 100_000  # seconds; of one recording
-_SLACK = 0.1  # of a window: a rest that is shorter gets none of its own
 _MIN_FRAMES = 4  # of a window, for zero-shot
 
 
-@dataclass(frozen=True)
-class Windows:
-    length: float
-    hop: float
+def checked_windows(length: float, hop: float | None) -> Windows:
+    windows = Windows(length, length if hop is None else hop)
+    if not all(_SHORTEST <= seconds < math.inf for seconds in (windows.length, windows.hop)):
+        raise UsageError(f"--window and --hop are seconds, and at least {_SHORTEST}.")
+    return windows
 
-    def __post_init__(self) -> None:
-        if not all(_SHORTEST <= seconds < math.inf for seconds in (self.length, self.hop)):
-            raise UsageError(f"--window and --hop are seconds, and at least {_SHORTEST}.")
 
-    @property
-    def fps(self) -> float:
-        """The lowest rate from 1 at which windows have enough frames, and share them."""
-        step = min(self.hop, self.length)
-        return min(math.ceil(step * max(1, _MIN_FRAMES / self.length) - 1e-9) / step, 240)
+def zero_shot_fps(windows: Windows) -> float:
+    """The lowest rate from 1 at which windows have enough frames, and share them."""
+    step = min(windows.hop, windows.length)
+    return min(math.ceil(step * max(1, _MIN_FRAMES / windows.length) - 1e-9) / step, 240)
 
-    def spans(self, start: float, end: float) -> list[tuple[float, float]]:
-        """The last ends with the recording, and may be shorter."""
-        last = end - _SLACK * self.length
-        count = min(last - start - self.length + self.hop, last - start) / self.hop
-        return [
-            (round(begins, 6), round(min(begins + self.length, end), 6))
-            for begins in (start + self.hop * np.arange(max(math.ceil(count), 1))).tolist()
-        ]
+
+class _Clock(NamedTuple):
+    end: float  # of the picture, or without one of the sound
+    times_T: Array  # of the frames
 
 
 class Window(NamedTuple):
@@ -71,11 +68,11 @@ class Timeline:
         self.by_recording: dict[str, list[str]] = {}  # the ids of each question's windows
         with ThreadPoolExecutor(usable_cores()) as pool:
             files = dict.fromkeys(found.files.values())
-            ends = dict(zip(files, pool.map(_end_of, files), strict=True))
+            self._clocks = dict(zip(files, pool.map(_clock_of, files), strict=True))
         questions, media = {}, {}
         for question in annotations.questions.values():
             item = annotations.media[question.media[0]]
-            spans = self._spans(item, ends.get(found.files.get(item.id, MediaFiles())))
+            spans = self._spans(item, self._clocks.get(found.files.get(item.id, MediaFiles())))
             if isinstance(spans, str):
                 self.failures[question.id] = f"{item.id} {spans}"
                 continue
@@ -93,68 +90,87 @@ class Timeline:
             files={id: found.files[window.recording.id] for id, window in self.windows.items()},
         )
 
-    def _spans(self, item: Media, file_end: float | str | None) -> list[tuple[float, float]] | str:
-        if not isinstance(file_end, float):
-            return file_end or "is not there"
-        start, windows = item.start or 0.0, self._windows
-        seconds = min(item.end or math.inf, file_end) - start
-        if seconds < (1 - _SLACK) * windows.length:
+    def _spans(self, item: Media, clock: _Clock | str | None) -> list[tuple[float, float]] | str:
+        if not isinstance(clock, _Clock):
+            return clock or "is not there"
+        start, end, windows = item.start or 0.0, min(item.end or math.inf, clock.end), self._windows
+        if (seconds := end - start) < (1 - WINDOW_SLACK) * windows.length:
             return (
                 f"lasts {max(seconds, 0):.2f} s, less than a window of {windows.length:g} s. Give "
                 "a shorter --window, or none to label it whole"
             )
         if seconds / windows.hop > _MAX_WINDOWS:
             return f"would have over {_MAX_WINDOWS:,} windows. Give a longer --hop"
-        return windows.spans(start, start + seconds)
+        return windows.spans(start, end)
 
-    def shared_stages(self, stages: Mapping[str, Stage]) -> dict[str, Rate]:
-        """Those whose windows' rows are stretches of the whole recording's, with their rates.
+    def shared_stages(self, stages: Mapping[str, Stage]) -> dict[str, Stage]:
+        """Those that read clips, changed so that a recording's row serves all its windows.
 
-        That holds for single frames at a fixed rate, if every window begins on that grid.
+        It holds each frame that some window takes, or each clip if the network takes whole clips.
         """
-        hop, read = self._windows.hop, {name for s in stages.values() for name in s.inputs}
-        return {
-            name: Rate(fps)
-            for name, stage in stages.items()
-            if stage.identity["extractor"] == "appearance" and "source" not in stage.identity
-            if (fps := stage.recipe.get("fps")) and name not in read
-            if hop <= self._windows.length and math.isclose(hop * fps, round(hop * fps))
-        }
+        length, hop = self._windows.length, self._windows.hop
+        read, specs = {name for stage in stages.values() for name in stage.inputs}, {}
+        for name, stage in stages.items() if hop < length else ():
+            is_plain = not (name in read or stage.inputs or "source" in stage.identity)
+            if is_plain and isinstance(extractor := stage.extractor(), ReadsClips):
+                frames = 1 if extractor.takes_single_frames else extractor.frames
+                windows = (length, hop, extractor.frames)
+                specs[name] = {**stage.recipe, "frames": frames, "windows": windows}
+        return resolve_stages(specs, recorded_revisions(stages.values()), own_code=False)
+
+    def places(self, stage: Stage, recording: Media) -> dict[Span, Array]:
+        """Of each window's clips or frames, in the recording's row of a shared stage."""
+        shared = cast(Shared, cast(ReadsClips, stage.extractor()).sampling())
+        clock = cast(_Clock, self._clocks[self._found.files[recording.id]])
+        return shared_clips(shared, span_of(recording), clock.times_T, clock.end)[1]
 
     @property
     def recordings(self) -> Source:
         """The items that have windows, whole."""
-        media = {window.recording.id: window.recording for window in self.windows.values()}
-        annotations = replace(self._found.annotations, media=media, questions={})
-        return replace(
-            self._found, annotations=annotations, files={i: self._found.files[i] for i in media}
-        )
+        return _only(self._found, dict.fromkeys(w.recording.id for w in self.windows.values()))
+
+    def windows_of(self, recordings: Collection[str]) -> Source:
+        ids = [id for id, window in self.windows.items() if window.recording.id in recordings]
+        return _only(self.source, ids)
 
 
-class Stretches:
-    """The windows' parts of their recordings' rows."""
+def _only(source: Source, ids: Iterable[str]) -> Source:
+    media = {id: source.annotations.media[id] for id in ids}
+    annotations = replace(source.annotations, media=media, questions={})
+    return replace(source, annotations=annotations, files={id: source.files[id] for id in media})
 
-    def __init__(self, whole: Stored, windows: Mapping[str, Window], rate: Rate) -> None:
-        self._whole, self._windows, self._rate = whole, windows, rate
+
+class SharedRows:
+    """The windows' rows, from their recordings'. Where one of those failed, they are `alone`."""
+
+    def __init__(self, timeline: Timeline, stage: Stage, whole: Stored, alone: Stored) -> None:
+        self._windows, self._alone = timeline.windows, alone
+        self._gaps = whole.gaps({window.recording.id for window in self._windows.values()})
         self._row = lru_cache(1)(lambda id: whole.concatenated([id]))
+        self._places = lru_cache(1)(lambda recording: timeline.places(stage, recording))
 
     def concatenated(self, ids: Sequence[str]) -> Array:
-        parts = (self._row(self._windows[id].recording.id)[self._entries(id)] for id in ids)
-        return np.concatenate([part.copy() for part in parts])  # a view would keep its whole row
+        return np.concatenate([self._read(id) for id in ids])
 
     def lengths(self, ids: Sequence[str]) -> Array:
-        return np.array([part.stop - part.start for part in map(self._entries, ids)], np.int64)
+        return np.array([self._length(id) for id in ids], np.int64)
 
-    def gaps(self, ids: Iterable[str]) -> dict[str, Absent | Failure]:
-        owners = {id: self._windows[id].recording.id for id in ids}
-        gaps = self._whole.gaps(set(owners.values()))
-        return {id: gaps[owner] for id, owner in owners.items() if owner in gaps}
+    def gaps(self, ids: Iterable[str]) -> Mapping[str, Absent | Failure]:
+        return self._alone.gaps(id for id in ids if self._windows[id].recording.id in self._gaps)
 
-    def _entries(self, id: str) -> slice:
+    def _length(self, id: str) -> int:
         recording, start, end = self._windows[id]
-        count = int(self._whole.lengths([recording.id])[0])
-        first = min(round((start - (recording.start or 0)) * self._rate.fps), count - 1)
-        return slice(first, min(first + len(self._rate.moments(start, end)), count))
+        if recording.id in self._gaps:
+            return int(self._alone.lengths([id])[0])
+        return len(self._places(recording)[start, end])
+
+    def _read(self, id: str) -> Array:
+        recording, start, end = self._windows[id]
+        if recording.id in self._gaps:
+            return self._alone.concatenated([id])
+        row, places = self._row(recording.id), self._places(recording)[start, end]
+        own: Array = row[places, 0] if places.ndim == 2 else row[places]  # frames, or clips
+        return own
 
 
 def segment_id(id: str, start: float, end: float) -> str:
@@ -165,18 +181,18 @@ def main_file(files: MediaFiles) -> Path:
     return files.video or files.audio or files.image or Path()
 
 
-def _end_of(files: MediaFiles) -> float | str:
-    """When the picture ends, or without one the sound; or why that is not known."""
+def _clock_of(files: MediaFiles) -> _Clock | str:
+    """Or why it is not known."""
     path = main_file(files)
     try:
         with ffmpeg_errors():
             if extension(path.name) not in AUDIO_EXTENSIONS:
                 with suppress(NoStreamError), closing(open_reader(path)) as reader:
-                    return float(reader.end)
+                    return _Clock(float(reader.end), reader.times)
             index = PacketIndex(path, "audio")
             with index.container, closing(index.read()) as packets:
                 deque(packets, maxlen=0)
-            return float(index.file_end or 0)
+            return _Clock(float(index.file_end or 0), np.zeros(0))
     except MediaError as error:
         return str(error)
 

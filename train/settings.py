@@ -94,8 +94,8 @@ class TrainSettings(ScoringSettings):
     text: Role = None
     """Another stage to read in place of `text`."""
     clips: PositiveInt | None = None
-    """Rows extracted with `fps` are averaged to this many entries; by default 16, or as many as a
-    fixed stage beside them has."""
+    """Rows that follow the video's length are averaged to this many entries; by default 8 with
+    `clips=auto` and 16 with `fps`, or as many as a fixed stage beside them has."""
 
     memory_gb: float | None = Field(None, ge=0)
     """What features may take on the device; by default half of what is free."""

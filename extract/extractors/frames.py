@@ -1,22 +1,42 @@
 """What the extractors that read frames share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 
 from reelcache.extract.extractor import Pretrained, Sample
 from reelcache.extract.items import Computed
 from reelcache.extract.media.requests import Decoder, Filter, FrameRequest, Frames, Kernel
-from reelcache.extract.media.sampling import Clips, Rate
+from reelcache.extract.media.sampling import Auto, Clips, Rate, Sampling, Shared, Windows
+from reelcache.features.clips import AUTO_CLIPS, is_auto
 from reelcache.features.common.rows import Array
+from reelcache.features.weights.library import Weights
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runner
 
+
+def _one_message(given: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        return validate(given)
+    except ValidationError:
+        raise ValueError("give a whole number from 1 to 1024, or auto") from None
+
+
 Count: TypeAlias = Annotated[int, Field(ge=1, le=1024)]
+ClipCount: TypeAlias = Annotated[Count | Literal["auto"], WrapValidator(_one_message)]
 Fps: TypeAlias = Annotated[float, Field(gt=0, le=240)]  # entries a second
 Pixels: TypeAlias = Annotated[int, Field(ge=32, le=4096)]
 Mean: TypeAlias = tuple[float, float, float]  # of red, green and blue, on a scale of 0 to 1
@@ -28,6 +48,7 @@ Layers: TypeAlias = Annotated[  # of an encoder, counted from 1
     ),
     AfterValidator(lambda numbers: tuple(sorted(set(numbers)))),
 ]
+_Windows: TypeAlias = tuple[PositiveFloat, PositiveFloat, Count]  # length, hop, frames of a clip
 
 
 class SquareNetwork(NamedTuple):
@@ -53,15 +74,22 @@ class ReadsFrames(Pretrained):
     decoder: Decoder = "pyav"
     """What decodes the frames; `decord` is slower, and serves to match other work."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _fps_in_place_of_auto(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """The rows are the same whatever `clips` says, so they share a fingerprint."""
+        return {**values, "clips": AUTO_CLIPS} if values.get("fps") and is_auto(values) else values
+
 
 class ReadsClips(ReadsFrames):
     """Reads clips of whole frames squashed to a square, and keeps a map of each for `objects`."""
 
     added_later: ClassVar = {"fps": None}
-    unstored: ClassVar = ("maps",)  # (C, D, H, W)
+    unstored: ClassVar[tuple[str, ...]] = ("maps",)  # (C, D, H, W)
+    takes_single_frames: ClassVar[bool] = True  # else its network takes whole clips
 
-    clips: Count = 8
-    """How many evenly spread clips are taken from a video."""
+    clips: ClipCount = 8
+    """How many evenly spread clips are taken; `auto` is one every 2 seconds, and at least 8."""
     fps: Fps | None = None
     """Takes this many clips a second, in place of `clips`."""
     frames: Count = 16
@@ -72,16 +100,35 @@ class ReadsClips(ReadsFrames):
     """What resizes the frames; `pillow` gives exactly Pillow's pixels."""
     short_videos: Literal["clamp", "hcrn"] = "clamp"
     """How a clip is filled in a video that is too short; `hcrn` follows HCRN's code."""
+    windows: Annotated[_Windows | None, Field(exclude_if=lambda given: given is None)] = None
+    """Set by `predict --window`, so that a row holds once what overlapping windows share."""
+
+    def describe(self, weights: Weights) -> dict[str, Any]:
+        return {"clips": "auto"} if self.clips == "auto" else {}
+
+    def sampling(self) -> Sampling:
+        if not self.windows:
+            return self._clips(self.frames)
+        length, hop, frames = self.windows
+        return Shared(self._clips(frames), Windows(length, hop), self.takes_single_frames)
+
+    def _clips(self, frames: int) -> Clips | Rate:
+        if self.fps:
+            return Rate(self.fps, frames)
+        if self.clips == "auto":
+            return Auto(frames=frames)
+        return (HcrnClips if self.short_videos == "hcrn" else Clips)(self.clips, frames)
 
     def request(self, model: SquareNetwork) -> FrameRequest:
-        spread = HcrnClips if self.short_videos == "hcrn" else Clips
-        sampling = Rate(self.fps, self.frames) if self.fps else spread(self.clips, self.frames)
         size = (model.size, model.size)
-        return FrameRequest(sampling, size, self.filter, self.decoder, kernel=model.kernel)
+        return FrameRequest(self.sampling(), size, self.filter, self.decoder, kernel=model.kernel)
 
 
 class EncodesClips(ReadsClips):
     """Runs a network that takes whole clips."""
+
+    unstored: ClassVar = ("maps", "frames")
+    takes_single_frames: ClassVar = False
 
     def prepare(self, model: SquareNetwork, sample: Sample) -> Any:
         return by_clip(sample.frames.pixels, sample.frames)
@@ -89,7 +136,7 @@ class EncodesClips(ReadsClips):
     def extract(self, model: SquareNetwork, samples: Sequence[Sample]) -> list[Computed]:
         clips = [self.prepared(model, sample) for sample in samples]
         return [
-            {**outputs, "times": clip_times(sample.frames)}
+            {**outputs, "times": clip_times(sample.frames), "frames": sample.frames.indices}
             for sample, outputs in zip(samples, model.run.on_device(clips), strict=True)
         ]
 

@@ -14,8 +14,8 @@ from reelcache.extract.media.geometry import Resizer
 from reelcache.extract.media.readers.decord_check import CheckedDecord
 from reelcache.extract.media.readers.interface import Reader
 from reelcache.extract.media.requests import Decoded, FrameRequest, Frames, Piece, Span
-from reelcache.extract.media.sampling import Rate, on_screen
-from reelcache.extract.media.spans import bounds, check_inside, frames_within
+from reelcache.extract.media.sampling import Auto, Rate
+from reelcache.extract.media.spans import bounds, check_inside, clips_within
 from reelcache.features.common.errors import MediaError
 from reelcache.features.common.media_files import RATE_FILE
 from reelcache.features.common.rows import Array, Failure
@@ -54,7 +54,8 @@ class SpanPlan:
 
 
 def check_request(reader: Reader, request: FrameRequest) -> None:
-    if (request.span or request.streamed) and not reader.has_clock:
+    has_fps = request.streamed and not isinstance(request.sampling, Auto)
+    if (request.span or has_fps) and not reader.has_clock:
         raise MediaError(
             "is a set of pictures without a frame rate, which segments and fps need; "
             f"put them in a folder, and their number a second in a {RATE_FILE} in or above it"
@@ -69,27 +70,27 @@ def check_request(reader: Reader, request: FrameRequest) -> None:
 def plan_pieces(
     reader: Reader, span: Span | None, resizers: Mapping[FrameRequest, Resizer]
 ) -> deque[list[RequestFrames]]:
-    """Fixed rates are cut at common times. Every other request is in the last piece."""
-    rates = {r: r.sampling for r in resizers if isinstance(r.sampling, Rate)}
-    within = frames_within(span, reader.times, reader.end)
+    """Streamed requests are cut at common times. Every other request is in the last piece."""
+    taken = {r: clips_within(r.sampling, span, reader.times, reader.end) for r in resizers}
     start, end = bounds(span)[0], min(bounds(span)[1], reader.end)
-    bytes_a_second = sum(r.fps * r.frames * resizers[key].frame_bytes for key, r in rates.items())
+
+    def frames_a_second(request: FrameRequest) -> float:
+        if not isinstance(rate := request.sampling, Rate):
+            return taken[request][0].size / (end - start)
+        return 0 if isinstance(rate, Auto) and rate.is_sparse else rate.fps * rate.frames
+
+    streamed = [request for request in resizers if request.streamed]
+    bytes_a_second = sum(frames_a_second(r) * resizers[r].frame_bytes for r in streamed)
     pieces = defaultdict(list)
-    for request, rate in rates.items():
-        moments_C = rate.moments(start, end)
-        shown_C = on_screen(reader.times, moments_C)
-        indices_CF = (rate.around(shown_C - within.start, len(within)) + within.start).astype("i4")
+    for request in streamed:
+        indices_CF, moments_C = taken.pop(request)
         numbers_C = (moments_C - start) * bytes_a_second // _PIECE_BYTES
         numbers, firsts = np.unique(numbers_C, return_index=True)
         cut = zip(np.split(indices_CF, firsts[1:]), np.split(moments_C, firsts[1:]), strict=True)
         for number, entries in zip(numbers.tolist(), cut, strict=True):
             pieces[number].append(RequestFrames(request, resizers[request], *entries))
     last = pieces[max(pieces, default=0)]
-    for request, resizer in resizers.items():
-        if not isinstance(request.sampling, Rate):
-            indices_CF = (request.sampling(len(within)) + within.start).astype("i4")
-            middles_C = indices_CF[:, indices_CF.shape[1] // 2]
-            last.append(RequestFrames(request, resizer, indices_CF, reader.times[middles_C]))
+    last += [RequestFrames(request, resizers[request], *taken[request]) for request in taken]
     return deque(pieces[number] for number in sorted(pieces))
 
 

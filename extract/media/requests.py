@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Literal, NamedTuple, TypeAlias
 
-from reelcache.extract.media.sampling import Rate, Sampling
+from reelcache.extract.media.sampling import Rate, Sampling, Shared
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Absent, Array, Failure
 
@@ -45,7 +45,7 @@ class FrameRequest:
     @property
     def streamed(self) -> bool:
         """Whether the answer may come in several pieces."""
-        return isinstance(self.sampling, Rate)
+        return isinstance(self.sampling, Rate | Shared)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Which frames to take, as indices of shape (clips, frames).
 
-`Rate` goes by timestamps. Every other sampling is a function of the frame count.
+`Rate` and `Shared` go by timestamps. Every other sampling is a function of the frame count.
 """
 
 import math
@@ -9,9 +9,11 @@ from typing import TypeAlias
 
 import numpy as np
 
+from reelcache.features.clips import AUTO_CLIPS, AUTO_FPS
 from reelcache.features.common.rows import Array
 
 ROUNDING = 6e-4  # seconds: Matroska rounds its timestamps to milliseconds
+WINDOW_SLACK = 0.1  # of a window: a rest that is shorter gets none of its own
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,45 @@ class Rate:
         return _runs(shown_C - self.frames // 2, np.arange(self.frames), frame_count)
 
 
-Sampling: TypeAlias = Clips | Segments | Spread | Listed | Rate
+@dataclass(frozen=True)
+class Auto(Rate):
+    """A rate, except that a short video is cut into `AUTO_CLIPS` equal steps."""
+
+    fps: float = AUTO_FPS
+    is_sparse: bool = False  # of a long video's entries too, take only so many
+
+    def moments(self, start: float, end: float) -> Array:
+        if (end - start) * self.fps <= AUTO_CLIPS:
+            return start + (np.arange(AUTO_CLIPS) + 0.5) * (end - start) / AUTO_CLIPS
+        moments_C = super().moments(start, end)
+        return moments_C[_middles(AUTO_CLIPS, len(moments_C))] if self.is_sparse else moments_C
+
+
+@dataclass(frozen=True)
+class Windows:
+    length: float
+    hop: float
+
+    def spans(self, start: float, end: float) -> list[tuple[float, float]]:
+        """The last ends with the recording, and may be shorter."""
+        last = end - WINDOW_SLACK * self.length
+        count = min(last - start - self.length + self.hop, last - start) / self.hop
+        return [
+            (round(begins, 6), round(min(begins + self.length, end), 6))
+            for begins in (start + self.hop * np.arange(max(math.ceil(count), 1))).tolist()
+        ]
+
+
+@dataclass(frozen=True)
+class Shared:
+    """Each distinct clip that a sampling takes from any of the windows, or each distinct frame."""
+
+    sampling: Clips | Rate
+    windows: Windows
+    by_frame: bool
+
+
+Sampling: TypeAlias = Clips | Segments | Spread | Listed | Rate | Shared
 
 
 def on_screen(times_T: Array, moments_C: Array) -> Array:

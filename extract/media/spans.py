@@ -1,11 +1,11 @@
-"""Places a segment on a file's clock."""
+"""Places a segment, and the clips that are taken from it, on a file's clock."""
 
 import math
 
 import numpy as np
 
 from reelcache.extract.media.requests import Span
-from reelcache.extract.media.sampling import ROUNDING, on_screen
+from reelcache.extract.media.sampling import ROUNDING, Rate, Sampling, Shared, on_screen
 from reelcache.features.common.errors import MediaError
 from reelcache.features.common.rows import Array
 
@@ -46,3 +46,38 @@ def frames_within(span: Span | None, times_T: Array, picture_end: float) -> rang
     if first == stop or times_T[first] - start > _HELD:
         first = int(on_screen(times_T, np.array(start)))
     return range(first, max(stop, first + 1))
+
+
+def clips_within(
+    sampling: Sampling, span: Span | None, times_T: Array, picture_end: float
+) -> tuple[Array, Array]:
+    """The clips' frames in the whole video, (C, F), and their moments, (C,)."""
+    if isinstance(sampling, Shared):
+        indices_CF, _ = shared_clips(sampling, span, times_T, picture_end)
+        return indices_CF, times_T[indices_CF[:, 0]]
+    within = frames_within(span, times_T, picture_end)
+    if isinstance(sampling, Rate):
+        start, end = bounds(span)
+        moments_C = sampling.moments(start, min(end, picture_end))
+        shown_C = on_screen(times_T, moments_C) - within.start
+        return (sampling.around(shown_C, len(within)) + within.start).astype("i4"), moments_C
+    indices_CF = (sampling(len(within)) + within.start).astype("i4")
+    return indices_CF, times_T[indices_CF[:, indices_CF.shape[1] // 2]]
+
+
+def shared_clips(
+    shared: Shared, span: Span | None, times_T: Array, picture_end: float
+) -> tuple[Array, dict[Span, Array]]:
+    """The distinct clips in order, and where among them each window's own lie: (C,), or (C, F)."""
+    start, end = bounds(span)
+    spans = shared.windows.spans(start, min(end, picture_end))
+    own = [clips_within(shared.sampling, each, times_T, picture_end)[0] for each in spans]
+    taken_NF = np.concatenate(own)
+    if shared.by_frame:
+        distinct_U, places = np.unique(taken_NF, return_inverse=True)
+        distinct_UF, places = distinct_U[:, None], places.reshape(taken_NF.shape)
+    else:
+        distinct_UF, places = np.unique(taken_NF, return_inverse=True, axis=0)
+        places = places.ravel()
+    by_window = np.split(places, np.cumsum([*map(len, own)])[:-1])
+    return distinct_UF, dict(zip(spans, by_window, strict=True))

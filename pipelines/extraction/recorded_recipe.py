@@ -14,6 +14,7 @@ from typing import Any
 
 from reelcache.extract.registry import find_extractor, with_old_defaults
 from reelcache.extract.stages import Stage, resolve_stages
+from reelcache.features.clips import AUTO_CLIPS, is_auto
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.hashing import digest_json
@@ -68,6 +69,8 @@ def choose_stages(
             wanted += [n for n in recorded.get(stage, {}).get("inputs", ()) if n not in wanted]
             if stage in recorded and stage not in specs:
                 find_extractor(stage, recorded[stage], own_code=False)
+        if not is_fresh and _has_fixed_clips(recorded, {**inherited, **typed}):
+            specs = {n: s | {"clips": AUTO_CLIPS} if is_auto(s) else s for n, s in specs.items()}
         chosen = recipes.select(specs, task, wanted, name)
         for stage in () if is_fresh else chosen.keys() & before.stages.keys():
             chosen[stage] = with_old_defaults(stage, chosen[stage], before.stages[stage].recipe)
@@ -117,6 +120,13 @@ def _specs(
             specs[stage] = changed | ({} if schedule is None else {"tasks": schedule})
     recipes.check_settings(typed, specs)
     return specs, foreign
+
+
+def _has_fixed_clips(recorded: Mapping[str, Spec], settings: Mapping[str, Any]) -> bool:
+    """Then a stage that is added does not take `clips=auto` from the recipe, as they must match."""
+    counts = [spec["clips"] for spec in recorded.values() if "clips" in spec]
+    given = [value for key, value in settings.items() if key.rpartition(".")[2] == "clips"]
+    return bool(counts) and "auto" not in [*counts, *given]
 
 
 def _flat(stage: str, spec: Spec) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from reelcache.extract.media.requests import (
 )
 from reelcache.extract.media.sampling import Listed, Spread
 from reelcache.features.annotations import Box
+from reelcache.features.clips import has_rate
 from reelcache.features.common.digests import remembered_digests
 from reelcache.features.common.errors import StoreError, UsageError
 from reelcache.features.common.rows import Absent, Failure, Row
@@ -97,7 +98,7 @@ def stored_rows(data: Dataset, id: str) -> dict[str, Row]:
         if {"frames", "times"} <= (row := stored_row(data, stage, id)).keys():
             # At a fixed rate, the times are the entries' and not the frames'.
             made_from = [stage, *data.stages[stage].inputs.keys() & data.stages.keys()]
-            is_timed = not any(data.stages[s].recipe.get("fps") for s in made_from)
+            is_timed = not any(has_rate(data.stages[s].recipe) for s in made_from)
             rows[stage] = row if is_timed else {**row, "times": row["times"] * np.nan}
     return rows
 
@@ -150,13 +151,15 @@ def _by_clip(row: Row, count: int, kept: Sequence[bool] = ()) -> dict[int, Still
     clips = len(row["frames"])
     frames_CF, times_CF = (row[name].reshape(clips, -1) for name in ("frames", "times"))
     centre = frames_CF.shape[1] // 2
+    # A model saw a long row as the means of `len(kept)` equal spans.
+    count = min(count, len(kept) or clips, clips)
     return {
         clip: Still(
             int(frames_CF[clip, centre]),
             None if np.isnan(times_CF[clip, centre]) else float(times_CF[clip, centre]),
-            dropped=clip < len(kept) and not kept[clip],
+            dropped=len(kept) > 0 and not kept[(2 * clip + 1) * len(kept) // (2 * clips)],
         )
-        for clip in Spread(min(count, clips))(clips)[:, 0].tolist()
+        for clip in Spread(count)(clips)[:, 0].tolist()
     }
 
 

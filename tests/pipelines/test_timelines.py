@@ -9,8 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import reelcache
+from reelcache.extract.engine.runtime import Runner
+from reelcache.extract.extractors.appearance.extractors import Appearance
+from reelcache.extract.media.sampling import Windows
 from reelcache.features.common.errors import UsageError
-from reelcache.pipelines.timelines import Windows, merge_events
+from reelcache.pipelines.timelines import merge_events
 from tests.extract import models
 from tests.extract.seeded import FPS, write_media
 from tests.train.pairs import in_process
@@ -34,14 +37,18 @@ def long(tmp_path, monkeypatch):
     return "new/a b.mkv"
 
 
-def train(**settings):
+def extraction(settings):
+    model = {"appearance.model": models.vit(), "precision": "float32"}
+    return {"settings": model | settings, "gpus": "none"}
+
+
+def train(stages=("appearance",), **settings):
     rows = ["video,label,split"]
     for number, colour in enumerate([*COLOURS] * 4):
         film(f"{number}.mkv", (1 + number / 5, colour))
         rows.append(f"{number}.mkv,{colour},{'train' if number < 6 else 'val'}")
     Path("t.csv").write_text("\n".join(rows))
-    settings = {"appearance.model": models.vit(), "precision": "float32", **settings}
-    reelcache.extract_features("t.csv", "s", stages=["appearance"], settings=settings, gpus="none")
+    reelcache.extract_features("t.csv", "s", stages=stages, **extraction(settings))
     reelcache.train_model("probe", "s", "t", "run", report=False)
 
 
@@ -55,25 +62,70 @@ def test_windows_reach_from_start_to_end(length, hop, start, lengths):
     assert end - spans[-1, 1] <= length / 10 + max(hop - length, 0) + 1e-5
 
 
+@pytest.fixture
+def frames_run(monkeypatch):
+    """The size of each stack that a network is given."""
+    counts, on_device = [], Runner.on_device
+
+    def counting(self, stacks, *args, **options):
+        counts.extend(map(len, stacks))
+        return on_device(self, stacks, *args, **options)
+
+    monkeypatch.setattr(Runner, "on_device", counting)
+    return counts
+
+
 @pytest.mark.parametrize(
-    ("sampling", "hop", "computed"),
-    [({"fps": 2}, 1, 1), ({"fps": 2}, 1.25, 8), ({"clips": 2, "frames": 1}, 1, 10)],
+    ("sampling", "hop"),
+    [({"fps": 2}, 1.25), ({"clips": "auto", "frames": 2}, 1), ({}, 1), ({"clips": 2}, 2)],
 )
-def test_a_window_is_answered_as_its_segment_would_be(long, sampling, hop, computed):
+def test_a_window_is_answered_as_its_segment_would_be(long, frames_run, sampling, hop):
     train(**sampling)
+    frames_run.clear()
     options = {"settings": {"precision": "float32"}, "gpus": "none", "store": "kept"}
     found = reelcache.predict("run", "new", "said.csv", window=2, hop=hop, **options)
-    assert found["stages"]["appearance"]["computed"] == computed
+    count = sum(frames_run)
     written = list(csv.DictReader(Path("said.csv").read_text("utf-8-sig").splitlines()))
     assert (written[1]["video"], float(written[1]["start"])) == ("a b.mkv", hop)
     assert float(written[-1]["end"]) == pytest.approx(10.6)
     segments = [f"{long},{row['start']},{row['end']}" for row in written]
     Path("segments.csv").write_text("\n".join(["video,start,end", *segments]))
     alone = reelcache.predict("run", "segments.csv", **options)["predictions"]
+    reelcache.extract_features(
+        "segments.csv", "kept", stages=["appearance"], **extraction(sampling)
+    )
+    taken = reelcache.open("kept").dataset("segments")["appearance.frames"]
+    assert count == len(np.unique(taken.concatenated(taken.ids)))
     shares = [[row["probabilities"] for row in rows] for rows in (found["predictions"], alone)]
     np.testing.assert_allclose(*shares, atol=2e-5)
     assert [event["prediction"] for event in found["events"]] == ["red", "<b>blue", "red"]
     assert [event["end"] for event in found["events"]] == pytest.approx([4, 8, 10.6], abs=0.7)
+
+
+def test_windows_share_whole_clips_of_motion(long, frames_run):
+    motion = {"motion.model": models.timm_folder(), "motion.extractor": "differences"}
+    train(["motion"], **motion, size=32, frames=2, clips="auto")
+    frames_run.clear()
+    found = reelcache.predict("run", "new", window=4, hop=2, gpus="none")["predictions"]
+    assert len(found) == 5 and 0 < sum(frames_run) <= 8 + 3 * 4 + 8  # the last has its own steps
+    Path("one.csv").write_text(f"video,start,end\n{long},2,6")
+    [alone] = reelcache.predict("run", "one.csv", gpus="none")["predictions"]
+    assert found[1]["probabilities"] == pytest.approx(alone["probabilities"], abs=1e-4)
+
+
+def test_a_frame_that_fails_costs_only_its_own_windows(long, monkeypatch):
+    train(clips="auto", frames=1)
+    extract = Appearance.extract
+
+    def failing(self, model, samples):
+        if any((sample.frames.times > 10).any() for sample in samples):
+            raise reelcache.Error("it is damaged")
+        return extract(self, model, samples)
+
+    monkeypatch.setattr(Appearance, "extract", failing)
+    found = reelcache.predict("run", "new", window=4, hop=2, gpus="none", store="kept")
+    assert [row["start"] for row in found["predictions"]] == [0, 2, 4, 6]
+    assert [failure["id"] for failure in found["failures"]] == ["a b.mkv#t=8,10.6"]
 
 
 def test_zero_shot_writes_events_and_a_page_and_names_a_short_file(long):

@@ -110,7 +110,9 @@ class Column:
             self.lengths = np.array([*map(len, made)]) if made else self._lengths(0, own_ids)
         # The longest row, since an absent one does not tell its width.
         longest = (self.lengths * ~self._absent).argmax(0, keepdims=True)
-        stored_bytes = sum(rows[0].nbytes for rows in self._stored(longest))
+        is_made = self._arrays and spec.convert  # perhaps from rows that follow the video's length
+        largest = self._lengths(0, self._first_ids).argmax(0, keepdims=True) if is_made else longest
+        stored_bytes = sum(rows[0].nbytes for rows in self._stored(largest))
         self._block_rows = max(1, _BLOCK_BYTES // max(1, stored_bytes))
         probe = self._rows(longest)[0]
         self.shape = shape or (probe.shape[1:] if spec.ragged else probe.shape)

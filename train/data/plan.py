@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from reelcache.features.annotations import Question
-from reelcache.features.clips import follows_the_video, resampled
+from reelcache.features.clips import follows_the_video, resampled, usual_clips
 from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.rows import Array
@@ -17,7 +17,6 @@ from reelcache.train.data.batches import Features, stage_of
 from reelcache.train.interface import Input, Stages
 from reelcache.train.settings import TrainSettings
 
-_CLIPS = 16  # of a row that follows the video's length, unless a setting or another stage says
 _FORMAT_1_FIELDS = ("id", "split", "text", "media", "choices", "answer", "type", "origin")
 
 
@@ -33,12 +32,12 @@ class InputPlan:
     """A model sees each stage under its role's name. All that is here has the stored names."""
 
     def __init__(self, model: Reader, stages: Stages, arrays: Sequence[str]) -> None:
-        self._roles, clips = model.settings.roles, model.settings.clips or _CLIPS
+        self._roles = model.settings.roles
         wanted = model.inputs(self.by_role(_with_arrays(stages, arrays)))
-        self.inputs = {
-            name: _fixed_length(self._stored(spec), stages, clips) for name, spec in wanted.items()
-        }
-        self.stages = {name: stages[name] for name in stages_read(self.inputs) if name in stages}
+        stored = {name: self._stored(spec) for name, spec in wanted.items()}
+        self.stages = {name: stages[name] for name in stages_read(stored) if name in stages}
+        clips = model.settings.clips or usual_clips(self.stages.values())
+        self.inputs = {name: _fixed_length(spec, stages, clips) for name, spec in stored.items()}
         self.arrays = [name for name in arrays if stage_of(name) in self.stages]
         self.index = _with_arrays(self.stages, self.arrays)
         self.shown = self.by_role(self.index)  # the model's `stages`
