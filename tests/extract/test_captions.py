@@ -61,6 +61,24 @@ def test_a_sentence_that_was_cut_off_is_dropped():
     assert Captioner(model="").shortened("a dog runs") == "a dog runs"
 
 
+@pytest.mark.parametrize(
+    "first",
+    [
+        "The U.S. flag hangs on a wall.",
+        "Mr. Green and Dr. A. B. Lee visit St. Anne's school at 9 a.m. on Monday.",
+        "The U.S. Army band plays Symphony No. 5.",
+        "A map of the U.S.",
+        "A sign shows the letter B.",
+        "A boy says no.",
+        "The man isn't.",
+    ],
+)
+def test_an_abbreviation_ends_a_caption_only_before_another_sentence(first):
+    captioner, text = Captioner(model=""), f"{first} It is from the"
+    written = next(filter(captioner.is_complete, (text[:end] for end in range(len(text)))))
+    assert {captioner.shortened(each) for each in (first, text, written)} == {first}
+
+
 def test_writing_stops_only_where_the_caption_can_no_longer_change():
     text = " It is 2.5 m long!\n'A dog runs.' It is from the"
     for sentences, written in [(1, " It is 2.5 m long!\n"), (2, text.partition("It is f")[0])]:

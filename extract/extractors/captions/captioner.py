@@ -23,7 +23,34 @@ if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runtime
     from reelcache.extract.extractors.captions.writer import CaptionWriter
 
-_SENTENCE_END = re.compile(r"""[.!?]['"]?(?=\s|$)""")
+_STOP = re.compile(r"""[.!?]['"]?(?=\s|$)""")
+_BEFORE_A_NAME = re.compile(
+    r"\b(?:mrs?|ms|mx|mt|prof|capt|lt|sgt|vs?|e\.g|i\.e|(?-i:Gen|Col|Rev|Sen|Rep|Gov|Pres))\.$",
+    re.IGNORECASE,
+)
+_ABBREVIATION = re.compile(
+    r"(?<![\w'’])(?:[A-Z]|(?i:(?:[a-z]\.)+[a-z]|ph\.d|st|dr|jr|sr|inc|ltd|co|corp|bros|dept|ave"
+    r"|blvd|rd|ft|lbs?|oz|approx|etc|vol|jan|feb|aug|sept?|oct|nov|dec))\.$"
+)
+_NUMBERED = re.compile(r"(?:no|nr|fig)\.\s+(?:\d|$)", re.IGNORECASE)
+_OPENING = re.compile(
+    r"\s+(?:The|An?|It|Its|He|She|They|We|You|I|His|Her|Their|There|This|That|These|Those|In|On"
+    r"|At|And|But|So|Then|What|When|Some|One|Two)[\s',]"
+)
+
+
+def sentence_ends(text: str, is_whole: bool = True) -> Iterator[int]:
+    """After an abbreviation such as U.S., only a word that usually opens a sentence begins one."""
+    for stop in _STOP.finditer(text):
+        end = stop.end()
+        before = text[max(end - 16, 0) : end]
+        word = re.split(r"\W", before[:-1])[-1]
+        if _BEFORE_A_NAME.search(before) or _NUMBERED.match(text, end - len(word) - 1):
+            continue
+        after = text[end : end + 16] + " " * is_whole  # else its last word may yet go on
+        is_last = is_whole and end == len(text)
+        if is_last or not _ABBREVIATION.search(before) or _OPENING.match(after):
+            yield end
 
 
 class Captioner(ReadsFrames):
@@ -74,12 +101,12 @@ class Captioner(ReadsFrames):
 
     def is_complete(self, text: str) -> bool:
         """Whether further words would be dropped. A last full stop may yet be a decimal point."""
-        return sum(end.end() < len(text) for end in _SENTENCE_END.finditer(text)) >= self.sentences
+        return sum(end < len(text) for end in sentence_ends(text, is_whole=False)) >= self.sentences
 
     def shortened(self, text: str) -> str:
         """A sentence that the limit of tokens cut off is dropped, unless it is the only one."""
         text = " ".join(text.split())
-        ends = [end.end() for end in _SENTENCE_END.finditer(text)][: self.sentences]
+        ends = list(sentence_ends(text))[: self.sentences]
         return text[: ends[-1]] if ends else text
 
 
