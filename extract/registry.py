@@ -139,6 +139,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "text": {"glove": "text.glove:GloVe", "*": "text.encoder:TextEncoder"},
     "clip_text": {"*": "text.encoder:ClipText"},
     "captions": {"*": "captions.captioner:Captioner"},
+    "transcript": {"*": "captions.transcriber:Transcriber"},
     "parses": {"*": "text.parses:Parses"},
 }
 # Small hub models, offered when other weights cannot be had.

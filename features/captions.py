@@ -1,4 +1,4 @@
-"""The rows of the `captions` stage: timed text, as the arrays of numbers that a store holds."""
+"""The rows of `captions` and `transcript`: timed text, as the arrays that a store holds."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from reelcache.features.common.rows import Row
 
-STAGE = "captions"
+STAGE, TRANSCRIPT = "captions", "transcript"  # what a video shows, and what is said in it
 _UNKNOWN = -1.0  # in "times", as a store holds only finite numbers
 
 

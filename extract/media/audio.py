@@ -203,10 +203,19 @@ class Soundtrack:
         if limit is not None and len(starts_W) > limit:
             starts_W = starts_W[np.arange(limit) * len(starts_W) // limit]
         bounds_W2 = np.stack([starts_W, np.minimum(starts_W + length, stop)], axis=1)
+        if request.slack:
+            edges = [self._quietest(request, edge) for edge in starts_W[1:].tolist()]
+            bounds_W2[1:, 0] = bounds_W2[:-1, 1] = edges
         step = max(_PIECE_SAMPLES // length, 1) if request.streamed else len(bounds_W2)
         for piece_W2 in np.split(bounds_W2, range(step, len(bounds_W2), step)):
             windows = tuple(self._samples(request.rate, *pair) for pair in piece_W2.tolist())
             yield Sound(windows, self._start + piece_W2 / request.rate, request.rate)
+
+    def _quietest(self, request: SoundRequest, edge: int) -> int:
+        """The middle of the quietest quarter of a second within the slack before `edge`."""
+        first, width = edge - round(request.slack * request.rate), request.rate // 4
+        energy_N = np.square(self._samples(request.rate, first, edge), dtype=float).cumsum()
+        return first + int((energy_N[width:] - energy_N[:-width]).argmin()) + width // 2
 
     def _read(self, path: Path, until: float) -> None:
         if not may_have_sound(path):

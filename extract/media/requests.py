@@ -69,6 +69,7 @@ class SoundRequest:
     max_windows: int | None = None  # of more than this, keep this many, spread from the first
     span: Span | None = None
     streamed: bool = False  # every window, whatever that says, in as many pieces as it takes
+    slack: float = 0  # seconds by which an edge between windows moves back, to the quietest moment
 
 
 @dataclass(frozen=True)

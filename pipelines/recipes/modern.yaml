@@ -14,3 +14,6 @@ stages:
   captions:
     model: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
     tasks: []
+  transcript:
+    model: openai/whisper-base
+    tasks: []

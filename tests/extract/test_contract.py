@@ -17,7 +17,8 @@ from tests.extract import models
 from tests.extract.seeded import assert_close, assert_contract, run, sample_items, uniform
 
 RECORDED = json.loads((Path(__file__).parent / "recorded_outputs.json").read_text())
-WITH_EXTRAS = {"detectron2_detector", "parses", "captions"}  # see test_extras.py, test_captions.py
+# See test_extras.py, test_captions.py and test_transcript.py.
+WITH_EXTRAS = {"detectron2_detector", "parses", "captions", "transcript"}
 FEW = {"clips": 2, "frames": 4, "filter": "pillow"}
 
 

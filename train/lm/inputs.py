@@ -16,7 +16,7 @@ from reelcache.train.lm import pretrained
 from reelcache.train.lm.pretrained import LanguageSettings
 from reelcache.train.videoqa.methods.mcr import MOST_KEYWORDS
 
-_USUAL_EVIDENCE = ("image", "appearance", "motion", "audio", captions.STAGE)
+_USUAL_EVIDENCE = ("image", "appearance", "motion", "audio", captions.STAGE, captions.TRANSCRIPT)
 _FEWEST_TEXT_TOKENS = 8
 _CAPTION_ARRAYS = ("utf8", "lengths", "times")
 

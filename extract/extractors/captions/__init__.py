@@ -1,1 +1,1 @@
-"""Vision-language models, which put what a video shows into words."""
+"""Models that put a video into words: what it shows, and what is said in it."""

@@ -18,6 +18,14 @@ from reelcache.features.weights.library import Weights
 from reelcache.features.weights.transformers_files import load_companion, load_model
 
 
+def load_generator(weights: Weights, mapping: Any, runtime: Runtime) -> Any:
+    """A model that writes text, on the device and wholly in one precision."""
+    precision = runtime.settings.precision
+    if precision == "auto":  # language models are trained in bfloat16, and overflow float16
+        precision = "bfloat16" if has_bfloat16(runtime.device) else "float32"
+    return load_model(weights, mapping, precision).eval().to(runtime.device)
+
+
 class CaptionWriter:
     def __init__(
         self, weights: Weights, runtime: Runtime, prompt: str, stills: int, max_tokens: int
@@ -38,11 +46,7 @@ class CaptionWriter:
         if getattr(getattr(processor, "image_processor", None), "do_image_splitting", False):
             processor.image_processor.do_image_splitting = False  # as it is for a video's frames
 
-        precision = runtime.settings.precision
-        if precision == "auto":  # language models are trained in bfloat16, and overflow float16
-            precision = "bfloat16" if has_bfloat16(runtime.device) else "float32"
-        model = load_model(weights, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, precision)
-        self._model = model.eval().to(runtime.device)
+        self._model = load_generator(weights, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, runtime)
         self._runtime, self._batch_size = runtime, runtime.batch_size(16, 16)
         self._max_tokens = max_tokens
 
