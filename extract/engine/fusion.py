@@ -1,8 +1,12 @@
-"""Rewrites a network for inference: each convolution absorbs its batch norm, sum and ReLU."""
+"""Rewrites a network for inference: each convolution absorbs its batch norm, sum and ReLU.
+
+On a CPU, each linear layer absorbs its activation too.
+"""
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias, cast
 
@@ -11,6 +15,7 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from reelcache.extract.engine.device import Kernels
+from reelcache.extract.engine.products import ACTIVATIONS, Activation, FusedLinear
 
 
 class FusedConvolution(nn.Module):
@@ -33,7 +38,8 @@ class FusedConvolution(nn.Module):
         self.layout = last if channels_last else torch.contiguous_format
         self.register_buffer("weight", weight.contiguous(memory_format=self.layout).detach())
         self.register_buffer("bias", bias)
-        self.stride, self.padding, self.dilation = layer.stride, layer.padding, layer.dilation
+        self.stride, self.dilation = layer.stride, layer.dilation
+        self.padding = (0,) * len(layer.stride) if layer.padding == "valid" else layer.padding
         self.groups, self.relu, self.kernels = layer.groups, relu, kernels
         self.overwrites_summand = False  # saves filling fresh memory, where nothing reads it later
         self._reordered: dict[torch.dtype, Tensor] = {}  # the weight, as oneDNN wants it
@@ -102,6 +108,7 @@ class FusedConvolution(nn.Module):
 
 
 _Build: TypeAlias = Callable[[Any, Any, bool], FusedConvolution]  # from a layer, norm and ReLU
+_Parts: TypeAlias = Iterator[tuple[nn.Module, nn.Module]]
 
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d)
 _RELUS = (functional.relu, torch.relu, torch.relu_, "relu")
@@ -125,27 +132,72 @@ def _holds_convolution(module: nn.Module) -> bool:
 
 
 def fused_parts(
-    module: nn.Module, kernels: Kernels, channels_last: bool = True
-) -> dict[nn.Module, fx.GraphModule]:
-    """The largest parts of `module` whose code does not branch on its input, each rewritten.
+    network: nn.Module, kernels: Kernels, channels_last: bool = True
+) -> dict[nn.Module, nn.Module]:
+    """Parts of `network`, each with what can run in its place.
 
     It must be in evaluation mode, and is left as it is.
     """
-    if not _holds_convolution(module):
-        return {}
-    if traced := _traced(module):
-        _rewrite(traced, partial(FusedConvolution, kernels=kernels, channels_last=channels_last))
-        return {module: traced}
-    return {
-        part: fused
-        for child in module.children()
-        for part, fused in fused_parts(child, kernels, channels_last).items()
-    }
+    build = partial(FusedConvolution, kernels=kernels, channels_last=channels_last)
+    parts = dict(_convolving_parts(network, build, lone=kernels == "onednn"))
+    return parts | dict(_linear_parts(network)) if kernels == "onednn" else parts
+
+
+def _convolving_parts(module: nn.Module, build: _Build, lone: bool) -> _Parts:
+    """The largest whose code does not branch on its input. With `lone`, single layers too."""
+    if type(module) in _CONVOLUTIONS:
+        if lone and _pads_with_zeros(module):
+            yield module, build(module, None, False)
+    elif _holds_convolution(module):
+        if traced := _traced(module):
+            _rewrite(traced, build)
+            yield module, traced
+        else:
+            for child in module.children():
+                yield from _convolving_parts(child, build, lone)
+
+
+def _pads_with_zeros(layer: Any) -> bool:
+    return bool(layer.padding_mode == "zeros" and layer.padding != "same")
+
+
+def _linear_parts(network: nn.Module) -> _Parts:
+    """Every linear layer, and the modules that follow one of their own with an activation."""
+    for module in network.modules():
+        if type(module) is nn.Linear:
+            yield module, FusedLinear(module)
+        elif nn.Linear in map(type, module.children()) and not _holds_convolution(module):
+            traced = _traced(module)
+            if traced and _absorb_activations(traced):
+                yield module, traced
+
+
+def _absorb_activations(traced: fx.GraphModule) -> bool:
+    """Whether there were any."""
+    count = len(traced.graph.nodes)
+    for node in list(traced.graph.nodes):
+        layer, user = _module_of(node), _sole_user([node])
+        if type(layer) is nn.Linear and user and (activation := _activation(_module_of(user))):
+            traced.add_submodule(name := f"fused_{node.name}", FusedLinear(layer, activation))
+            node.target = name
+            user.replace_all_uses_with(node)
+            traced.graph.erase_node(user)
+    traced.recompile()
+    return len(traced.graph.nodes) < count
+
+
+def _activation(module: nn.Module | None) -> Activation | None:
+    """By what it computes, since each library has classes of its own."""
+    if module is None or module.state_dict():
+        return None
+    values = torch.linspace(-100, 100, 1001)
+    with suppress(Exception):  # it wants other inputs
+        found = module(values.clone())
+        return next(each for each in ACTIVATIONS if torch.allclose(each(values), found, atol=1e-5))
+    return None
 
 
 def _traced(module: nn.Module) -> fx.GraphModule | None:
-    if type(module) in _CONVOLUTIONS:
-        return None
     # Tracing would take every optional argument for given.
     parameters = list(inspect.signature(module.forward).parameters.values())
     if len(parameters) != 1 or parameters[0].kind != inspect.Parameter.POSITIONAL_OR_KEYWORD:
@@ -174,7 +226,7 @@ def _rewrite(traced: fx.GraphModule, build: _Build) -> None:
 
 def _absorb_followers(traced: fx.GraphModule, convolution: fx.Node, build: _Build) -> None:
     layer, norm, summand = _module_of(convolution), None, None
-    if layer.padding_mode != "zeros" or isinstance(layer.padding, str):
+    if not _pads_with_zeros(layer):
         return
     chain = [convolution]
     if (node := _sole_user(chain)) and (found := _module_of(node)) and _is_norm(found):

@@ -258,7 +258,8 @@ class Runtime:
             if _size(network) >= _SMALLEST_WORTH_BFLOAT16:
                 later.append(_Trial(first, rows=_ROWS_WORTH_BFLOAT16))
             first, similarity = [], (1 + similarity) / 2
-        first += [FUSING] if convolutions else []
+        has_linears = any(isinstance(m, nn.Linear) for m in network.modules())
+        first += [FUSING] if convolutions or (has_linears and profile.kernels == "onednn") else []
         compile_after = settings.compile_after
         # Fused kernels beat the compiler on a network that is mostly convolutions.
         if compile_after is None and fixed_shape and 2 * _size(*convolutions) < _size(network):

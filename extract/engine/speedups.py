@@ -1,14 +1,16 @@
 """Ways to run a network faster. They are used only if they agree with plain float32."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from reelcache.extract.engine.device import DEVICE_ERRORS, Kernels, kernel_choices
 from reelcache.extract.engine.fusion import FusedConvolution, fused_parts
+from reelcache.extract.engine.products import FastAttention, FusedLinear
 from reelcache.features.common.progress import notify
 from reelcache.features.common.rows import Array
 
@@ -17,7 +19,7 @@ Outputs: TypeAlias = dict[str, Array]
 # How the fast outputs, given first, differ from plain float32's in what is stored; or nothing.
 Comparison: TypeAlias = Callable[[Outputs, Outputs], str]
 
-FUSING, COMPILING, TF32 = "fusing convolutions", "compiling", "TF32"
+FUSING, COMPILING, TF32 = "fusing layers", "compiling", "TF32"
 HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 _EARLY_LAYERS = 5  # the stem and the first block
@@ -40,9 +42,10 @@ class FastNetwork:
         self._compare = compare
         self.speedups: Sequence[str] = ()
         self._fusing = (kernels, channels_last)
-        self._fused: dict[nn.Module, fx.GraphModule] | None = None
+        self._fused: dict[nn.Module, nn.Module] | None = None
         self._float32: dict[Tensor, Tensor] = {}  # the values of weights that are halved now
         self._forward: Callable[[Tensor], Any] = network
+        self._reroutes_attention = False
 
     @property
     def precision(self) -> str:
@@ -54,6 +57,7 @@ class FastNetwork:
         with (
             kernel_choices(self.device, tf32=self.precision != "float32"),
             torch.autocast(self.device.type, half, enabled=half is not None),
+            FastAttention() if self._reroutes_attention else nullcontext(),
         ):
             outputs = self._forward(batch)
         return {"features": outputs} if isinstance(outputs, Tensor) else dict(outputs)
@@ -73,9 +77,12 @@ class FastNetwork:
             vars(part).pop("forward", None)
             if FUSING in speedups:
                 part.forward = fused.forward
+        parts = (self._fused or {}) if FUSING in speedups else {}
         if half := HALVES.get(self.precision):  # autocast alone would convert them at every call
-            for weight in _weights_to_halve([self.network, *(self._fused or {}).values()], half):
+            for weight in _weights_to_halve(self.network, parts, half):
                 self._float32[weight], weight.data = weight.data, weight.data.to(half)
+        has_linears = any(isinstance(fused, FusedLinear) for fused in parts.values())
+        self._reroutes_attention = has_linears and COMPILING not in speedups
         self._forward = torch.compile(self.network) if COMPILING in speedups else self.network
 
     def validate_speedups(self, added: Sequence[str], run: Callable[[], Outputs]) -> bool:
@@ -85,7 +92,8 @@ class FastNetwork:
         """
         kept = self.speedups
         try:
-            self.use(())
+            # Fusing that has passed in float32 gives the same reference sooner.
+            self.use(kept if list(kept) == [FUSING] else ())
             if not _is_finite(plain := run()):
                 return False
             if fault := self._fault([*kept, *added], run, plain):
@@ -126,9 +134,12 @@ def _is_finite(outputs: Outputs) -> bool:
     return all(np.isfinite(array).all() for array in outputs.values())
 
 
-def _weights_to_halve(networks: Iterable[nn.Module], half: torch.dtype) -> set[Tensor]:
-    layers = [m for network in networks for m in network.modules() if isinstance(m, _MULTIPLYING)]
-    if half == torch.bfloat16:  # nearly all of a ResNet's error arises in its first block
+def _weights_to_halve(
+    network: nn.Module, parts: Mapping[nn.Module, nn.Module], half: torch.dtype
+) -> set[Tensor]:
+    modules = (module for each in (network, *parts.values()) for module in each.modules())
+    layers = [m for m in modules if isinstance(m, _MULTIPLYING) and m not in parts]
+    if half == torch.bfloat16:  # most error arises in a ResNet's first block, or a ViT's patches
         early = [layer for layer in layers if isinstance(layer, FusedConvolution)][:_EARLY_LAYERS]
         layers = [layer for layer in layers if layer not in early]
     tensors = (tensor for layer in layers for tensor in (layer.weight, layer.bias))

@@ -12,9 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from reelcache.extract.engine import device
+from reelcache.extract.engine import device, products
 from reelcache.extract.engine.fusion import FusedConvolution, fused_parts
 from reelcache.extract.engine.pipeline import Engine
+from reelcache.extract.engine.products import Activation, FusedLinear
 from reelcache.extract.engine.runtime import Runtime
 from reelcache.extract.engine.settings import EngineSettings
 from reelcache.extract.engine.speedups import COMPILING, FUSING, TF32
@@ -23,6 +24,7 @@ from reelcache.extract.extractors.pixels import ClipEncoder, Normalize
 from reelcache.extract.stages import resolve_stages
 from reelcache.features.annotations import Text
 from reelcache.features.common.rows import Failure
+from tests.extract import models
 from tests.extract.seeded import assert_close, results_of, seeded, uniform
 
 CPU = torch.device("cpu")
@@ -362,6 +364,73 @@ def test_fusing_keeps_the_outputs(network):
     assert_fusing_keeps_the_outputs(network, 3e-2, ["bfloat16", FUSING], precision="bfloat16")
 
 
+class Block(nn.Module):
+    """Two kinds of attention, and activations that a linear layer may and may not absorb."""
+
+    def __init__(self, activation):
+        super().__init__()
+        self.patches, self.mixing = nn.Conv2d(128, 64, 1, padding="valid"), nn.Linear(64, 192)
+        self.mlp = nn.Sequential(nn.Linear(64, 96), activation, nn.Linear(96, 64, bias=False))
+        self.pooling = nn.MultiheadAttention(64, 4, batch_first=True)
+
+    def forward(self, maps, mask=None):
+        tokens = self.patches(maps).flatten(2).mT
+        heads = self.mixing(tokens).unflatten(2, (3, 2, 32)).permute(2, 0, 3, 1, 4)
+        mixed = nn.functional.scaled_dot_product_attention(*heads, mask)
+        tokens = tokens + self.mlp(mixed.transpose(1, 2).flatten(2))
+        return tokens + self.pooling(tokens[:, :1], tokens, tokens)[0]
+
+
+@pytest.mark.parametrize(
+    ("activation", "absorbed"),
+    [
+        (nn.GELU(), ("gelu", "none")),
+        (nn.GELU("tanh"), ("gelu", "tanh")),
+        (nn.ReLU(inplace=True), ("relu", "")),
+        (nn.ReLU6(), None),
+        (nn.Softmax(2), None),
+    ],
+)
+def test_a_cpu_fuses_transformers_too(monkeypatch, activation, absorbed):
+    network = partial(Block, activation)
+    parts = fused_parts(network().eval(), "onednn").values()
+    found = {m.activation for part in parts for m in part.modules() if isinstance(m, FusedLinear)}
+    assert found - {Activation()} == ({absorbed} if absorbed else set())
+    for wins in (False, True):
+        monkeypatch.setattr(products, "onednn_wins_in_float32", lambda wins=wins: wins)
+        assert_fusing_keeps_the_outputs(network, 1e-4, [FUSING], precision="float32")
+    assert_fusing_keeps_the_outputs(network, 3e-2, ["bfloat16", FUSING], precision="bfloat16")
+
+
+@pytest.mark.parametrize("most_scores", [1, 50, 200, 2**19])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"scale": 0.1}, {"is_causal": True}, {"attn_mask": torch.ones(7, 9).triu() > 0}],
+    ids=str,
+)
+def test_attention_in_bfloat16_is_torchs_in_pieces_of_any_size(monkeypatch, most_scores, options):
+    monkeypatch.setattr(products, "_MAX_SCORES", most_scores)
+    shapes = {"query": (2, 5, 7, 16), "key": (2, 5, 9, 16), "value": (2, 5, 9, 8)}
+    inputs = {name: torch.tensor(uniform(name, shape)).float() for name, shape in shapes.items()}
+    expected = nn.functional.scaled_dot_product_attention(**inputs, **options)
+    with torch.autocast("cpu", torch.bfloat16), products.FastAttention():
+        found = nn.functional.scaled_dot_product_attention(**inputs, **options)
+    assert_close(found.float(), expected, 2e-2)
+
+
+@pytest.mark.parametrize("layers", [(), (1, 2)])
+def test_a_timm_network_runs_its_fused_layers_and_not_its_own(layers):
+    settings = {"model": "timm/resnet18", "weights": models.resnet18()}
+    [stage] = resolve_stages({"appearance": settings | {"size": 32, "layers": layers}}).values()
+    runner = stage.extractor().load(stage.weights, Runtime("stage", CPU)).run
+    frames = np.random.default_rng(0).integers(0, 256, (2, 32, 32, 3), np.uint8)
+    expected = features(runner, frames)
+    for module in runner.network.modules():
+        if isinstance(module, nn.Conv2d):
+            module.weight.data = torch.zeros_like(module.weight)
+    np.testing.assert_array_equal(features(runner, frames), expected)
+
+
 class Shortcut(nn.Module):
     def __init__(self):
         super().__init__()
@@ -380,7 +449,7 @@ def test_cudnns_fused_kernels_keep_the_outputs(gpu, network):
 def test_a_fused_kernel_that_fails_is_dropped(gpu, monkeypatch, capsys):
     monkeypatch.delattr(torch, "cudnn_convolution_add_relu")
     assert_fusing_keeps_the_outputs(Shortcut, 5e-3, [], on=gpu)
-    assert "fusing convolutions fails (AttributeError" in capsys.readouterr().err
+    assert "fusing layers fails (AttributeError" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("groups", "speedups"), [(1, ["float16", FUSING]), (3, [TF32, FUSING])])

@@ -31,7 +31,7 @@ class ImageEncoder(nn.Module):
 
     def forward(self, pixels_BHW3: Tensor) -> dict[str, Tensor]:
         images_B3HW = self.normalize(pixels_BHW3).permute(0, 3, 1, 2)
-        features, maps, states = self.trunk(images_B3HW, bool(self.layers))
+        features, maps, states = self.trunk(images_B3HW)
         inner = {name: _mean(state) for name, state in chosen_layers(states, self.layers).items()}
         if maps.ndim == 3:  # tokens: a square of patches, after any class or register tokens
             side = math.isqrt(maps.shape[1])
@@ -51,14 +51,18 @@ class ImageNetwork(NamedTuple):
 
 
 class _TimmTrunk(nn.Module):
+    """It takes one argument, so that it is fused whole: the model's own `forward` never runs."""
+
+    inner = False  # whether it gives each layer's output
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
         self.colours_last = getattr(model, "output_fmt", "") == "NHWC"
         self.tokens_last = type(model).__name__ == "EfficientViM"
 
-    def forward(self, images: Tensor, inner: bool = False) -> tuple[Tensor, Tensor, list[Tensor]]:
-        if inner and hasattr(self.model, "forward_intermediates"):
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+        if self.inner and hasattr(self.model, "forward_intermediates"):
             maps, states = self.model.forward_intermediates(images)
         else:
             maps, states = self.model.forward_features(images), []
@@ -72,6 +76,8 @@ class _TimmTrunk(nn.Module):
 
 
 class _TransformersTrunk(nn.Module):
+    inner = False
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model, self.family = model, model.config.model_type
@@ -79,9 +85,9 @@ class _TransformersTrunk(nn.Module):
         if self.has_towers and hasattr(model, "text_model"):
             model.text_model = None
 
-    def forward(self, images: Tensor, inner: bool = False) -> tuple[Tensor, Tensor, list[Tensor]]:
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
         run = self.model.get_image_features if self.has_towers else self.model
-        outputs = run(pixel_values=images, output_hidden_states=inner)
+        outputs = run(pixel_values=images, output_hidden_states=self.inner)
         maps, pooled = outputs.last_hidden_state, outputs.get("pooler_output")
         if pooled is None and self.family in _BY_CLASS_TOKEN:
             pooled = maps[:, 0]
@@ -108,7 +114,8 @@ def build_image_network(
 ) -> ImageNetwork:
     from_timm = weights.architecture or "architecture" in weights.json("config.json")
     encoder, own_size, kernel = (_timm if from_timm else _transformers)(weights, mean, std)
-    encoder.layers, size = layers, size or own_size
+    trunk: Any = encoder.trunk
+    encoder.layers, trunk.inner, size = layers, bool(layers), size or own_size
     pixels_2HW3 = torch.tensor(noise(2, size, size, 3), device=device)
     pixels_2HW3[1] //= 4
     with probing(encoder, device, "a batch of pictures"):
@@ -119,7 +126,7 @@ def build_image_network(
                 raise
             raise UsageError(f"it does not take size={size}; its own size is {own_size}.") from None
         images_13HW = encoder.normalize(pixels_2HW3[:1]).permute(0, 3, 1, 2)
-        check_same(found_2D[:1], cast(Any, encoder.trunk).plain(images_13HW))
+        check_same(found_2D[:1], trunk.plain(images_13HW))
     return ImageNetwork(encoder, size, kernel)
 
 

@@ -1,0 +1,128 @@
+"""A transformer's matrix products on a CPU, through oneDNN.
+
+torch gives those of float32 and of attention to MKL, which on AMD's cores is several times slower.
+"""
+
+import timeit
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+
+class Activation(NamedTuple):
+    """By oneDNN's names."""
+
+    name: str = "none"
+    variant: str = ""
+
+    def __call__(self, values: Tensor) -> Tensor:
+        if self.name == "gelu":
+            return functional.gelu(values, approximate=self.variant)
+        return values.relu() if self.name == "relu" else values
+
+
+ACTIVATIONS = (Activation("relu"), Activation("gelu", "none"), Activation("gelu", "tanh"))
+
+
+class FusedLinear(nn.Module):
+    """activation(linear(inputs)), in autocast's precision.
+
+    The bias stays in float32. Rounding it moves all tokens alike, which no pooling averages out.
+    """
+
+    def __init__(self, layer: nn.Linear, activation: Activation | None = None) -> None:
+        super().__init__()
+        self._weight, self._bias = layer.weight.detach(), layer.bias
+        self.activation = activation or Activation()
+        self._packed: Tensor | None = None  # the weight in bfloat16, as oneDNN wants it
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, precision = self._weight, _precision(input)
+        if precision == torch.bfloat16:
+            if self._packed is None:
+                self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16(), _ROWS)
+            weight = self._packed
+        elif precision != torch.float32 or not onednn_wins_in_float32():
+            return self.activation(functional.linear(input, weight, self._bias))
+        return _onednn_linear(input.to(precision), weight, self._bias, self.activation)
+
+
+_ROWS = 512  # of a usual product
+
+
+def _precision(inputs: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else inputs.dtype
+
+
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, then: Activation) -> Tensor:
+    """The private operator that torch.compile emits for a CPU, without the compiling."""
+    linear = torch.ops.mkldnn._linear_pointwise.default
+    return cast(Tensor, linear(inputs, weight, bias, then.name, [], then.variant))
+
+
+@cache
+def onednn_wins_in_float32() -> bool:
+    """By a clear margin, so that one machine nearly always chooses alike."""
+    inputs, weight = torch.ones(_ROWS, 256), torch.ones(512, 256)
+
+    def seconds(product: Callable[..., Tensor], *more: Any) -> float:
+        return min(timeit.repeat(lambda: product(inputs, weight, *more), number=1, repeat=8))
+
+    return 1.2 * seconds(_onednn_linear, None, Activation()) < seconds(functional.linear)
+
+
+class FastAttention(TorchFunctionMode):
+    """While it is entered, any library's attention in this thread takes the routes below."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is functional.scaled_dot_product_attention:
+            func = _attention
+        elif func is functional.multi_head_attention_forward:
+            # It would copy its weights for each token of an input that is transposed.
+            dense = {id(each): each.contiguous() for each in args[:3]}
+            args = (*(dense[id(each)] for each in args[:3]), *args[3:])
+        return func(*args, **kwargs or {})
+
+
+_MAX_SCORES = 2**19  # at once, so that they stay in a core's cache
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    **options: Any,
+) -> Tensor:
+    """Of (B, H, L, D) tensors. Masks and other precisions are left to torch."""
+    is_plain = attn_mask is None and not (dropout_p or is_causal)
+    if not (
+        is_plain and _precision(query) == torch.bfloat16 and query.shape[:-2] == key.shape[:-2]
+    ):
+        return functional.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, **options
+        )
+    # Scores are rounded to bfloat16. Centred keys keep them small, and give the same softmax.
+    operands = query * (scale or query.shape[-1] ** -0.5), key - key.mean(-2, keepdim=True), value
+    queries_NLD, keys_NSD, values_NSD = (x.bfloat16().contiguous().flatten(0, -3) for x in operands)
+    mixed_NLD = values_NSD.new_empty(*queries_NLD.shape[:2], value.shape[-1])
+    rows = max(_MAX_SCORES // key.shape[-2], 1)
+    heads = max(rows // query.shape[-2], 1)
+    for first in range(0, len(mixed_NLD), heads):
+        some = slice(first, first + heads)
+        keys_NDS = keys_NSD[some].mT
+        parts = (each[some].split(rows, 1) for each in (queries_NLD, mixed_NLD))
+        for queries, mixed in zip(*parts, strict=True):
+            shares_NLS = torch.bmm(queries, keys_NDS).to_mkldnn().softmax(-1).to_dense()
+            torch.bmm(shares_NLS, values_NSD[some], out=mixed)
+    return mixed_NLD.view(*query.shape[:-1], -1)
