@@ -135,7 +135,11 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     },
     "objects": {"*": "detection.objects:Objects"},
     "image": {"*": "appearance.extractors:BoxedImage"},
-    "audio": {"log-mel": "audio.extractors:LogMel", "*": "audio.extractors:AudioEncoder"},
+    "audio": {
+        "log-mel": "audio.extractors:LogMel",
+        "audioclip": "audio.audioclip:AudioClip",
+        "*": "audio.extractors:AudioEncoder",
+    },
     "text": {"glove": "text.glove:GloVe", "*": "text.encoder:TextEncoder"},
     "clip_text": {"*": "text.encoder:ClipText"},
     "captions": {"*": "captions.captioner:Captioner"},

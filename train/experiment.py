@@ -154,6 +154,7 @@ class Experiment:
 
     def _inherit(self, earlier: RunRecord) -> None:
         """What no one named stays as it was, though defaults have changed since."""
+        self._model.read_before = frozenset(earlier.stages)
         named = {*self._named, *(earlier.named or ()), *MACHINE_SETTINGS, "seed"}
         before = self.settings.parse(earlier.settings, "the run's").model_dump()
         self._change({key: value for key, value in before.items() if key not in named})

@@ -67,6 +67,7 @@ class Model(ABC):
     settings: TrainSettings
     classes: Sequence[str] = ()  # set by the loop, where the task has them
     embed: Embed | None = None  # the stages' text towers, set likewise
+    read_before: frozenset[str] = frozenset()  # the stages of a run that goes on, likewise
     prefers_folds = False  # whether it fits so quickly that small data is cross-validated
 
     @abstractmethod

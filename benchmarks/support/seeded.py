@@ -81,7 +81,7 @@ def pacs_weights(folder: Path) -> dict[str, str]:
         "clip_frames": (clip, hf.CLIPImageProcessor()),
         "clap": (clap, hf.ClapFeatureExtractor(truncation="rand_trunc")),
     }
-    settings = {"motion.weights": "random"}
+    settings = {"motion.weights": "random", "audioclip.weights": "random"}
     for stage, parts in files.items():
         for part in parts:
             part.save_pretrained(folder / stage)

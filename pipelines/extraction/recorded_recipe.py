@@ -61,9 +61,10 @@ def choose_stages(
     try:
         specs, foreign = _specs(name, bool(recipe), recorded, trusted, typed, earlier is None)
         named = {key.partition(".")[0] for key in typed if "." in key}
+        in_use = named | (set() if is_fresh else before.stages.keys())
         wanted = list(stages or ()) or [
             *(n for n in recorded if task.has_text or before.stages[n].per != "text"),
-            *(n for n in recipes.scheduled(specs, task) if is_whole or n in named),
+            *(n for n in recipes.scheduled(specs, task, in_use) if is_whole or n in named),
         ]
         for stage in wanted:  # grows by the inputs of each recorded stage
             wanted += [n for n in recorded.get(stage, {}).get("inputs", ()) if n not in wanted]

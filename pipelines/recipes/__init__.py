@@ -1,7 +1,7 @@
 """Recipes: YAML files of named stages. The built-in ones lie beside this file."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,6 +17,7 @@ Spec: TypeAlias = dict[str, Any]
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 _OF_THE_MODEL = ("weights", "min_score")
+_PREDECESSORS = {"audioclip": "clap"}  # what the built-in recipes once ran in a stage's place
 
 
 class _RecipeFile(Settings):
@@ -110,10 +111,18 @@ def check_settings(settings: Mapping[str, Any], specs: Mapping[str, Spec]) -> No
             raise unknown(f"{stage} setting", key, known[stage])
 
 
-def scheduled(specs: Mapping[str, Spec], task: Task) -> list[str]:
-    """The stages that run for a task without being named."""
+def scheduled(specs: Mapping[str, Spec], task: Task, in_use: Container[str] = ()) -> list[str]:
+    """The stages that run for a task without being named.
+
+    A predecessor that a dataset or a command has `in_use` stays, and stands for its successor
+    until that is in use too.
+    """
     tasks = {n: {key: spec[key] for key in spec if key == "tasks"} for n, spec in specs.items()}
-    names = (name for name in specs if _Schedule.parse(tasks[name], name).includes(task))
+    names = [name for name in specs if _Schedule.parse(tasks[name], name).includes(task)]
+    for new, old in _PREDECESSORS.items():
+        if new in names and old in specs and old in in_use:
+            names = [name for name in names if name != old and (name != new or new in in_use)]
+            names.append(old)
     return [name for name in names if _is_runnable(name, specs[name], task)]
 
 

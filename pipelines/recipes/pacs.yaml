@@ -18,6 +18,12 @@ stages:
     extractor: appearance
     model: openai/clip-vit-base-patch16
     frames: 1
+  audioclip:
+    extractor: audio
+    model: audioclip
+    scale: unit  # the baseline gives it samples from -1 to 1, though it was trained on 16-bit ones
+    excerpt: true  # and five seconds of each sound
   clap:
+    tasks: []  # it runs when it is named
     extractor: audio
     model: laion/clap-htsat-unfused

@@ -12,6 +12,7 @@ import transformers as hf
 from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
+from reelcache.extract.extractors.audio.esresnext_network import EsResNeXt
 from reelcache.extract.extractors.motion.resnext3d_network import resnext3d_101
 from reelcache.extract.extractors.motion.tdn_network import TdnTrunk
 from tests.extract.seeded import calmed, made_up, seeded, uniform
@@ -84,6 +85,17 @@ def tdn():
     }
     state = _with_head(trunk, "module.base_model.", unused)
     return _checkpoint("best8.pth.tar", {"epoch": 60, "state_dict": state})
+
+
+@cache
+def audioclip():
+    clips = "visual.conv1.weight transformer.resblocks.0.ln_1.bias token_embedding.weight"
+    clips += " positional_embedding ln_final.bias text_projection logit_scale logit_scale_ai"
+    unused = {"audio.fbsp.bias": (0,), "audio.window": (1654,)} | dict.fromkeys(clips.split(), (1,))
+    state = _with_head(EsResNeXt(), "audio.", unused)
+    state["audio.fbsp.fb"] += 1  # the filters lie near those of a Fourier transform
+    state["audio.fbsp.fc"] += torch.arange(1025)
+    return _checkpoint("AudioCLIP-Partial-Training.pt", state)
 
 
 @cache

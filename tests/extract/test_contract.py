@@ -53,12 +53,15 @@ CASES = {
     "objects": objects,
     "image": lambda: stage("image", models.vit()),
     "audio": lambda: stage("audio", models.ast()),
+    "audioclip": lambda: stage(
+        "audio", "audioclip", models.audioclip(), seconds=0.1, most_windows=2
+    ),
     "log_mel": lambda: stage("audio", "log-mel"),
     "text": lambda: stage("text", models.bert()),
     "clip_text": lambda: stage("clip_text", models.clip()),
     "glove": lambda: stage("text", "glove", models.glove()),
 }
-FULL_SIZE = {"resnext3d", "tdn", "torchvision_motion", "torchvision_detector"}
+FULL_SIZE = {"resnext3d", "tdn", "torchvision_motion", "torchvision_detector", "audioclip"}
 SOME_LONG = [pytest.param(name, marks=[pytest.mark.long] * (name in FULL_SIZE)) for name in CASES]
 
 

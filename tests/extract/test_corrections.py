@@ -86,6 +86,8 @@ def write_model(folder, config):
 
 def stages_of(recipe, folder, models=MODELS):
     specs = load_recipe(recipe, "choices") | load_recipe(recipe, "pairs")
+    if specs.pop("audioclip", None):  # the released recipe ran CLAP
+        specs |= load_recipe(recipe, "pairs", ["clap"])
     (folder / "checkpoint").write_text("weights")
     for spec in specs.values():
         if (model := spec.get("model")) in models:

@@ -35,6 +35,7 @@ RECORDED = {
     "pacs clip_image": "f894dcf2d487f4218a08f974ea429e0e",
     "pacs clip_text": "34fa11971d99df08250339960914da72",
     "pacs clip_frames": "c1cefee98a87b28ab8c9588f240a0d51",
+    "pacs audioclip": "0496af486f720988df6e9639fb3dc4cd",
     "pacs clap": "aa458aaac45c6d24fbc4fc9fd47ceaaf",
     "motion torchvision/r3d_18": "66cbf0adfef5f61c976a424433858a7c",
     "motion owner/videomae": "3b4e5eebe4bf847997ff20f5f5bff115",
@@ -65,14 +66,14 @@ def files(tmp_path):
 
 def offline(recipe, files, changes=()):
     """The recipe, with local files for all its weights."""
-    settings = {}
-    for name, spec in load_recipe(recipe, "choices", None, dict(changes)).items():
+    settings, stages = {}, [*load_recipe(recipe, "choices"), *["clap"] * (recipe == "pacs")]
+    for name, spec in load_recipe(recipe, "choices", stages, dict(changes)).items():
         model = spec.get("model", "log-mel")
-        if model.startswith(("timm/", "torchvision/", "resnext", "tdn", "glove")):
+        if model.startswith(("timm/", "torchvision/", "resnext", "tdn", "glove", "audioclip")):
             settings[f"{name}.weights"] = files / "checkpoint"
         elif model != "log-mel":
             settings[f"{name}.weights"] = files / "model"
-    return load_recipe(recipe, "choices", None, settings | dict(changes))
+    return load_recipe(recipe, "choices", stages, settings | dict(changes))
 
 
 def fingerprints(recipe, files, changes=()):

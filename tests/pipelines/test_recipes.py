@@ -20,7 +20,13 @@ MANUAL = (Path(__file__).parents[2] / "docs/reference/extractors.md").read_text(
         ("light", "choices", ["parses", "audio"], "audio parses"),
         ("mcr", "media", ["objects"], "appearance motion detections objects"),
         ("hcrn", "choices", None, "appearance motion text"),
-        ("pacs", "pairs", None, "image motion audio text clip_image clip_text clip_frames clap"),
+        (
+            "pacs",
+            "pairs",
+            None,
+            "image motion audio text clip_image clip_text clip_frames audioclip",
+        ),
+        ("pacs", "pairs", ["clap"], "clap"),
     ],
 )
 def test_which_stages_run(recipe, task, stages, expected):

@@ -7,13 +7,23 @@ import torch
 from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.datasets import read_questions
+from reelcache.features.store import DatasetWriter, Store
 from reelcache.train.data.splits import make_splits
 from reelcache.train.interface import Standardise
 from reelcache.train.pacs import effects, tasks
 from reelcache.train.pacs.effects import with_tau
+from reelcache.train.runs.folder import Run
 from reelcache.train.scored import Scored
 from reelcache.train.settings import TrainSettings
-from tests.train.pairs import built, pair_annotations, text_row, train, write_pairs
+from tests.train.pairs import (
+    built,
+    object_row,
+    pair_annotations,
+    stopped_after,
+    text_row,
+    train,
+    write_pairs,
+)
 
 BACKBONES = [
     ("late-fusion", {}),
@@ -245,3 +255,23 @@ def test_the_slice_of_pacs_shares_no_object_and_wastes_few_rows(pacs):
     objects = [{id for row in rows for id in row.media} for rows in (splits.train, splits.select)]
     assert not objects[0] & objects[1]
     assert len(splits.select) > 900 and len(splits.train) > 9000
+
+
+def test_audioclip_prefers_its_own_tower_and_a_run_on_clap_goes_on(tmp_path):
+    def read(out, **settings):
+        result = train(store, tmp_path / out, "audioclip", **settings)
+        stand_ins = [line for line in result["warnings"] if "Stand-in" in line]
+        return Run.open(tmp_path / out).stages.keys() - {"clip_image", "clip_text"}, stand_ins
+
+    stages = ("clip_image", "clip_text", "clap")
+    store = write_pairs(tmp_path / "store", stages=stages)
+    with stopped_after(3):
+        train(store, tmp_path / "before", "audioclip")
+    annotations = pair_annotations()
+    with DatasetWriter(Store.open(store), "pairs", annotations) as writer:
+        writer.add_stage("audioclip", {"extractor": "audioclip"}, "media")
+        for id, media in annotations.media.items():
+            writer.add("audioclip", id, object_row("audioclip", media))
+    on_clap = {"clap"}, ["Stand-in: CLAP takes the place of AudioCLIP's audio tower."]
+    assert read("before") == read("named", clap="clap") == on_clap
+    assert read("after") == ({"audioclip"}, [])

@@ -133,17 +133,28 @@ _INITIAL_SCALE = 1 / 0.07  # CLIP's temperature
 
 
 class AudioClip(Scorer):
-    """A learned fusion of the image and audio towers. Without audio it is `Clip`."""
+    """PACS's baseline: a learned fusion of CLIP's image tower and AudioCLIP's audio tower.
+
+    It uses neither of AudioCLIP's other towers. Without audio it is `Clip`.
+    """
 
     capturable = True
-    defaults: ClassVar[Mapping[str, object]] = {"lr": 1e-4, "batch_size": 64, "epochs": 40}
+    defaults: ClassVar[Mapping[str, object]] = {
+        "lr": 1e-4,
+        "weight_decay": 1e-5,
+        "batch_size": 64,
+        "epochs": 40,
+        "decay_after": (20, 30),
+        "lr_decay": 0.1,
+    }
 
     @classmethod
     def inputs(cls, setup: Setup) -> dict[str, Input]:
         stages, hears = setup.stages, "audio" in setup.modalities
         inputs = {"image": object_vector(first_present(stages, "clip_image", "image"))}
         if hears:
-            inputs["audio"] = object_vector(first_present(stages, "clap", "audio"))
+            towers = ("clap",) if setup.settings.clap else ("audioclip", "clap")
+            inputs["audio"] = object_vector(first_present(stages, *towers, "audio"))
         if not setup.classes:
             inputs["question"] = question_vector(first_present(stages, "clip_text", "text"), stages)
             if not hears and "clip_image" in stages and "clip_text.projected" in stages:
@@ -156,7 +167,7 @@ class AudioClip(Scorer):
         warnings = []
         if others := [stage for stage in read.values() if stage in ("image", "text")]:
             warnings.append(f"Stand-in: CLIP's place is taken by {' and '.join(others)} features.")
-        if "audio" in read:
+        if "audio" in read and setup.stages[read["audio"]].identity.get("extractor") != "audioclip":
             tower = "CLAP" if read["audio"] == "clap" else "the audio stage"
             warnings.append(f"Stand-in: {tower} takes the place of AudioCLIP's audio tower.")
         return warnings
@@ -171,6 +182,8 @@ class AudioClip(Scorer):
         self.classes = setup.classes
         if "projected" in shapes:  # it learns the change to CLIP's own projection
             nn.init.zeros_(self.project.weight)
+        elif self.fuse and not self.classes:  # drawn anew, as PACS draws it
+            nn.init.normal_(self.project.weight, std=sources**-0.5)
         self.log_scale = nn.Parameter(torch.tensor(math.log(_INITIAL_SCALE)))
 
     def forward(self, batch: Batch) -> Tensor:
@@ -198,6 +211,7 @@ class Clip(AudioClip):
     """Only the text projection trains."""
 
     hears = False
+    defaults: ClassVar[Mapping[str, object]] = {**AudioClip.defaults, "lr_decay": 0.2}
 
 
 _HEADS = 4

@@ -218,6 +218,8 @@ class PacsModel(_OnPairs, BlendableModel):
         self._scorers = scorers
 
     def inputs(self, stages: Stages) -> dict[str, Input]:
+        if "clap" in self.read_before and "audioclip" not in self.read_before:
+            stages = {name: record for name, record in stages.items() if name != "audioclip"}
         inputs, settings = self._wiring(stages)[0], self.settings
         is_fused = isinstance(settings, CfpacrSettings) and settings.form == "paper"
         if is_fused or self._classes or not settings.blend:
@@ -240,7 +242,7 @@ class PacsModel(_OnPairs, BlendableModel):
         derived, backbone = {}, self._scorers[-1]
         if not dataset_kind(self.kind).is_published:
             own = {} if backbone in FAMILY.backbones.values() else backbone.defaults
-            derived = {**sized_schedule(len(training)), "lr": 1e-3, **own}
+            derived = {**sized_schedule(len(training)), "lr": 1e-3, "decay_after": (), **own}
         for scorer in self._scorers:
             derived |= scorer.derived_settings(self.settings, len(training))
         return derived

@@ -23,8 +23,10 @@ class TaskSettings(TrainSettings):
     """Another stage to read in place of `clip_text`."""
     clip_frames: Role = None
     """Another stage to read in place of `clip_frames`."""
+    audioclip: Role = None
+    """Another stage to read in place of `audioclip`."""
     clap: Role = None
-    """Another stage to read in place of `clap`."""
+    """Another stage to read in place of `clap`, which the model then prefers to `audioclip`."""
 
 
 class PacsSettings(TaskSettings):

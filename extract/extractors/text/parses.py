@@ -30,7 +30,10 @@ class Parses(Pretrained):
 
     def locate(self, library: Library) -> Weights:
         if find_spec("spacy") is None:
-            raise UsageError(f"{library.stage} needs spaCy: pip install spacy.")
+            raise UsageError(
+                f"{library.stage} needs spaCy and its model: `pip install spacy`, then "
+                f"`python -m spacy download {self.model}`."
+            )
         root = user_path(self.model)
         package = find_spec(self.model) if self.model.isidentifier() else None
         if package and package.origin:
