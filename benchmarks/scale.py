@@ -3,6 +3,8 @@
 import json
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 import reelcache
 from benchmarks.harness import Comparison, command, compare, measure
 from benchmarks.support.large_store import extend_daily, extract_many
+from reelcache.extract.media.pool import usable_cores
 from reelcache.features.annotations import Annotations, Media
 from reelcache.features.store import DatasetWriter, Store
 
@@ -23,7 +26,7 @@ def run(device: str, quick: bool = False) -> Iterator[Comparison]:
             folder = Path(name, str(texts))
             yield from _commands(folder, videos, texts)
         yield _search(Path(name, "search"), videos)
-        yield _moments(Path(name, "moments"), 10 if quick else 1000)
+        yield from _moments(Path(name, "moments"), 10 if quick else 1000)
         yield _daily(Path(name, "daily"), 30 if quick else 365)
 
 
@@ -42,27 +45,45 @@ def _search(store: Path, videos: int) -> Comparison:
     )
 
 
-def _moments(store: Path, hours: int) -> Comparison:
-    """Generated rows of the shape of `modern`'s appearance at one frame a second."""
+def _moments(store: Path, hours: int) -> Iterator[Comparison]:
+    """Generated rows, 768 wide, at one frame a second. Recordings last 50 to 70 minutes.
+
+    Reading is what any use of a store's rows takes: copying them from the page cache into a
+    buffer that is used again, and checking their checksums.
+    """
     random, ids = np.random.default_rng(0), [f"{number}.mp4" for number in range(hours)]
     pool = random.normal(size=(2**15, 1, 768)).astype(np.float16)
     annotations = Annotations("media", {id: Media(id) for id in ids})
     with DatasetWriter(Store.create(store), "hours", annotations) as writer:
         writer.add_stage("appearance", {})
-        for id in ids:
-            features = pool[random.integers(len(pool), size=3600)]
-            writer.add("appearance", id, {"features": features, "times": np.c_[0.5:3600]})
+        for id, seconds in zip(ids, random.integers(3000, 4201, hours).tolist(), strict=True):
+            features = pool[random.integers(len(pool), size=seconds)]
+            writer.add("appearance", id, {"features": features, "times": np.c_[0.5:seconds]})
 
-    def read() -> int:
+    def read(threads: int) -> int:
         rows = reelcache.open(store).dataset("hours")["appearance"]
-        return sum(len(rows[id]) for id in rows) // 3600
+        with ThreadPoolExecutor(threads) as readers:
+            return sum(readers.map(lambda id: len(rows[id]) > 0, rows))
+
+    def copy() -> int:
+        buffer = bytearray(2**18)
+        for path in store.glob("appearance/*/*/features/c.*"):
+            with path.open("rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
+        return hours
 
     def search() -> int:
         like = f"{ids[0]}#t=10,20"
         return int(reelcache.search(store, "hours", like=like, moments=True)["searched"])
 
-    work = f"`search --moments`, {hours:,} hours"
-    return compare(work, "reading those rows", read, search, np.testing.assert_equal)
+    for name, rival in {
+        "reading those rows in a loop": partial(read, 1),
+        "reading them on every core": partial(read, usable_cores()),
+        "copying their files' bytes on one core, unchecked": copy,
+    }.items():
+        work = f"`search --moments`, {hours:,} hours"
+        yield compare(work, name, rival, search, np.testing.assert_equal)
 
 
 def _daily(folder: Path, days: int) -> Comparison:

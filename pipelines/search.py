@@ -176,7 +176,7 @@ def _nearest(
     also_whole, scores, cosines = bool(example) and not moments, [np.zeros(0, np.float32)], []
     with progress("Searching", len(ids), "items", transient=True) as advance:
         for means_BD, starts_B, cosines_M in scan(feature, ids, query_D, also_whole):
-            best_B = np.maximum.reduceat(cosines_M.clip(-1, 1, out=cosines_M), starts_B)
+            best_B = np.maximum.reduceat(cosines_M, starts_B)
             scores.append(np.maximum(best_B, means_BD @ query_D) if also_whole else best_B)
             cosines += np.split(cosines_M, starts_B[1:]) if moments else []
             advance(len(best_B))

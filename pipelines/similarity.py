@@ -3,15 +3,20 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import numkong
 import numpy as np
 
+from reelcache.extract.media.pool import usable_cores
+from reelcache.extract.media.spans import OVERRUN
 from reelcache.features.common.rows import Array
 from reelcache.features.exchange.halves import to_single
 from reelcache.features.store import Feature
 
 _BATCH_BYTES = 2**22
+_MAX_THREADS = 4  # more would wait for Python's lock
 _BLOCK_VALUES = 2**17  # their float32 form stays in the processor's cache
 _DIP_SECONDS = 2  # a stretch goes on after a lapse that is no longer
 
@@ -36,35 +41,50 @@ def directions(feature: Feature, ids: Sequence[str]) -> Array:
 def scan(
     feature: Feature, ids: Sequence[str], query_D: Array | None = None, means: bool = True
 ) -> Iterator[Batch]:
-    """Reads a few megabytes at a time, or one row if that is longer. `means` may be left zero."""
+    """Each thread reads a few megabytes at a time, or one row if that is longer.
+
+    It compares them while they are in the processor's cache. `means` may be left zero.
+    """
     width, lengths_N = feature.shape[-1] or 1, feature.lengths(ids)
     moments_N = lengths_N * math.prod(size or 1 for size in feature.shape[1:]) // width
-    edges = [0, *moments_N.cumsum().tolist()]
-    per_batch, first = _BATCH_BYTES // (width * feature.dtype.itemsize), 0
-    block_KD = np.empty((max(_BLOCK_VALUES // width, 1), width), np.float32)
-    while first < len(ids):
-        last = max(bisect_right(edges, edges[first] + per_batch) - 1, first + 1)
+    edges, cuts = [0, *moments_N.cumsum().tolist()], [0]
+    per_batch = _BATCH_BYTES // (width * feature.dtype.itemsize)
+    while (first := cuts[-1]) < len(ids):
+        cuts.append(max(bisect_right(edges, edges[first] + per_batch) - 1, first + 1))
+
+    def compare(first: int, last: int) -> Batch:
         moments_MD = feature.concatenated(ids[first:last]).reshape(-1, width)
         own_edges = [edge - edges[first] for edge in edges[first : last + 1]]
-        yield _compare(moments_MD, own_edges, query_D, means, block_KD)
-        first = last
+        means_BD = _means(moments_MD, own_edges) if means else np.zeros((last - first, width), "f4")
+        return Batch(means_BD, np.array(own_edges[:-1]), _cosines(moments_MD, query_D))
+
+    with ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS)) as pool:
+        yield from pool.map(compare, cuts, cuts[1:])
 
 
-def _compare(
-    moments_MD: Array, edges: list[int], query_D: Array | None, means: bool, block_KD: Array
-) -> Batch:
+def _cosines(moments_MD: Array, query_D: Array | None) -> Array:
+    """NumKong takes float16 as it is. NumPy would spend most of a search on widening it."""
+    if query_D is None or not len(moments_MD):
+        return np.zeros(len(moments_MD), np.float32)
+    distances_M1 = numkong.cdist(moments_MD, query_D[None].astype(moments_MD.dtype), "angular")
+    cosines_M: Array = (1 - np.asarray(distances_M1, np.float32).ravel()).clip(-1, 1)
+    return cosines_M
+
+
+def _means(moments_MD: Array, edges: list[int]) -> Array:
     """Item i has the moments from `edges[i]` to `edges[i + 1]`."""
-    sums_BD = np.zeros((len(edges) - 1, moments_MD.shape[1]), np.float32)
-    cosines_M, ones_K = np.zeros(len(moments_MD), np.float32), np.ones(len(block_KD), np.float32)
+    width = moments_MD.shape[1]
+    sums_BD = np.zeros((len(edges) - 1, width), np.float32)
+    block_KD = np.empty((max(_BLOCK_VALUES // width, 1), width), np.float32)
+    ones_K = np.ones(len(block_KD), np.float32)
     for start in range(0, len(moments_MD), len(block_KD)):
         end = min(start + len(block_KD), len(moments_MD))
         moments_KD = to_single(moments_MD[start:end], block_KD[: end - start])
-        for item in range(bisect_right(edges, start) - 1, bisect_left(edges, end) if means else 0):
+        for item in range(bisect_right(edges, start) - 1, bisect_left(edges, end)):
             own_KD = moments_KD[max(edges[item] - start, 0) : edges[item + 1] - start]
             sums_BD[item] += ones_K[: len(own_KD)] @ own_KD
-        if query_D is not None:
-            cosines_M[start:end] = moments_KD @ query_D / _norms(moments_KD)
-    return Batch(sums_BD / _norms(sums_BD)[:, None], np.array(edges[:-1]), cosines_M)
+    means_BD: Array = sums_BD / np.linalg.norm(sums_BD, axis=1, keepdims=True).clip(1e-12)
+    return means_BD
 
 
 class Stretch(NamedTuple):
@@ -81,10 +101,12 @@ def stretches(cosines_M: Array, times_M: Array, start: float, usual: float) -> I
     times_T, places_M = np.unique(times_M, return_inverse=True)
     scores_T = np.full(len(times_T), -np.inf)
     np.maximum.at(scores_T, places_M, cosines_M)
-    # A moment stands for the time up to halfway to its neighbours.
-    reach = np.ptp(times_T) / (len(times_T) - 1) / 2 if len(times_T) > 1 else times_T[0] - start
+    # A moment stands for the time up to halfway to its neighbours. A clip's frames lie together.
+    steps = np.sort(np.diff(times_T))
+    reach = steps[len(steps) * 3 // 4] / 2 if len(steps) else times_T[0] - start
     middles = (times_T[:-1] + times_T[1:]) / 2
-    edges = np.r_[times_T[0] - reach, middles, times_T[-1] + reach].clip(start).round(3)
+    end = times_T[-1] + min(reach, OVERRUN)  # the file's own is not stored
+    edges = np.r_[times_T[0] - reach, middles, end].clip(start).round(3)
     left_T = scores_T.copy()
     while (score := left_T[peak := int(left_T.argmax())]) > -np.inf:
         high = np.flatnonzero(scores_T >= min(score, (score + usual) / 2))
@@ -95,8 +117,3 @@ def stretches(cosines_M: Array, times_M: Array, start: float, usual: float) -> I
         if np.isfinite(left_T[first:stop]).all():
             yield Stretch(float(score), float(edges[first]), float(edges[stop]))
         left_T[first:stop] = -np.inf
-
-
-def _norms(vectors_KD: Array) -> Array:
-    norms_K: Array = np.maximum(np.sqrt(np.vecdot(vectors_KD, vectors_KD)), 1e-12)
-    return norms_K

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -35,6 +36,7 @@ DTYPES = frozenset(
 CRC_BYTES = 4
 _MIN_CHUNK_BYTES = 4096  # below this the checksums and the index would outweigh the data
 _RAGGED_CHUNK_ROWS = 16
+_READ_BYTES, _READ_CHUNKS = 2**20, 256  # in one call, within the cache and the system's limit
 
 
 @dataclass(frozen=True)
@@ -170,17 +172,17 @@ class ShardReader:
     def read_into(self, item: int, out: Array) -> None:
         """Fill `out`, which is bytes of exactly the item's size."""
         size, start = self._layout.chunk_bytes, self._layout.first_byte(item)
-        filled, wanted = 0, len(out)
+        filled, wanted, at_once = 0, len(out), min(_READ_BYTES // size, _READ_CHUNKS) or 1
         while filled < wanted:
             chunk, skip = divmod(start + filled, size)
             count = min(size - skip, wanted - filled)
-            piece = out[filled : filled + count]
             if count == size:
-                self._read_chunk(chunk, piece)
+                count *= min((wanted - filled) // size, at_once)
+                self._read_chunks(chunk, out[filled : filled + count])
             else:
                 if self._kept is None or self._kept[0] != chunk:
-                    self._kept = chunk, self._read_chunk(chunk, np.empty(size, np.uint8))
-                piece[:] = self._kept[1][skip : skip + count]
+                    self._kept = chunk, self._read_chunks(chunk, np.empty(size, np.uint8))
+                out[filled : filled + count] = self._kept[1][skip : skip + count]
             filled += count
 
     def is_intact(self, chunk: int, out: Array) -> bool:
@@ -189,9 +191,16 @@ class ShardReader:
         complete = self._read_at((out, self._crc), chunk * stride) == stride
         return complete and crc32c(out.data) == int.from_bytes(self._crc.data, "little")
 
-    def _read_chunk(self, chunk: int, out: Array) -> Array:
-        if not self.is_intact(chunk, out):
-            raise damaged(f"chunk {chunk} of {self._path} fails its checksum")
+    def _read_chunks(self, first: int, out: Array) -> Array:
+        """Several in one call, since each call hands Python's lock to another thread."""
+        size = self._layout.chunk_bytes
+        chunks = list(out.reshape(-1, size))
+        crcs_N1, stride = np.empty((len(chunks), 1), "<u4"), size + CRC_BYTES
+        buffers = [*chain.from_iterable(zip(chunks, crcs_N1.view(np.uint8), strict=True))]
+        whole = self._read_at(buffers, first * stride) // stride
+        for at, [crc] in enumerate(crcs_N1.tolist()):
+            if at >= whole or crc32c(chunks[at].data) != crc:
+                raise damaged(f"chunk {first + at} of {self._path} fails its checksum")
         return out
 
 

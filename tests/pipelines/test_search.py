@@ -56,7 +56,7 @@ def plainly(rows, query, whole):
         found.append(
             {
                 "id": id,
-                "score": pytest.approx(score, abs=1e-5),
+                "score": pytest.approx(score, abs=2e-4),
                 "time": row["times"].flat[cosines.argmax()],
             }
         )
