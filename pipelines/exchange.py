@@ -1,21 +1,22 @@
 """`reelcache import` and `reelcache export`: the field's feature files into and out of a store."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace as with_fields
 from pathlib import Path
 from typing import Any
 
 from reelcache.features.annotations import Annotations, Question, Source
-from reelcache.features.common.errors import Error, UsageError, some
+from reelcache.features.captions import TRANSCRIPT
+from reelcache.features.common.errors import Error, MediaError, UsageError, some
 from reelcache.features.common.folders import new_folder, user_path
 from reelcache.features.common.progress import notify, progress
 from reelcache.features.common.rows import Absent, Failure
 from reelcache.features.datasets import dataset_kind, read_annotations, with_files
-from reelcache.features.exchange import captions
+from reelcache.features.exchange import captions, subtitles
 from reelcache.features.exchange.incoming import Incoming, StagePlan
-from reelcache.features.exchange.layouts import open_files, write_layout
+from reelcache.features.exchange.layouts import feature_files, open_files, write_layout
 from reelcache.features.exchange.outgoing import Export
 from reelcache.features.store import Dataset, DatasetWriter, Store
 from reelcache.features.store.sources import source_path
@@ -30,6 +31,7 @@ def import_features(
     store: str | Path,
     name: str,
     *,
+    language: str | None = None,
     tokenizer: str | Path = "google-bert/bert-base-uncased",
     labels: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
@@ -40,10 +42,14 @@ def import_features(
     add: bool = False,
     replace: bool = False,
 ) -> dict[str, Any]:
-    """Store the features or captions of `files`, with the annotations of `source`, as `name`."""
+    """Store the features, captions or subtitles of `files`, with the annotations of `source`.
+
+    Without `files`, they are the subtitles beside the videos.
+    """
     paths = list(map(user_path, [files] if isinstance(files, str | Path) else files))
-    if not paths:
-        raise UsageError("No features were named. Give their files, or a table of captions.")
+    spoken = [path for path in paths if _has_subtitles(path)]
+    if language and paths and not spoken:
+        raise UsageError("--language chooses among subtitles, and none were named.")
     tables = {p: read_table(p, columns) for p in paths if p.suffix.lower() in TABLE_SUFFIXES}
     mapped = {ours for t in tables.values() for ours in mapped_columns(t.header, columns or {})}
     if isinstance(source, Source):  # read already, and perhaps cut down
@@ -53,16 +59,18 @@ def import_features(
             source, labels, columns, spare_columns=mapped, header=header or (), split=split
         )
     with ExitStack() as stack:
-        incoming = open_files([p for p in paths if p not in tables], found, str(tokenizer), stack)
+        others = [path for path in paths if path not in tables and path not in spoken]
+        incoming = open_files(others, found, str(tokenizer), stack)
         if tables:
             incoming.append(captions.read(list(tables.values()), found.annotations))
-        plans = _merged_plans(incoming)
-        target = Store.create(store)
-        data = _opened(target, name)
+        data = _opened(store, name)
         found, digests = _with_digests(found, user_path(source), videos, data)
+        if spoken or not paths:
+            incoming.append(read_subtitles(spoken or [found.videos], found, language, data))
+        plans = _merged_plans(incoming)
         annotations = _covered(found.annotations, plans, data.annotations.questions if data else {})
         with DatasetWriter(
-            target,
+            Store.create(store),
             name,
             annotations,
             replace,
@@ -84,6 +92,40 @@ def import_features(
     for note in notes:
         notify(note)
     return {"dataset": name, **result, "notes": notes}
+
+
+def _has_subtitles(path: Path) -> bool:
+    """A folder that also holds features stands for those."""
+    holds_features = feature_files(path) and path.is_dir()
+    return not holds_features and bool(subtitles.find([path]))
+
+
+def read_subtitles(
+    paths: Sequence[Path], source: Source, language: str | None, data: Dataset | None = None
+) -> Incoming:
+    """Of these files and folders. What `data` has of other videos' subtitles stays."""
+    if not (files := subtitles.find(paths)):
+        raise UsageError(
+            f"No features were named, and {paths[0]} holds no .srt or .vtt files. Give the files "
+            "of features or subtitles, or a table of captions."
+        )
+    record = data.stages.get(TRANSCRIPT) if data else None
+    kept = data[TRANSCRIPT] if data and record and record.identity == subtitles.IDENTITY else ()
+    return subtitles.read(files, source, language, _file_end, kept)
+
+
+def _file_end(path: Path) -> float | None:
+    """Of all its streams. None if it cannot be read, which `extract` would report."""
+    from reelcache.extract.media.container import ffmpeg_errors
+    from reelcache.extract.media.packets import PacketIndex
+
+    for kind in ("audio", "video"):
+        with suppress(MediaError), ffmpeg_errors():
+            index = PacketIndex(path, kind)
+            with index.container, closing(index.read()) as packets:
+                deque(packets, maxlen=0)
+            return index.file_end
+    return None
 
 
 def _merged_plans(incoming: Sequence[Incoming]) -> dict[str, StagePlan]:
@@ -119,10 +161,10 @@ def _with_digests(
     return found, hash_files(found, found.files).digests
 
 
-def _opened(store: Store, name: str) -> Dataset | None:
+def _opened(store: str | Path, name: str) -> Dataset | None:
     """The writer reports a dataset that does not open, or settles its conflict."""
     with suppress(Error):
-        return store.dataset(name)
+        return Store.open(store).dataset(name)
     return None
 
 

@@ -13,6 +13,7 @@ from reelcache.extract.registry import with_old_defaults
 from reelcache.extract.stages import Stage, resolve_stages
 from reelcache.features.annotations import Annotations, Kind, Question, Source
 from reelcache.features.captions import STAGE as CAPTIONS
+from reelcache.features.captions import TRANSCRIPT
 from reelcache.features.common.errors import MediaError, UsageError, some, unknown
 from reelcache.features.common.media_files import AUDIO_EXTENSIONS, extension
 from reelcache.features.common.rows import Absent, Row
@@ -231,8 +232,8 @@ def rebuild_stages(
                 f"The {name} features were imported, so they cannot be computed for a new "
                 "video. "
                 + (
-                    "`reelcache predict --captions FILE` takes a table of them."
-                    if name == CAPTIONS
+                    "`reelcache predict --captions FILE` takes the new items' words."
+                    if name in (CAPTIONS, TRANSCRIPT)
                     else "Use a dataset made by `reelcache extract`."
                 )
             )

@@ -9,8 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from reelcache.features.annotations import Annotations, Kind, Question
+from reelcache.features.annotations import Annotations, Kind, Question, Source
 from reelcache.features.captions import STAGE as CAPTIONS
+from reelcache.features.captions import TRANSCRIPT
 from reelcache.features.common.digests import cache_folder
 from reelcache.features.common.documents import write_csv
 from reelcache.features.common.errors import StoreError, UsageError, some
@@ -24,6 +25,7 @@ from reelcache.features.store import Feature, Store
 from reelcache.features.store.layout import DamageError
 from reelcache.features.store.verification import repair_parts
 from reelcache.features.tables.table import read_table
+from reelcache.pipelines.exchange import read_subtitles
 from reelcache.pipelines.extraction.reading import check_times
 from reelcache.pipelines.extraction.rows import Extracted
 from reelcache.pipelines.new_items import Answerer, Trained, ZeroShot, is_zero_shot
@@ -94,8 +96,8 @@ def predict(
     else:
         answerer = Trained(run, settings or {}, code, gpus)
     questions = _questions(answerer, found.annotations, source)
-    captioned = _captions(answerer, captions, columns, found.annotations)
-    extraction = answerer.extraction([n for n in answerer.stages if not captioned or n != CAPTIONS])
+    captioned = _captions(answerer, captions, columns, found)
+    extraction = answerer.extraction([n for n in answerer.stages if n not in captioned])
     annotations = Annotations(answerer.kind, found.annotations.media, {q.id: q for q in questions})
     asked, timeline = replace(found, annotations=annotations), None
     if windows:
@@ -211,11 +213,13 @@ def _own_cache() -> Store:
 
 
 def _feature(
-    name: str, extracted: Mapping[str, Extracted], captions: Mapping[str, Row | Absent | Failure]
+    name: str,
+    extracted: Mapping[str, Extracted],
+    captions: Mapping[str, Mapping[str, Row | Absent | Failure]],
 ) -> Stored:
     stage, _, array = name.partition(".")
     if stage not in extracted:
-        return GivenArray(captions if stage == CAPTIONS else {}, array)
+        return GivenArray(captions.get(stage, {}), array)
     rows, keys, failures, _ = extracted[stage]
     return Feature(stage, array or (rows.schema[0][0] if rows.schema else ""), rows, keys, failures)
 
@@ -270,21 +274,26 @@ def _captions(
     answerer: Answerer,
     table: str | Path | None,
     columns: Mapping[str, str] | None,
-    found: Annotations,
-) -> dict[str, Row | Absent | Failure]:
-    is_needed = CAPTIONS in answerer.stages and answerer.stages[CAPTIONS].origin == "imported"
-    if is_needed != bool(table):
-        raise UsageError(
-            "This run reads imported captions. Give a table of the new items' with --captions."
-            if is_needed
-            else f"{answerer.name} reads no imported captions, so --captions has no use."
-        )
-    if not table:
+    found: Source,
+) -> dict[str, Mapping[str, Row | Absent | Failure]]:
+    """The new items' rows of the imported stage of words that the run reads, if any."""
+    imported = (name for name, record in answerer.stages.items() if record.origin == "imported")
+    stage = next((name for name in imported if name in (CAPTIONS, TRANSCRIPT)), None)
+    if not stage and table:
+        raise UsageError(f"{answerer.name} reads no imported captions, so --captions has no use.")
+    if not stage:
         return {}
-    incoming = read_captions([read_table(user_path(table), columns)], found)
-    if lacking := found.media.keys() - set(incoming.stages[CAPTIONS].ids):
-        notify(f"{table} has no captions for {len(lacking):,} items: {some(sorted(lacking), 3)}.")
-    return {id: row for _, id, row in incoming.arrivals}
+    if not table:
+        what = "captions. Give a table of" if stage == CAPTIONS else "subtitles. Give"
+        raise UsageError(f"This run reads imported {what} the new items' with --captions.")
+    if stage == CAPTIONS:
+        incoming = read_captions([read_table(user_path(table), columns)], found.annotations)
+    else:
+        incoming = read_subtitles([user_path(table)], found, None)
+    rows = {id: row for _, id, row in incoming.arrivals}
+    if lacking := sorted(id for id, row in rows.items() if isinstance(row, Absent)):
+        notify(f"{table} has no captions for {len(lacking):,} items: {some(lacking, 3)}.")
+    return {stage: rows}
 
 
 def _questions(answerer: Answerer, found: Annotations, source: object) -> list[Question]:

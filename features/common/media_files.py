@@ -22,6 +22,7 @@ IMAGE_EXTENSIONS = frozenset(
     {".apng", ".avif", ".bmp", ".heic", ".heif", ".hif", ".jfif", ".jpe", ".jpeg", ".jpg", ".png"}
     | {".tif", ".tiff", ".webp"}
 )
+SUBTITLE_EXTENSIONS = frozenset({".srt", ".vtt"})
 RATE_FILE = "frame_rate.txt"  # states the rate of the folders of frames at and below its own
 MEDIA_EXTENSIONS = VIDEO_EXTENSIONS | AUDIO_EXTENSIONS
 

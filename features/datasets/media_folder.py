@@ -8,7 +8,14 @@ from pathlib import Path
 from reelcache.features.annotations import Annotations, Media, MediaFiles, Question, Source
 from reelcache.features.common.documents import plain_text
 from reelcache.features.common.errors import UsageError, some
-from reelcache.features.common.media_files import RATE_FILE, frame_files, is_picture, is_timed
+from reelcache.features.common.media_files import (
+    RATE_FILE,
+    SUBTITLE_EXTENSIONS,
+    extension,
+    frame_files,
+    is_picture,
+    is_timed,
+)
 from reelcache.features.datasets.files import Listing
 from reelcache.features.datasets.splitting import SPLIT_NAMES, folder_split, recording_of
 from reelcache.features.tables.files import TABLE_SUFFIXES
@@ -26,6 +33,7 @@ def read_folder(root: Path, listing: Listing, remarks: Sequence[str] = ()) -> So
     paths = sorted([*listing.media, *timed - {""}]) or pictures
     used = {*paths, *(path for path in pictures if _folder(path) in timed - {""})}
     others = sorted(path for path in listing.others if path not in used and RATE_FILE not in path)
+    others = [path for path in others if extension(path) not in SUBTITLE_EXTENSIONS]
     tables = [name for name in others if name.lower().endswith(TABLE_SUFFIXES)]
     hint = (
         f" To use a table ({some(tables, 9)}), give its path: {root / tables[0]}." if tables else ""

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from unicodedata import normalize
 
 import numpy as np
@@ -21,7 +21,7 @@ def read(tables: Sequence[Table], annotations: Annotations) -> Incoming:
 
     A caption for a file goes to the segments that it overlaps, and one for a segment's id to that.
     """
-    files = _Files(annotations)
+    files = FileNames(annotations)
     by_file: dict[str, list[Caption]] = defaultdict(list)
     by_segment: dict[str, list[Caption]] = defaultdict(list)
     ignored: dict[str, None] = {}
@@ -52,40 +52,49 @@ def read(tables: Sequence[Table], annotations: Annotations) -> Incoming:
         )
 
     def arrivals() -> Iterator[Arrival]:
-        spans = {file: np.array(list(map(_span, captions))) for file, captions in by_file.items()}
+        pickers = {file: segment_picker(captions) for file, captions in by_file.items()}
         for id, item in annotations.media.items():
-            (start, end), spans_K2 = _span(item), spans.get(_file(item), np.empty((0, 2)))
-            overlapping = np.flatnonzero((spans_K2[:, 0] < end) & (spans_K2[:, 1] > start))
-            captions = [by_file[_file(item)][index] for index in overlapping]
+            captions = pickers[file_of(item)](item) if file_of(item) in pickers else []
             captions += by_segment.get(id, ())
             yield Arrival(
                 STAGE, id, captions_to_row(captions) if captions else Absent("it has none")
             )
 
     ids = [
-        id for id, item in annotations.media.items() if _file(item) in by_file or id in by_segment
+        id for id, item in annotations.media.items() if file_of(item) in by_file or id in by_segment
     ]
     plan = StagePlan("media", {"imported": "captions"}, {}, ids)
     return Incoming(tables[0].path, {STAGE: plan}, arrivals(), list(ignored), notes)
 
 
-def _file(item: Media) -> str:
+def file_of(item: Media) -> str:
     """The boxes and segments of one file share its captions."""
     return item.path or item.id
+
+
+def segment_picker(captions: Sequence[Caption]) -> Callable[[Media], list[Caption]]:
+    """Gives those of a file's captions that overlap an item."""
+    starts_K, ends_K = np.array(list(map(_span, captions))).reshape(-1, 2).T
+
+    def pick(item: Media) -> list[Caption]:
+        start, end = _span(item)
+        return [captions[at] for at in np.flatnonzero((starts_K < end) & (ends_K > start))]
+
+    return pick
 
 
 def _span(timed: Caption | Media) -> tuple[float, float]:
     return timed.start or 0, timed.end or math.inf
 
 
-class _Files:
+class FileNames:
     """Finds a file by its path or an item's id, or by less where one side has left that out."""
 
     def __init__(self, annotations: Annotations) -> None:
         self._exact: dict[str, set[str]] = defaultdict(set)
         self._shortened: dict[str, set[str]] = defaultdict(set)
         for id, item in annotations.media.items():
-            file = _file(item)
+            file = file_of(item)
             for name in (id, file):
                 self._exact[name].add(file)
             for name in (file, without_extension(file), file.rpartition("/")[2], stem(file)):

@@ -41,7 +41,7 @@ def open_files(
     """Check and join each file, and those below each folder. They stay open in `stack`."""
     companions = {path.name: path for path in paths if path.name in causal_vidqa.COMPANIONS}
     opened = []
-    for path in dict.fromkeys(file for named in paths for file in _feature_files(named)):
+    for path in dict.fromkeys(file for named in paths for file in feature_files(named)):
         if path.is_dir():
             from reelcache.features.exchange import zarr_arrays
 
@@ -53,12 +53,12 @@ def open_files(
             opened.append(_read_hdf5(file, source, tokenizer, beside))
     if paths and not opened:
         raise UsageError(
-            "No features were named. Give the .h5 files, or the folder that holds them."
+            "No features were named. Give the .h5, .srt or .vtt files, or their folder."
         )
     return opened
 
 
-def _feature_files(path: Path) -> list[Path]:
+def feature_files(path: Path) -> list[Path]:
     if not path.exists():
         raise UsageError(f"There is no file or folder {path}.")
     if path.name in (*causal_vidqa.COMPANIONS, *_WORD_TABLES):

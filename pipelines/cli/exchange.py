@@ -91,13 +91,20 @@ def _print_score(result: dict[str, Any], split: str) -> None:
 @app.command("import")
 def import_(
     source: Source,
-    files: Annotated[
-        list[Path], typer.Argument(help="Feature files or their folders, or a table of captions.")
-    ],
     store: StoreOption,
     name: Annotated[
         str, typer.Option("--name", "--dataset", help="The dataset's name in the store.")
     ],
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            help="Files of features or subtitles, their folders, or a table of captions. By "
+            "default, the .srt and .vtt files beside the videos."
+        ),
+    ] = None,
+    language: Annotated[
+        str | None, typer.Option(help="Which subtitles to take: en means film.en.srt.")
+    ] = None,
     tokenizer: Annotated[
         str, typer.Option(help="The tokenizer behind NExT-QA's text features, or none.")
     ] = "google-bert/bert-base-uncased",
@@ -113,14 +120,15 @@ def import_(
     ] = False,
     json: Json = False,
 ) -> None:
-    """Bring published feature files or captions into a store."""
+    """Bring published feature files, captions or subtitles into a store."""
     from reelcache.pipelines.exchange import import_features
 
     result = import_features(
         source,
-        files,
+        files or [],
         store,
         name,
+        language=language,
         tokenizer=tokenizer,
         labels=labels,
         columns=_columns(column),

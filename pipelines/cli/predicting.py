@@ -114,7 +114,10 @@ def predict(
     column: Columns = None,
     header: Header = None,
     captions: Annotated[
-        Path | None, typer.Option(help="A table of captions, for a run on imported ones.")
+        Path | None,
+        typer.Option(
+            help="For a run on imported words: a table of captions, or subtitles' file or folder."
+        ),
     ] = None,
     assignments: Assignments = None,
     code: Code = None,
