@@ -1,4 +1,4 @@
-# For a GPU box. docs/how-to/operations.md shows the .env file that this reads, and the commands.
+# For a GPU box. docs/how-to/docker.md shows the .env file that this reads, and the commands.
 services:
   reelcache:
     build: .

@@ -14,7 +14,7 @@ COMMANDS = """\
 # Commands
 
 `reelcache COMMAND --help` prints the same. Every command takes `--json`, which prints its result as
-one JSON object, and is also a Python function. Where the store is the first argument,
+one JSON object, and is also a [Python function](python.md). Where the store is the first argument,
 `--store STORE` works too.
 
 | Exit status | Meaning |
@@ -42,7 +42,7 @@ questions on one video, `pairs` for questions on two, and `media` for videos wit
 runs for `choices` also runs for `open`, and what runs for `media` also runs for labelled videos.
 A stage that reads questions runs only if there are some.
 
-You can also [write a recipe of your own](extractors.md)."""
+You can also [write a recipe of your own](../how-to/choose-encoders.md#write-a-recipe)."""
 
 
 def table(header, rows):

@@ -1,9 +1,11 @@
-"""The manual: its links resolve, and its commands exist. Those of two pages are also run."""
+"""The manual: its links resolve, its commands exist, and those of the tutorial run."""
 
+import csv
 import re
 import runpy
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 import typer.main
@@ -15,7 +17,8 @@ from reelcache.pipelines.cli.commands import app
 from reelcache.pipelines.demo.scenes import Scene, write_video
 from tests.conftest import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 
 
 def blocks(page, languages):
@@ -47,8 +50,11 @@ def run(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_commands_and_options_exist(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
     known = typer.main.get_command(app).commands
     for _, name, *words in commands(page, "sh bash"):
         options = {option for parameter in known[name].params for option in parameter.opts}
@@ -56,8 +62,8 @@ def test_links_commands_and_options_exist(page):
 
 
 def test_the_index_lists_every_page():
-    index = ROOT / "docs" / "README.md"
-    names = [page.relative_to(index.parent) for page in PAGES[1:] if page != index]
+    index = DOCS / "README.md"
+    names = [page.relative_to(DOCS) for page in PAGES[1:] if page != index]
     assert [name for name in names if f"({name})" not in index.read_text()] == []
 
 
@@ -94,19 +100,44 @@ def test_the_store_may_always_be_given_as_an_option(run):
 
 
 @pytest.mark.hub
-def test_the_operations_and_store_pages_run(tmp_path, monkeypatch):
-    """Blocks marked `sh` and `python` need nothing but a folder of videos."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("signal.signal", lambda number, handler: None)
-    (tmp_path / "videos").mkdir()
-    write_video(Scene("the cat", "the cup", "grass", "wood", 0), tmp_path / "videos" / "cat.mp4")
-    for command in commands(ROOT / "docs/how-to/operations.md", "sh"):
-        monkeypatch.setattr(sys, "argv", command)
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        assert not stopped.value.code, command
+def test_the_pages_on_running_and_keeping_a_store_run(run):
+    """Their blocks marked `sh` and `python` need nothing but a folder of videos."""
+    Path("videos").mkdir()
+    write_video(Scene("the cat", "the cup", "grass", "wood", 0), Path("videos/cat.mp4"))
+    for job in ("cluster", "share", "upkeep"):
+        for command in commands(DOCS / "how-to" / f"{job}.md", "sh"):
+            run(*command)
     names = {}
-    for program in blocks(ROOT / "docs/internals/store.md", "python"):
-        exec(program, names)
+    exec(*blocks(DOCS / "internals" / "store.md", "python"), names)
     [by_zarr] = names["rows"].values()
-    assert (by_zarr == names["data"]["motion"]["cat.mp4"]).all()
+    assert (by_zarr == reelcache.open("store").dataset("videos")["motion"]["cat.mp4"]).all()
+
+
+@pytest.mark.hub
+def test_the_tutorial_runs_and_finds_what_it_says(run, monkeypatch):
+    page = DOCS / "tutorial.md"
+    first, *others = commands(page, "sh")
+    run(*first)
+    monkeypatch.chdir("tutorial")
+    printed = [run(*command) for command in others]
+
+    def without_figures(text):
+        """A cosine's last digits depend on the CPU, and with them the order of like frames."""
+        lines = re.sub(r"(\d\.mp4)? +0\.\d{3} .*", "", text).splitlines()
+        return {" ".join(line.split()) for line in lines}
+
+    for shown in blocks(page, "text"):
+        assert any(without_figures(shown) <= without_figures(each) for each in printed), shown
+    for name, expected in {
+        "guesses.csv": "cup cat",
+        "predictions.csv": "cup cat",
+        "events.csv": "cup cat motorcycle cat",
+    }.items():
+        rows = csv.DictReader(Path(name).read_text("utf-8-sig").splitlines())
+        assert [row["prediction"] for row in rows] == expected.split(), name
+    starts = set(re.findall(r'day.mp4#t=([\d.]+)"', Path("hits.html").read_text("utf-8")))
+    assert sorted(map(float, starts)) == pytest.approx([8, 24], abs=1.5)
+    assert "day.mp4#t=16" in Path("timeline.html").read_text("utf-8")
+    names = {}
+    exec(*blocks(page, "python"), names)
+    assert names["features"].shape == (12, 2, 2, 768)

@@ -1,1 +1,1 @@
-"""The field's feature files, in and out. docs/reference/hdf5.md describes the layouts."""
+"""The field's feature files, in and out. docs/reference/feature-files.md has the layouts."""

@@ -1,4 +1,4 @@
-"""What becomes of a dataset's sources when one is given, by docs/internals/store.md."""
+"""What becomes of a dataset's sources when one is given, by docs/reference/datasets.md."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence

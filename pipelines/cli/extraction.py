@@ -59,7 +59,7 @@ def demo(
     if json:
         return print_json(result)
     if samples:
-        return say(f"{len(result['videos'])} generated videos are in {folder}.")
+        return say(f"The folder {folder} now has {len(result['videos'])} generated videos.")
     rows = [
         (
             *(run["task"], run["model"]),

@@ -1,4 +1,4 @@
-"""The commands of docs/reference/tables.md on invented rows, and what `extract` checks first."""
+"""The manual's commands for benchmarks on invented rows, and what `extract` checks first."""
 
 import json
 import re
@@ -17,7 +17,9 @@ from reelcache.pipelines.cli import main
 from tests.conftest import ROOT
 from tests.pipelines import toy
 
-MANUAL = (ROOT / "docs/reference/tables.md").read_text("utf-8")
+MANUAL = "".join(
+    (ROOT / "docs/reference" / page).read_text("utf-8") for page in ("tables.md", "benchmarks.md")
+)
 KINETICS = "label,youtube_id,time_start,time_end,split\n"
 EPIC = "narration_id,video_id,start_timestamp,stop_timestamp,verb,verb_class,all_nouns\n"
 AUDIOSET = "# Segments\n# num_ytids=1, n=1\n# YTID, start_seconds, end_seconds, positive_labels\n"

@@ -18,17 +18,19 @@ def examples(page, language):
 
 def test_the_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    segments, pairs = examples("reference/tables.md", "csv")
+    [labels], [choices] = (examples(f"how-to/{job}.md", "csv") for job in ("classify", "questions"))
     found = []
-    for example in examples("how-to/own-data.md", "csv"):
+    for example in (labels, choices, pairs):
         Path("questions.csv").write_text(example)
         found.append(read_questions("questions.csv").annotations)
-    assert [each.kind for each in found] == ["classification", "choices", "open", "pairs"]
-    answers = [[q.answer for q in each.questions.values()] for each in found[1::2]]
+    assert [each.kind for each in found] == ["classification", "choices", "pairs"]
+    answers = [[q.answer for q in each.questions.values()] for each in found[1:]]
     assert answers == [[0, 0, 1], [0, 1]]
-    Path("questions.csv").write_text(examples("how-to/own-data.md", "csv")[1])
-    Path("segments.csv").write_text(examples("reference/tables.md", "csv")[0])
+    Path("questions.csv").write_text(choices)
+    Path("segments.csv").write_text(segments)
     assert "match.mp4#t=2710,2718.5" in read_questions("segments.csv").annotations.media
-    Path("captions.csv").write_text(examples("reference/hdf5.md", "csv")[0])
+    Path("captions.csv").write_text(examples("how-to/feature-files.md", "csv")[0])
     captions = import_features("questions.csv", "captions.csv", "store", "captioned")
     assert captions["stages"]["captions"]["imported"] == 2
 
@@ -43,8 +45,8 @@ def test_the_examples_run(tmp_path, monkeypatch):
     export_features("store", "mine", "zarr", "exported")
 
     names = {}
-    for example in examples("how-to/own-data.md", "python") + examples(
-        "reference/hdf5.md", "python"
+    for example in examples("how-to/own-trainer.md", "python") + examples(
+        "how-to/feature-files.md", "python"
     ):
         exec(example, names)
     assert names["text_BKLD"].shape[2] == names["lengths_BK"].max()

@@ -19,7 +19,7 @@ from reelcache.pipelines.text_embedding import embed_texts
 from tests.extract import models
 from tests.extract.seeded import assert_close, cosine, pictures, seeded, write_media
 
-MANUAL = (Path(__file__).parents[2] / "docs/reference/extractors.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/how-to/own-extractor.md").read_text()
 
 
 def extracted(tmp_path, clips, **options):

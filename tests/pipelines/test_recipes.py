@@ -6,7 +6,7 @@ import pytest
 from reelcache.features.common.errors import Error
 from reelcache.pipelines.recipes import load_recipe
 
-MANUAL = (Path(__file__).parents[2] / "docs/reference/extractors.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/how-to/choose-encoders.md").read_text()
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,7 @@ def test_the_shipped_sweeps_are_valid(store, name, tmp_path):
 
 
 def test_the_documented_sweep_is_valid(store, tmp_path):
-    page = (Path(__file__).parents[2] / "docs/reference/training.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/how-to/sweeps.md").read_text(encoding="utf-8")
     file = tmp_path / "plan.yaml"
     file.write_text(page.split("```yaml\n")[1].split("```")[0], encoding="utf-8")
     plan = read_sweep(file, "pairs", {"epochs": 1})

@@ -322,7 +322,7 @@ def test_reading_a_run_needs_no_torch(finished):
 
 
 def test_the_documented_backbone_learns(store, tmp_path):
-    page = (Path(__file__).parents[2] / "docs/reference/cf-pacr.md").read_text(encoding="utf-8")
-    (tmp_path / "bilinear.py").write_text(page.split("```python\n")[1].split("```")[0])
+    page = (Path(__file__).parents[2] / "docs/how-to/own-backbone.md").read_text(encoding="utf-8")
+    (tmp_path / "bilinear.py").write_text(page.split("```python\n")[2].split("```")[0])
     model = f"cfpacr+{tmp_path / 'bilinear.py'}:Bilinear"
     assert train(store, tmp_path / "run", model, epochs=10, lr=0.1)["accuracy"] == 100

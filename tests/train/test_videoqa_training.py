@@ -190,8 +190,8 @@ def test_extracted_glove_vectors_are_tuned(tmp_path):
 
 @pytest.fixture
 def example(tmp_path):
-    [code] = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/reference/mcr.md").read_text(), re.DOTALL
+    [code, _] = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/how-to/own-backbone.md").read_text(), re.DOTALL
     )
     (tmp_path / "mine.py").write_text(code)
     return tmp_path / "mine.py"

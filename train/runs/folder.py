@@ -1,4 +1,4 @@
-"""A run's folder and its result, as docs/reference/training.md has them. Imports without torch."""
+"""A run's folder and its result, as docs/internals/runs.md has them. Imports without torch."""
 
 import json
 import re
