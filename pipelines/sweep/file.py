@@ -34,8 +34,9 @@ class SweepEntry(Settings):
     baseline: str | None = None
     """The name of another row, over which the paired gain is given."""
     paper: float | str | None = None
-    stands_in_for: str | None = None
     """A published figure, for a column of its own."""
+    stands_in_for: str | None = None
+    """The published model whose place this row takes; the table then marks it as a stand-in."""
 
 
 class SweepFile(Settings):
