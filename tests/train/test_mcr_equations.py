@@ -1,6 +1,7 @@
 """MCR's equations, and IGV's passes, on small cases worked out apart from the code."""
 
 import math
+from functools import partial
 from typing import get_args
 
 import pytest
@@ -13,7 +14,7 @@ from benchmarks.support.videoqa_batches import LABELS
 from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError
 from reelcache.train.videoqa.backbone import Backbone, Encoding, Words
-from reelcache.train.videoqa.methods.common import Selection, draw_partners, select
+from reelcache.train.videoqa.methods.common import Indicator, Selection, draw_partners, select
 from reelcache.train.videoqa.methods.igv import IGV
 from reelcache.train.videoqa.methods.mcr import (
     MCR,
@@ -118,6 +119,48 @@ def test_equations_6_7_10_11_and_13():
         "other_objects": 0.5 * (mse(9, 1) + mse(3, 2)) / 2,
         "mixed_objects": 0.5 * (xe((2 + 4 + 3) / 3, 0) + xe((1 + 9) / 2, 0)) / 2,
     }
+
+
+def slope(loss, video):
+    return (loss(video + 1e-6) - loss(video - 1e-6)) / 2e-6
+
+
+def test_equation_11_s_gradients_to_the_choice_of_objects():
+    """Weighing an object in moves a mean by (object - mean) / count, in a set of one too."""
+    network, batch = worked_case()
+    chosen = network.visual.chosen.requires_grad_()
+    losses = network.losses(batch, "visual")
+    first, second = tensor([2.0, 4, 9]), tensor([1.0, 3])
+    right = partial(xe, answer=0)
+    expected = {
+        "causal_objects": (slope(right, 3) * (first - 3) / 2, slope(right, 1) * (second - 1)),
+        "other_objects": (
+            slope(partial(mse, original_video=1), 9) * (9 - first),
+            slope(partial(mse, original_video=2), 3) * (3 - second),
+        ),
+        "mixed_objects": (  # nothing comes from the video that borrows the objects
+            slope(right, 3) * (first - 3) / 3,
+            slope(right, 5) * (second - 5) / 2,
+        ),
+    }
+    for name, rows in expected.items():
+        [found] = torch.autograd.grad(losses[name], chosen, retain_graph=True)
+        assert_close((found[0], found[1, :2]), [row / 2 for row in rows], msg=name)
+
+
+def test_the_indicator_learns_to_reject_items_as_well_as_to_choose_them():
+    """As in training: one item is worth much, and later the others turn out to do a little harm."""
+    indicator, kinds = Indicator(8, 16, 32, temperature=1), torch.randn(4, 16)
+    optimizer = torch.optim.Adam(indicator.parameters(), 3e-3)
+    for harm in [0] * 75 + [0.02] * 75:
+        items = kinds + torch.randn(64, 4, 16) / 2
+        selection = indicator(torch.randn(64, 8), items, torch.ones(64, 4, dtype=torch.bool))
+        optimizer.zero_grad()
+        costs = tensor([-1, harm, harm, harm]) + 0.3 * torch.randn(64, 4)
+        (selection.chosen * costs).mean().backward()
+        optimizer.step()
+    probabilities = selection.margin.sigmoid()
+    assert probabilities[:, 0].mean() > 0.9 > 0.4 > probabilities[:, 1:].mean()
 
 
 def test_equations_12_and_13():

@@ -56,6 +56,10 @@ class Indicator(nn.Module):
         self.query = MLP(query_width, 2 * width)
         self.item = MLP(item_width, width)
         self.temperature = temperature
+        # Half of an item's units start as votes for it, and half against. Left to training they
+        # become votes for, and as none is negative, useless items stall at a probability of ½.
+        with torch.no_grad():
+            self.query.norm.bias.copy_(torch.eye(2).repeat_interleave(width // 2))
 
     def forward(self, query_BD: Tensor, items: Tensor, real: Tensor) -> Selection:
         """Chooses along the last axis of `real`, which is (B, N) or (B, K, L)."""

@@ -71,7 +71,8 @@ class ObjectSet(NamedTuple):
 
     def mean(self, sizes: Sizes) -> ClipFeatures:
         """In the place of a video's own features, with a clip's vector for each of its frames."""
-        mean_BCD = self.sums / self.counts.clamp(min=1)
+        # Not `clamp`, which passes no gradient to a count of exactly 1.
+        mean_BCD = self.sums / self.counts.where(self.counts > 0, 1)
         appearance_BCD, motion_BCD = mean_BCD.split([sizes.appearance, sizes.motion], -1)
         return ClipFeatures(appearance_BCD[:, :, None].expand(-1, -1, sizes.frames, -1), motion_BCD)
 
