@@ -1,23 +1,26 @@
-"""Does MCR resist a planted confounder? Generated data, through the product's own trainer.
+"""Does MCR remove a planted confounder, or does it regularise? Generated data, with controls.
 
     python -m benchmarks.evidence.videoqa_confounders
 
-Each video holds a cup, three other things and a scene, each in one of four colours, and its
-features are their mean. The question asks for the cup's colour. In training, and in the unshifted
-test, a confounder mostly agrees with the answer: the scene's colour, or a word at the end of one
-candidate. In the shifted test it agrees by chance alone.
+A video's features are the mean of five objects: a cup, three other things and a scene. The question
+asks for the cup's colour. In training a confounder mostly agrees with the answer: the scene's
+colour, or a word at the end of one candidate. Each test video is there twice, the same but for the
+confounder, which once agrees with the answer and once points to a wrong one.
 """
 
 import argparse
 import statistics
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from reelcache.features.annotations import Annotations, Media, Question
 from reelcache.features.common.rows import Array, Row
@@ -27,15 +30,19 @@ from reelcache.pipelines.training import train_model
 from reelcache.train.data.batches import Batches
 from reelcache.train.inference import load_run
 from reelcache.train.runs.folder import Run
-from reelcache.train.videoqa.methods.mcr import MCR, objects_of
+from reelcache.train.videoqa.backbone import ClipFeatures
+from reelcache.train.videoqa.backbones.hga import HGA
+from reelcache.train.videoqa.methods.common import Selection
+from reelcache.train.videoqa.methods.mcr import MCR, ObjectFeatures, VisualModule, objects_of
 
-THINGS = ["cup", "ball", "chair", "kite"]
+OBJECTS = ["cup", "ball", "chair", "kite", "scene"]
+CUP, THINGS, SCENE = 0, slice(1, -1), -1
 COLOURS = ["red", "green", "blue", "white"]
 FILLERS = ["today", "indeed", "there", "again"]
 KEYWORD = "surely"
-WORDS = ["what", "colour", *THINGS, *COLOURS, *FILLERS, KEYWORD]
-CLIPS, WIDTH = 2, 32
-NOISE = 0.5  # on each number of an object's vector, whose signal has variance 1
+WORDS = ["what", "colour", "cup", *COLOURS, *FILLERS, KEYWORD]
+NOISE = 0.5  # on each number of an object's vector, in each clip
+REPORTED_SEEDS = [201, 202, 203]  # the worlds and the defaults were fixed on others
 SMALL = {  # several times as quick as the defaults
     "width": 32,
     "word_width": 32,
@@ -45,59 +52,93 @@ SMALL = {  # several times as quick as the defaults
     "lr": 3e-3,
     "batch_size": 64,
     "epochs": 24,
-    "decay_after": [20],
-    "warmup": 0,
-    "anneal": False,
-    "dropout_scale": 0.3,
-    "clip_norm": 1,
-    "standardise": False,
 }
-REPORTED_SEEDS = [201, 202, 203, 204, 205]  # the worlds and the defaults were fixed on others
-MODELS = {
+
+
+class World(NamedTuple):
+    """The three sizes are deviations, of each number of an object's vector."""
+
+    confounder: Literal["scene", "keyword"]
+    agreement: float  # how often training sets it to the answer; otherwise it is random
+    shape: float = 0  # the size of what an object looks like in every video,
+    colour: tuple[float, ...] = (1, 1, 1, 1, 1)  # of what its colour adds,
+    variety: tuple[float, ...] = (0, 1.25, 1.25, 1.25, 0)  # and of what each video adds
+    clips: int = 2
+    width: int = 64
+    training_videos: int = 512
+    test_videos: int = 300
+
+
+_FAINT = World("scene", 0.9, 1, (0.8, 0, 0, 0, 1), (0.5, 1, 1, 1, 0), clips=3, width=24)
+WORLDS = {  # one seed gives a world and its free twin the same videos, but for the confounder
+    "faint": _FAINT,
+    "faint-free": _FAINT._replace(agreement=0),
+    "clear": World("scene", 0.8),
+    "clear-free": World("scene", 0),
+    "keyword": World("keyword", 0.7),
+}
+
+
+class Mixup(HGA):
+    """Drops a quarter of the clips, and mixes in up to 40% of another video."""
+
+    def encode_video(self, clips: ClipFeatures) -> Tensor:
+        frames_BCFD = clips.appearance
+        if self.training:
+            rows, count = frames_BCFD.shape[:2]
+            mixed = frames_BCFD.lerp(
+                frames_BCFD[torch.randperm(rows)], 0.4 * torch.rand(rows, 1, 1, 1)
+            )
+            frames_BCFD = mixed * (torch.rand(rows, count, 1, 1) > 0.25)
+        return super().encode_video(ClipFeatures(frames_BCFD, clips.motion))
+
+
+class Swap(HGA):
+    """MCR's intervention without its indicator: 30% of the objects come from another video."""
+
+    reads_video = "frames"  # which here are the objects
+
+    def encode_video(self, clips: ClipFeatures) -> Tensor:
+        objects_BCND = clips.appearance
+        if self.training:
+            kept_B1N1 = torch.rand_like(objects_BCND[:, :1, :, :1]) > 0.3
+            objects_BCND = objects_BCND.where(
+                kept_B1N1, objects_BCND[torch.randperm(len(kept_B1N1))]
+            )
+        return super().encode_video(ClipFeatures(objects_BCND, clips.motion))
+
+
+def choose_the_cup(_: VisualModule, objects: ObjectFeatures, question_BD: Tensor) -> Selection:
+    """In the place of MCR's indicator, one that is told the truth."""
+    cup_BN = objects.categories == CUP
+    return Selection(cup_BN.float(), torch.where(cup_BN, torch.inf, -torch.inf))
+
+
+MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "probe": ("probe", {}),
     "hga": ("hga", {}),
-    "mcr+hga": ("mcr+hga", {}),
+    "dropout": ("hga", {"dropout_scale": 1}),
+    "mixup": (f"{__file__}:Mixup", {}),
+    "swap": (f"{__file__}:Swap", {}),
+    "passes": ("hga", {"epochs": 7 * SMALL["epochs"]}),  # a step of MCR scores seven times
+    "mcr": ("mcr+hga", {}),
     "alternating": ("mcr+hga", {"alternate": True}),
-}
-
-
-@dataclass(frozen=True)
-class World:
-    confounder: Literal["object", "keyword"]
-    agreement: float  # how often it is set to the answer; otherwise it is random
-    cup: float = 1  # the strength of the cup's signal, beside the other objects' 1
-    clutter: float = 1.25  # how much each other thing differs from video to video
-    training_videos: int = 512
-    test_videos: int = 400  # in each test
-
-
-WORLDS = {
-    "object": World("object", 0.8),
-    "keyword": World("keyword", 0.7),
-    "faint-cup": World("object", 0.9, cup=0.4, clutter=0),
+    "told": ("mcr+hga", {}),  # with `choose_the_cup`
 }
 
 
 def write_dataset(location: Path, world: World, seed: int) -> None:
-    """The unshifted test is the split "val", and the shifted one is "test"."""
     rng = np.random.default_rng(seed)
-    looks = rng.normal(size=(len(THINGS) + 1, len(COLOURS), 2 * WIDTH))
-    looks[0] *= world.cup
-    vectors = rng.normal(size=(len(WORDS), WIDTH)).astype(np.float16)
-    sizes = {"train": world.training_videos, "val": world.test_videos, "test": world.test_videos}
-    drawn = [
-        _draw(f"{split}{number}", split, world, rng)
-        for split, count in sizes.items()
-        for number in range(count)
-    ]
+    vectors = rng.normal(size=(len(WORDS), 32)).astype(np.float16)
+    drawn = list(_draw(world, rng))
     questions = {question.id: question for question, _ in drawn}
     annotations = Annotations("choices", {id: Media(id) for id in questions}, questions)
     with DatasetWriter(Store.create(location), "planted", annotations) as writer:
         for stage in ("appearance", "motion", "objects"):
-            writer.add_stage(stage, {"generated": stage}, info={"labels": [*THINGS, "scene"]})
+            writer.add_stage(stage, {"generated": stage}, info={"labels": OBJECTS})
         writer.add_stage("text", {"generated": "text"}, per="text")
-        for question, colours in drawn:
-            for stage, row in _video_rows(looks, colours, world, rng).items():
+        for question, objects_NCD in drawn:
+            for stage, row in _video_rows(objects_NCD, rng).items():
                 writer.add(stage, question.id, row)
             for text in question.texts:
                 tokens = [WORDS.index(word) for word in text.joined.split()]
@@ -105,85 +146,96 @@ def write_dataset(location: Path, world: World, seed: int) -> None:
                 writer.add("text", text.id, {"features": vectors[tokens], "spans": spans})
 
 
-def _draw(id: str, split: str, world: World, rng: np.random.Generator) -> tuple[Question, Array]:
-    """A question, and the colour of each of its video's objects."""
-    colours = rng.integers(len(COLOURS), size=len(THINGS) + 1)
-    agrees = split != "test" and rng.random() < world.agreement
-    hinted = colours[0] if agrees else rng.integers(len(COLOURS))
-    endings = list(rng.choice(FILLERS, len(COLOURS)))
-    if world.confounder == "object":
-        colours[-1] = hinted
-    else:
-        endings[hinted] = KEYWORD
-    order = rng.permutation(len(COLOURS)).tolist()
-    choices = tuple(f"{COLOURS[colour]} {endings[colour]}" for colour in order)
-    text, answer = f"what colour {THINGS[0]}", order.index(colours[0])
-    return Question(id, split, text, (id,), choices, answer), colours
+def _draw(world: World, rng: np.random.Generator) -> Iterator[tuple[Question, Array]]:
+    """Each question with its video's objects. A test question's type says how its hint points."""
+    n, k, width = len(OBJECTS), len(COLOURS), world.width
+    looks_NKD = world.shape * rng.normal(size=(n, 1, width))
+    looks_NKD = looks_NKD + np.reshape(world.colour, (n, 1, 1)) * rng.normal(size=(n, k, width))
+    for number in range(world.training_videos + world.test_videos):
+        colours_N, order = rng.integers(k, size=n), rng.permutation(k).tolist()
+        answer, fillers = colours_N[CUP], rng.choice(FILLERS, k)
+        noise_NCD = NOISE * rng.normal(size=(n, world.clips, width))
+        noise_NCD += np.reshape(world.variety, (n, 1, 1)) * rng.normal(size=(n, 1, width))
+        if number < world.training_videos:
+            random = rng.integers(k)
+            split, hints = "train", {"": answer if rng.random() < world.agreement else random}
+        else:
+            split, hints = "val", {"agrees": answer, "reversed": (answer + rng.integers(1, k)) % k}
+        for kind, hint in hints.items():
+            endings = list(fillers)
+            if world.confounder == "scene":
+                colours_N[SCENE] = hint
+            else:
+                endings[hint] = KEYWORD
+            id, choices = f"{number}{kind}", tuple(f"{COLOURS[c]} {endings[c]}" for c in order)
+            question = Question(
+                id, split, "what colour cup", (id,), choices, order.index(answer), kind
+            )
+            yield question, looks_NKD[np.arange(n), colours_N, None] + noise_NCD
 
 
-def _video_rows(
-    looks: Array, colours: Array, world: World, rng: np.random.Generator
-) -> dict[str, Row]:
-    categories_N = rng.permutation(len(colours))
-    clean_N1D = looks[categories_N, colours[categories_N]][:, None]
-    is_other_N11 = ((categories_N > 0) & (categories_N < len(THINGS)))[:, None, None]
-    clean_N1D = clean_N1D + world.clutter * is_other_N11 * rng.normal(size=clean_N1D.shape)
-    objects_NCD = clean_N1D + NOISE * rng.normal(size=(len(colours), CLIPS, 2 * WIDTH))
-    appearance_NCD, motion_NCD = np.split(objects_NCD.astype(np.float16), 2, -1)
-    corners = np.sort(rng.random((len(colours), CLIPS, 2, 2), np.float32), 2)
+def _video_rows(objects_NCD: Array, rng: np.random.Generator) -> dict[str, Row]:
+    """Each object is one frame of its clip, so HGA and the probe read their mean. None moves."""
+    objects_NCD = objects_NCD.astype(np.float16)
+    n, clips, _ = objects_NCD.shape
+    still_NC1 = np.ones((n, clips, 1), np.float16)
+    corners = np.sort(rng.random((n, clips, 2, 2), np.float32), 2)
     return {
-        "appearance": {"features": appearance_NCD.mean(0)[:, None]},
-        "motion": {"features": motion_NCD.mean(0)},
+        "appearance": {"features": objects_NCD.swapaxes(0, 1)},
+        "motion": {"features": still_NC1[0]},
         "objects": {
-            "features": appearance_NCD,
-            "motion": motion_NCD,
-            "boxes": corners.reshape(-1, CLIPS, 4),
-            "categories": categories_N,
-            "mask": np.ones((len(colours), CLIPS), bool),
+            "features": objects_NCD,
+            "motion": still_NC1,
+            "boxes": corners.reshape(n, clips, 4),
+            "categories": np.arange(n),
+            "mask": np.ones((n, clips), bool),
         },
     }
 
 
 def indicator_figures(run: Run) -> dict[str, float]:
-    """On the shifted test, in percent: how the visual indicator treats each kind of object."""
+    """Each kind of object's probability of being causal in the test, and the last visual loss."""
     _, network, read, *_ = load_run(run)
     if not isinstance(network, MCR) or network.visual is None:
         return {}
     data = run.open_dataset()
-    questions = data.annotations.split("test")
+    questions = data.annotations.split("val")
     rows = Batches(questions, read.inputs, data, read.index, torch.device("cpu"))
     [batch] = rows.in_order(len(questions))
-    objects = objects_of(batch)
     with torch.no_grad():
         question_BD = network.texts(batch, with_question=True).question.final[:, 0]
-        chosen_BN, margin_BN = network.visual(objects, question_BD)
-    deciding_BN, scene_BN = objects.categories == 0, objects.categories == len(THINGS)
-    shares = {
-        "deciding object ranked first": deciding_BN.gather(1, margin_BN.argmax(1, keepdim=True)),
-        "deciding object chosen": chosen_BN[deciding_BN],
-        "scene chosen": chosen_BN[scene_BN],
-        "other things chosen": chosen_BN[~deciding_BN & ~scene_BN],
+        causal_N = network.visual(objects_of(batch), question_BD).margin.sigmoid().mean(0)
+    kinds = {"cup": CUP, "scene": SCENE, "things": THINGS}
+    losses = {name: loss for epoch in run.history for name, loss in epoch["losses"].items()}
+    return {f"P({name})": causal_N[kind].mean().item() for name, kind in kinds.items()} | {
+        "visual loss": sum(loss for name, loss in losses.items() if name.endswith("_objects"))
     }
-    return {name: 100 * share.float().mean().item() for name, share in shares.items()}
 
 
 def trial(
     world: World, seed: int, rows: list[str], settings: Mapping[str, Any]
 ) -> Iterator[tuple[str, dict[str, float]]]:
-    """Each model's figures on one seed's data."""
+    """Each model's figures on one seed's data.
+
+    `shifted` is the accuracy with a random confounder, and `reliance` is 0 if that is ignored.
+    """
     with tempfile.TemporaryDirectory() as name:
         store = Path(name, "store")
         write_dataset(store, world, seed)
         for row in rows:
             model, own = MODELS.get(row, (row, {}))
             out, values = Path(name, row), {"probe": False, "holdout": 0, "seed": seed}
-            values |= {} if model == "probe" else {**own, **settings}
-            result = train_model(model, store, "planted", out, settings=values, report=False)
-            shifted = result["splits"]["test"]["accuracy"]
-            figures, run = {"unshifted": result["accuracy"], "shifted": shifted}, Run.open(out)
-            if settings.get("precision") == "bfloat16":
-                figures["in bfloat16"] = 100 * all(epoch["bfloat16"] for epoch in run.history)
-            yield row, figures | indicator_figures(run)
+            values |= {} if model == "probe" else {"device": "cpu", **settings, **own}
+            with (
+                patch.object(VisualModule, "forward", choose_the_cup)
+                if row == "told"
+                else nullcontext()
+            ):
+                result = train_model(model, store, "planted", out, settings=values, report=False)
+                indicator = indicator_figures(Run.open(out))
+            agrees, wrong = result["groups"]["agrees"], result["groups"]["reversed"]
+            shifted = wrong + (agrees - wrong) / len(COLOURS)
+            yield row, {"shifted": shifted, "reliance": agrees - wrong} | indicator
 
 
 def main() -> None:
@@ -192,24 +244,20 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=list(MODELS))
     parser.add_argument("--seeds", nargs="+", type=int, default=REPORTED_SEEDS)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
-    parser.add_argument("--defaults", action="store_true", help="in the place of a small model")
     arguments = parser.parse_args()
-    settings = ({} if arguments.defaults else SMALL) | parse_assignments(arguments.set)
+    settings = SMALL | parse_assignments(arguments.set)
     torch.set_num_threads(1)  # so that the figures do not depend on the number of cores
-    for world in map(WORLDS.__getitem__, arguments.worlds):
-        found: dict[str, list[dict[str, float]]] = {model: [] for model in arguments.models}
+    for world in arguments.worlds:
+        found: dict[tuple[str, str], list[float]] = defaultdict(list)
         for seed in arguments.seeds:
-            for model, figures in trial(world, seed, list(found), settings):
-                found[model].append(figures)
-        print(f"\n{world}")
-        for model, seeds in found.items():
-            for name in seeds[0]:
-                values = [figures[name] for figures in seeds]
-                spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
-                each = " ".join(f"{value:.1f}" for value in values)
-                print(
-                    f"{model}, {name}: {statistics.fmean(values):.1f}{spread} ({each})", flush=True
-                )
+            for model, figures in trial(WORLDS[world], seed, arguments.models, settings):
+                for name, value in figures.items():
+                    found[model, name].append(value)
+        for (model, name), values in found.items():
+            spread = f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else ""
+            each = " ".join(f"{value:.2f}" for value in values)
+            mean = statistics.fmean(values)
+            print(f"{world}, {model}, {name}: {mean:.2f}{spread} ({each})", flush=True)
 
 
 if __name__ == "__main__":

@@ -257,4 +257,12 @@ def test_the_planted_confounder_holds_in_training_and_not_under_shift(tmp_path):
     [(_, figures)] = videoqa_confounders.trial(
         world, 0, ["blind"], {"epochs": 5, "lr": 1e-2, "blend": False}
     )
-    assert figures["unshifted"] > 60 > 40 > figures["shifted"]
+    assert figures["reliance"] > 60 > 40 > figures["shifted"]
+
+
+@pytest.mark.long
+def test_mcr_s_losses_remove_a_confounder_that_the_indicator_leaves_out():
+    world, settings = videoqa_confounders.WORLDS["faint"], videoqa_confounders.SMALL | {"k2": 0}
+    found = dict(videoqa_confounders.trial(world, 0, ["hga", "told"], settings))
+    assert found["told"]["reliance"] < found["hga"]["reliance"] / 2
+    assert found["told"]["shifted"] > found["hga"]["shifted"] + 10
