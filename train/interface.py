@@ -88,8 +88,8 @@ class Network(nn.Module, ABC):
         """Set buffers, such as τ, on the rows that choose the epoch, and score those again."""
         return selection
 
-    def explain(self, batch: Batch, question: Question, rows: Rows) -> dict[str, Any]:
-        """JSON that shows how the one question in `batch` was answered."""
+    def explain(self, batch: Batch, question: Question, rows: Rows) -> Mapping[str, object]:
+        """How the one question in `batch` was answered, as a `runs.folder.Explanation`."""
         return {}
 
 

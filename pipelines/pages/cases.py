@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
@@ -16,9 +16,9 @@ from reelcache.features.datasets import task_of
 from reelcache.features.tasks.interface import Task
 from reelcache.pipelines.pages.rendering import page_path, write_page
 from reelcache.pipelines.pages.stills import Still, Strip, causal_stills, clip_stills, plain_stills
-from reelcache.train.runs.folder import Run
+from reelcache.train.runs.folder import Explanation, ObjectVerdict, Run
 
-_EFFECTS = ("visual", "audiovisual", "factual", "counterfactual", "debiased")  # CF-PACR's scores
+_EFFECTS: Final = ("visual", "audiovisual", "factual", "counterfactual", "debiased")  # of CF-PACR
 _STILLS, _MOST_CLIPS = 4, 16
 _CLASSES_SHOWN = 5
 
@@ -39,7 +39,7 @@ class Case:
     columns: dict[str, list[float]]  # scores by name; the last decides
     right: list[int]  # places among the choices
     chosen: list[int]
-    objects: Sequence[Mapping[str, Any]]
+    objects: Sequence[ObjectVerdict]
     strips: list[Strip]
 
 
@@ -68,7 +68,7 @@ def make_case(
     pool: DecoderPool,
     question: Question,
     scores: Sequence[float],
-    explanation: Mapping[str, Any],
+    explanation: Explanation,
     clips: Mapping[str, ShownVideo],
     task: Task,
     classes: Sequence[str],
@@ -77,7 +77,7 @@ def make_case(
         names, columns, right, chosen = _among_likeliest(question, scores, task, classes)
     else:
         names = list(question.choices or question.media)
-        columns = {name: explanation[name] for name in _EFFECTS if name in explanation}
+        columns = {str(name): explanation[name] for name in _EFFECTS if name in explanation}
         columns = columns or {"score": list(scores)}
         right = [] if question.answer is None else [question.answer]
         chosen = [int(np.argmax(list(columns.values())[-1]))]
@@ -127,7 +127,7 @@ def write_answer(
         write_page(page, "answer.html", run=run, case=case, notices=notices)
 
 
-def _stills(clip: ShownVideo, explanation: Mapping[str, Any], count: int) -> list[Still]:
+def _stills(clip: ShownVideo, explanation: Explanation, count: int) -> list[Still]:
     if "objects" in explanation and "objects" in clip.rows:
         return causal_stills(clip.rows["objects"], explanation["objects"], count)
     if "clips" in explanation and "appearance" in clip.rows:

@@ -50,6 +50,27 @@ class Mistake(TypedDict):
     prediction: Any
 
 
+class ObjectVerdict(TypedDict):
+    slot: int  # the object's row in the objects stage
+    label: str
+    causal: bool | None  # None if undecided
+    probability: float
+
+
+class Explanation(TypedDict, total=False):
+    """How one question was answered."""
+
+    objects: list[ObjectVerdict]  # MCR
+    keywords: list[list[list[int]]]  # MCR: for each choice, character ranges in its own text
+    clips: list[bool]  # IGV: whether each was kept
+    tau: float  # CF-PACR, as are these scores of the choices:
+    visual: list[float]
+    audiovisual: list[float]
+    factual: list[float]
+    counterfactual: list[float]
+    debiased: list[float]
+
+
 class Result(Figures, total=False):
     model: str
     seed: int
@@ -233,7 +254,7 @@ class Run:
         return self._optional(ANALYSIS)
 
     @cached_property
-    def explanations(self) -> dict[str, Any]:
+    def explanations(self) -> dict[str, Explanation]:
         return self._optional(EXPLANATIONS)
 
     @property

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from reelcache.features.annotations import Question
 from reelcache.train.interface import Batch, Rows, Shapes
+from reelcache.train.runs.folder import Explanation
 from reelcache.train.videoqa.answerer import Answerer, Texts
 from reelcache.train.videoqa.backbone import Backbone, ClipFeatures
 from reelcache.train.videoqa.layers.basic import untracked_statistics
@@ -64,7 +65,7 @@ class IGV(Answerer):
             "refilled_clips": divergence(refilled_BK, valid_BK, kept_BK).mean(),
         }
 
-    def explain(self, batch: Batch, question: Question, rows: Rows) -> dict[str, Any]:
+    def explain(self, batch: Batch, question: Question, rows: Rows) -> Explanation:
         selection = self.ground(self.clips(batch), self.texts(batch, with_question=True))
         return {"clips": selection.chosen[0].bool().tolist()}
 

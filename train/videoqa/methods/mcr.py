@@ -16,6 +16,7 @@ from reelcache.features.annotations import Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array, Row
 from reelcache.train.interface import Batch, Rows, Shapes
+from reelcache.train.runs.folder import Explanation, ObjectVerdict
 from reelcache.train.videoqa.answerer import Answerer, Texts
 from reelcache.train.videoqa.backbone import Backbone, ClipFeatures, Sizes, Words
 from reelcache.train.videoqa.layers.basic import MLP, masked_softmax, untracked_statistics
@@ -145,8 +146,8 @@ class VisualModule(nn.Module):
 
 def describe_objects(
     selection: Selection, stored: Row, labels: Sequence[str]
-) -> list[dict[str, Any]]:
-    """One entry for each object in the video. `slot` is its row in the objects stage."""
+) -> list[ObjectVerdict]:
+    """One entry for each object in the video."""
     decided, probabilities = selection.decided[0].tolist(), selection.margin[0].sigmoid().tolist()
     return [
         {
@@ -230,7 +231,7 @@ def insert(words: Words, insertion: Insertion) -> Words:
 
 def describe_keywords(
     selection: Selection, question: Question, offsets: Sequence[Array] | None
-) -> dict[str, list[list[list[int]]]]:
+) -> Explanation:
     """For each choice, the character ranges of its decided keywords in that choice's own text."""
     if offsets is None:
         return {}
@@ -395,9 +396,9 @@ class MCR(Answerer):
             mean.motion.where(found_B11, whole.motion),
         )
 
-    def explain(self, batch: Batch, question: Question, rows: Rows) -> dict[str, Any]:
+    def explain(self, batch: Batch, question: Question, rows: Rows) -> Explanation:
         texts = self.texts(batch, with_question=True)
-        explanation: dict[str, Any] = {}
+        explanation = Explanation()
         if self.visual is not None and "objects" in batch:
             selection = self.visual(objects_of(batch), texts.question.final[:, 0])
             stored = rows["objects"][question.media[0]]
