@@ -31,15 +31,15 @@ class Table(TypedDict):
 
 class Section(TypedDict):
     title: str
-    group: str  # "stages", "models", "recipes" or "sweeps"
+    group: str  # "stages", "models", "recipes" or "commands"
     names: list[str]  # what one asks for to get it
     about: str
     tables: list[Table]
 
 
 def settings(name: str | None = None) -> dict[str, list[Section]]:
-    """What can be set for a stage, a model such as `mcr+hga`, a recipe or a sweep; or for all."""
-    sections = [*_stages(), *_models(), *_recipes(), *_sweeps()]
+    """What can be set for a stage, a model such as `mcr+hga`, a recipe or a command; or for all."""
+    sections = [*_stages(), *_models(), *_recipes(), *_commands()]
     if name is None:
         return {"sections": sections}
     known, parts = {each for section in sections for each in section["names"]}, name.split("+")
@@ -140,8 +140,7 @@ def _models() -> Iterator[Section]:
         (
             "`cfpacr`",
             ["cfpacr"],
-            "Naming `fusion`, `alpha`, `beta` or `gamma` selects the paper's form. The command "
-            "`debias` takes `fusion` and `tau`.",
+            "Naming `fusion`, `alpha`, `beta` or `gamma` selects the paper's form.",
             _rows(CfpacrSettings, PacsSettings, defaults(["cfpacr+late-fusion"], "pacs")),
         ),
     ):
@@ -167,10 +166,21 @@ def _recipes() -> Iterator[Section]:
         )
 
 
-def _sweeps() -> Iterator[Section]:
-    for title, keys in (("A sweep file", SweepFile), ("A row of a sweep", SweepEntry)):
-        table = Table(header=["key", *_SETTING[1:]], rows=_rows(keys))
-        yield Section(title=title, group="sweeps", names=["sweep"], about="", tables=[table])
+def _commands() -> Iterator[Section]:
+    from reelcache.train.lm import pretrained, tuning
+    from reelcache.train.lm.models import LMSettings
+    from reelcache.train.pacs.settings import EffectSettings
+
+    taken = dict(LMSettings.parse(pretrained.DEFAULTS | tuning.DEFAULTS, "tune-text"))
+    of_lm = _rows(LMSettings, given=[taken | {"lr": _VARIES}])
+    for title, name, rows in (
+        ("`tune-text`", "tune-text", [r for r in of_lm if r[0].strip("`") in tuning.SETTABLE]),
+        ("`debias`", "debias", _rows(EffectSettings)),
+        ("A sweep file", "sweep", _rows(SweepFile)),
+        ("A row of a sweep", "sweep", _rows(SweepEntry)),
+    ):
+        table = Table(header=_SETTING, rows=rows)
+        yield Section(title=title, group="commands", names=[name], about="", tables=[table])
 
 
 def _rows(

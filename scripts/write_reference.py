@@ -78,7 +78,7 @@ def pages():
     sections = settings()["sections"]
     blocks = {
         "commands.md": [COMMANDS, *command_blocks()],
-        "settings.md": [SETTINGS, *section_blocks(sections, "stages", "models", "sweeps")],
+        "settings.md": [SETTINGS, *section_blocks(sections, "stages", "models", "commands")],
         "recipes.md": [RECIPES, *section_blocks(sections, "recipes")],
     }
     return {

@@ -105,3 +105,4 @@ def test_the_demo_runs_from_an_installation_and_a_rerun_extracts_nothing(tmp_pat
     assert first["computed"] > 0 == second["computed"]
     assert second["runs"] == first["runs"]
     assert len(list(tmp_path.glob("reelcache-demo/runs/*/report.html"))) == 4
+    assert b"mel bands" in subprocess.check_output([command[0], "settings", "audio"], cwd=tmp_path)

@@ -115,7 +115,7 @@ def report(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Write a run's report again, as with a baseline beside it."""
+    """Write a run's report again, for example with a baseline beside it."""
     from reelcache.pipelines import pages
 
     result = pages.report(run, baseline=baseline, store=store, videos=videos, out=out)

@@ -28,7 +28,11 @@ Videos = Annotated[
 ]
 Columns = Annotated[
     list[str] | None,
-    typer.Option("--column", metavar="OURS=THEIRS", help="The table's own heading for a column."),
+    typer.Option(
+        "--column",
+        metavar="OURS=THEIRS",
+        help="Read a column under another heading, as video=clip.",
+    ),
 ]
 Out = Annotated[Path, typer.Option("--out", help="A new or empty folder.")]
 
@@ -36,12 +40,17 @@ Out = Annotated[Path, typer.Option("--out", help="A new or empty folder.")]
 @app.command()
 def score(
     source: Source,
-    predictions: Annotated[Path, typer.Argument(help="A file in the dataset's official format.")],
+    predictions: Annotated[
+        Path,
+        typer.Argument(
+            help="A file that `predict` wrote, or one in the dataset's official format."
+        ),
+    ],
     split: Annotated[
         str | None,
         typer.Option(
-            help="By default val, the one split that the file answers, or all that it answers if "
-            "none is named."
+            help="The split to score. By default val, or the only one that the file answers. If "
+            "the source names no splits, all that the file answers."
         ),
     ] = None,
     labels: Labels = None,
@@ -116,7 +125,7 @@ def import_(
     source_name: SourceName = None,
     add: Annotated[bool, typer.Option("--add", help="Keep the dataset's other sources.")] = False,
     replace: Annotated[
-        bool, typer.Option("--replace", help="Displace another source, or other features.")
+        bool, typer.Option("--replace", help="Replace the dataset's source or features.")
     ] = False,
     json: Json = False,
 ) -> None:

@@ -29,7 +29,11 @@ Stages = Annotated[
 ]
 SourceName = Annotated[
     str | None,
-    typer.Option("--source", metavar="NAME", help="The source's name. By default, its path."),
+    typer.Option(
+        "--source",
+        metavar="NAME",
+        help="The source's name, which says which one this replaces. By default, its path.",
+    ),
 ]
 Header = Annotated[
     str | None,
@@ -37,7 +41,10 @@ Header = Annotated[
 ]
 Split = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="Every row's split, or what cells mean, as 1=train,2=test."),
+    typer.Option(
+        metavar="NAME",
+        help="The split of all rows, or what a split column's cells mean, as 1=train,2=test.",
+    ),
 ]
 _COUNTS = ["computed", "cached", "absent", "failed"]
 
@@ -98,7 +105,10 @@ def extract(
     ] = None,
     labels: Annotated[Path | None, typer.Option(help="Labels for PACS's test questions.")] = None,
     column: Annotated[
-        Names, typer.Option(metavar="OURS=THEIRS", help="A table's own heading for a column.")
+        Names,
+        typer.Option(
+            metavar="OURS=THEIRS", help="Read a column under another heading, as video=clip."
+        ),
     ] = None,
     header: Header = None,
     split: Split = None,
@@ -111,13 +121,13 @@ def extract(
         bool, typer.Option("--add", help="Keep this source beside the dataset's other ones.")
     ] = False,
     replace: Annotated[
-        bool, typer.Option("--replace", help="Point the dataset at this source or these settings.")
+        bool, typer.Option("--replace", help="Replace the dataset's source or settings with these.")
     ] = False,
     prune: Annotated[
-        bool, typer.Option("--prune", help="Unlist the files that are gone from the folder.")
+        bool, typer.Option("--prune", help="Drop the files that are gone from the folder.")
     ] = False,
     shard: Annotated[
-        str | None, typer.Option(metavar="I/N", help="Do one of N shares, for job arrays.")
+        str | None, typer.Option(metavar="I/N", help="Do share I of N, as one job of an array.")
     ] = None,
     gpus: Gpus = None,
     scheduler: Scheduler = None,

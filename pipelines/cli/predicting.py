@@ -103,7 +103,7 @@ def predict(
         typer.Option(metavar="SECONDS", help="The step between windows. By default, --window."),
     ] = None,
     events: Annotated[
-        bool, typer.Option("--events", help="Write runs of one answer, not each window.")
+        bool, typer.Option("--events", help="Join neighbouring windows that have one answer.")
     ] = False,
     page: Annotated[Path | None, typer.Option(help="Also draw the timeline, as HTML.")] = None,
     store: Annotated[

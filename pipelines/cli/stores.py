@@ -155,12 +155,14 @@ def gc(
         list[str] | None, typer.Option(help="Remove these features, as `ls` names them.")
     ] = None,
     orphans: Annotated[
-        bool, typer.Option("--orphans", help="Remove the rows that no dataset uses, as predict's.")
+        bool, typer.Option("--orphans", help="Remove the rows that no dataset uses.")
     ] = False,
     ignore_runs: Annotated[
         bool, typer.Option("--ignore-runs", help="Remove them even if runs were trained on them.")
     ] = False,
-    yes: Annotated[bool, typer.Option("--yes", help="Remove, rather than list.")] = False,
+    yes: Annotated[
+        bool, typer.Option("--yes", help="Go ahead. Without it, nothing is removed.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Remove the named datasets and fingerprints, and parts that were abandoned a day ago."""
@@ -187,11 +189,15 @@ def gc(
 @app.command()
 def erase(
     store: StoreArgument,
-    dataset: Annotated[Names, typer.Option(help="The dataset that --id is of.")] = None,
-    id: Annotated[Names, typer.Option(help="The video's id there.")] = None,
-    file: Annotated[list[Path] | None, typer.Option(help="Or else the video's file.")] = None,
-    digest: Annotated[Names, typer.Option(help="Or else the digest of that file.")] = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Erase, rather than list.")] = False,
+    dataset: Annotated[Names, typer.Option(help="The dataset in which --id is looked up.")] = None,
+    id: Annotated[Names, typer.Option(help="The id of a video to erase.")] = None,
+    file: Annotated[
+        list[Path] | None, typer.Option(help="A video's file, in place of --id.")
+    ] = None,
+    digest: Annotated[Names, typer.Option(help="A file's digest, in place of --id.")] = None,
+    yes: Annotated[
+        bool, typer.Option("--yes", help="Go ahead. Without it, nothing is erased.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Erase a video's rows for good: of every stage, segment, dataset and version."""

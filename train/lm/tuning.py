@@ -20,9 +20,9 @@ from reelcache.train.videoqa.models import VideoQA
 
 # The text stage encodes each candidate with its own copy of the question, so tuning does too.
 _FIXED = {"evidence": (), "share_context": False, "contrast": 0}
-_DEFAULTS = {"epochs": 3, "dropout_scale": 1}
+DEFAULTS = {"epochs": 3, "dropout_scale": 1}
 RECORDED = ("epochs", "batch_size", "lr", "warmup", "weight_decay", "max_tokens", "lora", "seed")
-_SETTABLE = (*RECORDED, "dropout_scale", "device", "precision")
+SETTABLE = (*RECORDED, "dropout_scale", "device", "precision")
 
 
 class TextTuning:
@@ -31,9 +31,9 @@ class TextTuning:
     def __init__(
         self, name: str, kind: Kind, training: Sequence[Question], values: Mapping[str, Any]
     ) -> None:
-        if stray := next((key for key in values if key not in _SETTABLE), None):
-            raise unknown("tune-text setting", stray, _SETTABLE)
-        given = LM.defaults(kind, None) | _DEFAULTS | _FIXED | {"lm": name} | dict(values)
+        if stray := next((key for key in values if key not in SETTABLE), None):
+            raise unknown("tune-text setting", stray, SETTABLE)
+        given = LM.defaults(kind, None) | DEFAULTS | _FIXED | {"lm": name} | dict(values)
         named = LMSettings.parse(given, "tune-text")
         derived = pretrained.derived_settings(named, len(training), named.batch_size)
         self.settings = LMSettings.parse(derived | given, "tune-text")
