@@ -24,6 +24,7 @@ from reelcache.extract.items import Job, MediaItem, Outcome, Result
 from reelcache.extract.media.pool import DecoderPool
 from reelcache.extract.media.requests import Frames, Piece, Request, Sound, Span
 from reelcache.extract.stages import Stage
+from reelcache.features.clips import has_rate
 from reelcache.features.common.rows import Absent, Failure
 
 Answers: TypeAlias = dict[str, Frames | Sound | Absent | Failure]  # by stage
@@ -183,7 +184,7 @@ class Engine:
             name
             for name, stage in stages.items()
             if stage.inputs
-            and all(stages[source].recipe.get("fps") for source in stage.inputs)
+            and all(has_rate(stages[source].recipe) for source in stage.inputs)
             and stage.extractor().takes_raw_rows
         }
         self._needs = cache(self._work_out_needs)

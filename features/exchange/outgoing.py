@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from reelcache.features.clips import follows_the_video, resampled
+from reelcache.features.clips import follows_the_video, resampled, usual_clips
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.media_files import stem
 from reelcache.features.common.progress import progress
@@ -68,7 +68,7 @@ class Export:
         """The layout's `appearance` and `motion`, of which it needs these `stages`.
 
         A stage at a fixed rate gets as many clips as the other has, or else the layout's own
-        `count`, each of its number of `frames`.
+        `count`, each of its number of `frames`. With `clips=auto` all have a short video's shape.
         """
         for stage in stages:
             if stage not in self.data or not self.data[stage].ids:
@@ -77,7 +77,8 @@ class Export:
                     f"with `reelcache extract --stages {stage}`, or use --layout zarr."
                 )
         fixed = [stage for stage in stages if not follows_the_video(self.data.stages[stage])]
-        count = (self.data[fixed[0]].shape[0] or 0) if fixed else count
+        auto = usual_clips((self.data.stages[stage] for stage in stages), otherwise=0)
+        count = (self.data[fixed[0]].shape[0] or 0) if fixed else auto or count
         found = []
         for stage in stages:
             feature, rank = self.data[stage], 3 if stage == "appearance" else 2
@@ -88,7 +89,7 @@ class Export:
                     "fixed axes. Use --layout zarr or npy."
                 )
             if stage not in fixed:
-                shape = (count, frames, shape[2]) if rank == 3 else (count, shape[1])
+                shape = (count, *shape[1:]) if auto or rank == 2 else (count, frames, shape[2])
             found.append(Clips(feature, shape, stage not in fixed))
         return found
 

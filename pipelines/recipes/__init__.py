@@ -5,7 +5,9 @@ from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from reelcache.extract.registry import BUILT_IN as EXTRACTORS
 from reelcache.extract.registry import build_extractor, find_extractor
+from reelcache.features.clips import is_auto
 from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.settings import Settings, read_yaml
@@ -190,7 +192,14 @@ def _anchored(value: Any, folder: Path, key: str = "") -> Any:
 
 
 def _changed(spec: Spec, changes: Spec) -> Spec:
-    """Settings do not outlive their extractor, nor weights and thresholds their model."""
+    """Settings do not outlive their extractor, nor weights and thresholds their model.
+
+    `clips: auto` holds for every built-in extractor that takes clips, as stages must agree on it.
+    """
+    kind = {key: (spec | changes).get(key, "") for key in ("extractor", "model")}
+    if is_auto(spec) and str(kind["extractor"]) in EXTRACTORS:
+        spec = {key: value for key, value in spec.items() if key != "clips"}
+        changes = {"clips": "auto"} | changes if "clips" in _setting_names("", kind) else changes
     if changes.get("extractor", spec["extractor"]) != spec["extractor"]:
         spec = {key: value for key, value in spec.items() if key == "tasks"}
     elif changes.get("model", spec.get("model")) != spec.get("model"):

@@ -1,15 +1,19 @@
-"""`fps`: rows that are as long as their videos, computed piece by piece."""
+"""`fps` and `clips=auto`: rows that are as long as their videos, computed piece by piece."""
 
+import h5py
 import numpy as np
 import pytest
+from PIL import Image
 
 import reelcache
 from reelcache.extract.engine.pipeline import Engine
 from reelcache.extract.extractor import Extractor
 from reelcache.extract.media.requests import FrameRequest
 from reelcache.extract.media.sampling import Rate, Spread
+from reelcache.extract.registry import build_extractor
 from reelcache.extract.stages import Job, resolve_stages
 from reelcache.features.common.rows import Failure
+from reelcache.pipelines import recipes
 from reelcache.train.runs import Run
 from tests.extract import models
 from tests.extract.seeded import assert_close, item_of, pictures, results_of, run, write_media
@@ -131,3 +135,74 @@ def test_mcr_trains_and_answers_on_videos_of_differing_lengths(tmp_path):
     assert any("visual" in name or "causal" in name for name in Run.open(out).history[0]["losses"])
     asked = {"question": "why", "choices": ["ball", "boy"], "out": tmp_path / "answer.html"}
     assert reelcache.ask(out, tmp_path / "5.mkv", **asked)["explanation"]["objects"]
+
+
+def modern(tmp_path, stages=None, **settings):
+    """Extracts videos of 0.3, 16 and 41 seconds, and a folder of frames that has no clock."""
+    rows = ["video,question,a0,a1,answer,split"]
+    for n, count in enumerate([3, 160, 410]):
+        if not (tmp_path / f"{n}.mkv").exists():
+            write_media(tmp_path / f"{n}.mkv", pictures(n, count, 32, 32))
+    (tmp_path / "frames").mkdir(exist_ok=True)
+    for n, frame in enumerate(FRAMES[:9]):
+        Image.fromarray(frame).save(tmp_path / "frames" / f"{n}.png")
+    for n, name in enumerate(["0.mkv", "1.mkv", "2.mkv", "frames"] * 2):
+        rows.append(f"{name},why did the dog run,ball,boy,{n % 2},{'train' if n < 4 else 'val'}")
+    (tmp_path / "q.csv").write_text("\n".join(rows))
+    settings |= {f"{stage}.model": models.timm_folder() for stage in ("appearance", "motion")}
+    settings |= {"motion.extractor": "differences", "text.model": models.bert()}
+    settings |= {"detections.model": models.detector(), "min_score": 0.1, "size": 64, "frames": 2}
+    options = {"recipe": "modern", "stages": stages, "settings": settings, "gpus": "none"}
+    assert not reelcache.extract_features(tmp_path / "q.csv", tmp_path / "s", **options)["failures"]
+    return reelcache.open(tmp_path / "s").dataset("q")
+
+
+def test_modern_follows_long_videos_and_all_that_reads_it_goes_on_working(tmp_path):
+    data, store = modern(tmp_path, ["objects", "text"]), tmp_path / "s"
+    assert data["appearance"].batch(data.ids).shape[:3] == (4, 20, 2)
+    for stage in ("appearance", "motion"):
+        assert data[stage].lengths(data.ids).tolist() == [8, 8, 20, 8]
+    assert data["appearance.times"]["2.mkv"][:, 1] == pytest.approx(np.arange(1, 40, 2))
+    assert data["objects"].shape[:2] == (10, 8)
+
+    # The objects of the long video are those of a short one that has just the clips they are from.
+    seen = data["objects.frames"]["2.mkv"]
+    assert seen.tolist() == [30, 70, 130, 170, 230, 270, 330, 370]
+    frames = pictures(2, 410, 32, 32)[(seen[:, None] + [-1, 0]).ravel()]
+    short = item_of(write_media(tmp_path / "short.mkv", frames))
+    specs = {name: record.recipe for name, record in data.stages.items() if name != "text"}
+    expected = run(specs, [short])[short.id, "objects"]
+    assert expected["mask"].any()
+    for name in ("features", "motion", "boxes"):
+        assert_close(data[f"objects.{name}"]["2.mkv"], expected[name])
+
+    settings = {"epochs": 1, "width": 16}
+    reelcache.train_model("mcr+hga", store, "q", tmp_path / "run", settings=settings)
+    asked = {"question": "why", "choices": ["ball", "boy"], "out": tmp_path / "answer.html"}
+    assert reelcache.ask(tmp_path / "run", tmp_path / "2.mkv", **asked)["explanation"]["objects"]
+    assert "No frames" not in asked["out"].read_text()
+    reelcache.train_model("probe", store, "q", tmp_path / "probe", report=False)
+    reelcache.export_features(store, "q", "hcrn", tmp_path / "out")
+    with h5py.File(tmp_path / "out" / "q_appearance_feat.h5") as file:
+        assert file["resnet_features"].shape[:3] == (4, 8, 2)
+        np.testing.assert_array_equal(file["resnet_features"][1], data["appearance"]["1.mkv"])
+
+
+def test_a_dataset_from_before_clips_auto_keeps_its_clips_also_in_new_stages(tmp_path, monkeypatch):
+    read = recipes.read_recipe
+    with monkeypatch.context() as patch:
+        old = {n: s | {"clips": 8} if "clips" in s else s for n, s in read("modern").items()}
+        patch.setattr(recipes, "read_recipe", lambda name: old)
+        before = modern(tmp_path, ["appearance"]).stages["appearance"].fingerprint
+    data = modern(tmp_path, ["objects"])
+    assert data.stages["appearance"].fingerprint == before
+    assert [data[stage].shape[0] for stage in ("appearance", "motion")] == [8, 8]
+
+
+def test_clips_auto_gives_way_to_a_rate_and_to_a_model_without_clips():
+    def motion(**settings):
+        spec = recipes.load_recipe("modern", "media", ["motion"], settings)["motion"]
+        return dict(build_extractor("motion", spec)[1])
+
+    assert motion(fps=1) == motion(fps=1, clips=8)  # so rows at that rate stay cached
+    assert "clips" not in motion(**{"motion.model": "tdn-resnet101"})

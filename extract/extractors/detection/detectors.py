@@ -9,9 +9,9 @@ import numpy as np
 from pydantic import Field
 
 from reelcache.extract.extractor import Deferred, Sample
-from reelcache.extract.extractors.frames import Count, Fps, Pixels, ReadsFrames
+from reelcache.extract.extractors.frames import ClipCount, Fps, Pixels, ReadsFrames
 from reelcache.extract.media.requests import FrameRequest, Frames
-from reelcache.extract.media.sampling import Clips, Rate
+from reelcache.extract.media.sampling import Auto, Clips, Rate
 from reelcache.features.common.rows import Row
 from reelcache.features.weights.hub import PROCESSOR_FILES
 from reelcache.features.weights.library import Library, Weights, locate_torchvision
@@ -51,8 +51,8 @@ class DetectorModel(NamedTuple):
 class Detector(ReadsFrames):
     added_later: ClassVar = {"fps": None}
 
-    clips: Count = 8
-    """The number of clips, in whose middle frames objects are detected."""
+    clips: ClipCount = 8
+    """The number of clips in whose middle frames objects are detected; `auto` takes 8 of those."""
     fps: Fps | None = None
     """Takes this many frames a second, in place of `clips`."""
     size: Pixels | None = None
@@ -62,9 +62,8 @@ class Detector(ReadsFrames):
 
     def request(self, model: Any) -> FrameRequest:
         # Whole frames: each library has a resizing of its own, on which its results depend.
-        return FrameRequest(
-            Rate(self.fps) if self.fps else Clips(self.clips, 1), decoder=self.decoder
-        )
+        clips = Auto(is_sparse=True) if self.clips == "auto" else Clips(self.clips, 1)
+        return FrameRequest(Rate(self.fps) if self.fps else clips, decoder=self.decoder)
 
     def place(
         self,

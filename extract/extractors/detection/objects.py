@@ -1,7 +1,7 @@
 """Object features: ROI Align on the appearance and motion maps, averaged by category."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -9,10 +9,10 @@ from reelcache.extract.extractor import Extractor, Sample
 from reelcache.extract.extractors.detection.detectors import Detector, join_by_clip
 from reelcache.extract.extractors.frames import Count, ReadsClips
 from reelcache.extract.media.sampling import Spread
+from reelcache.features.clips import AUTO_CLIPS, CLIPS_AT_A_RATE, is_auto
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Array, Row
 
-_CLIPS_AT_A_RATE = 16  # as many as training averages such rows to
 _BINS = 7  # on each side of a box
 _SAMPLES = 2  # on each side of a bin
 
@@ -22,11 +22,18 @@ class Objects(Extractor):
 
     stored_as: ClassVar = "objects"
     takes_raw_rows: ClassVar = True
+    added_later: ClassVar = {"entries": CLIPS_AT_A_RATE}
 
     inputs: tuple[str, str, str] = ("appearance", "motion", "detections")
     """The names of its appearance, motion and detections stages."""
     categories: Count = 10
     """How many categories a video keeps, by their summed confidence."""
+    entries: Count = CLIPS_AT_A_RATE
+    """Set from its inputs: the clips that are kept of a row that follows the video's length."""
+
+    def for_inputs(self, inputs: Sequence[Extractor]) -> Self:
+        entries = AUTO_CLIPS if is_auto(dict(inputs[0])) else CLIPS_AT_A_RATE
+        return self.model_copy(update={"entries": entries})
 
     def check_inputs(self, inputs: Sequence[Extractor]) -> None:
         *encoders, detector = inputs
@@ -57,7 +64,7 @@ class Objects(Extractor):
     def join(self, rows: Sequence[Row]) -> Row:
         """At a fixed rate the row keeps its form, with evenly spread entries for its clips."""
         found = join_by_clip(rows)
-        entries_C = Spread(_CLIPS_AT_A_RATE)(len(found["frames"]))[:, 0]
+        entries_C = Spread(self.entries)(len(found["frames"]))[:, 0]
         at_S, clips_S = np.nonzero(found["clips"][:, None] == entries_C)
         categories_N = self._most_confident(found["labels"][at_S], found["scores"][at_S])
         slots_R, kept_R = np.nonzero(categories_N[:, None] == found["labels"][at_S])
@@ -81,12 +88,17 @@ class Objects(Extractor):
     def _piece(self, appearance: Row, motion: Row, detections: Row) -> Row:
         """Every category of every entry, since only the whole video tells which are kept."""
         labels_K, clips_K = detections["labels"], detections["clips"]
+        if len(detections["frames"]) < len(appearance["maps"]):  # as with `clips=auto`
+            centres_C = appearance["frames"][:, appearance["frames"].shape[1] // 2]
+            seen = centres_C.searchsorted(detections["frames"])
+            appearance, motion = ({"maps": _picked(r["maps"], seen)} for r in (appearance, motion))
         row = self._pool(appearance, motion, detections, np.unique(labels_K))
         slots_S, clips_S = np.nonzero(row["mask"])
         labels_S = row["categories"][slots_S]
         member_SK = (labels_S[:, None] == labels_K) & (clips_S[:, None] == clips_K)
         return {
-            **{name: row[name][slots_S, clips_S] for name in ("features", "motion", "boxes")},
+            **{name: _picked(row[name], slots_S, clips_S) for name in ("features", "motion")},
+            "boxes": row["boxes"][slots_S, clips_S],
             **{name: row[name] for name in ("frames", "times")},
             "labels": labels_S,
             "clips": clips_S,
@@ -128,6 +140,16 @@ class Objects(Extractor):
             "frames": detections["frames"],
             "times": detections["times"],
         }
+
+
+def _picked(values: Any, *indices: Array) -> Any:
+    """Indexing a device's tensor by arrays would make the host wait."""
+    import torch
+
+    from reelcache.extract.engine.device import to_device
+
+    tensor = torch.as_tensor(values)
+    return tensor[tuple(to_device(index, tensor.device) for index in indices)]
 
 
 def roi_weights(boxes_K4: Array, height: int, width: int) -> Array:
