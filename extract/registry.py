@@ -179,12 +179,17 @@ def build_extractor(
 
 
 def with_old_defaults(
-    name: str, spec: Mapping[str, Any], recorded: Mapping[str, Any]
+    name: str, spec: Mapping[str, Any], recorded: Mapping[str, Any], mend: bool = False
 ) -> dict[str, Any]:
-    """A stage that was `recorded` without a later setting stays so, unless `spec` names it."""
+    """A stage that was `recorded` without a later setting stays so, unless `spec` names it.
+
+    With `mend`, a text model gets the prefix that it should have had.
+    """
     if ":" in str(spec.get("extractor")) or spec.get("model") != recorded.get("model"):
         return dict(spec)
     later = to_jsonable_python(find_extractor(name, spec).extractor.added_later)
+    if mend:
+        later.pop("prefix", None)
     return {key: old for key, old in later.items() if recorded.get(key, old) == old} | dict(spec)
 
 

@@ -1,9 +1,14 @@
 """How a model's makers use it, as far as its JSON files say. Nothing here loads a model."""
 
+import re
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
 
-from reelcache.features.weights.transformers_files import POOLING_FILE, TUNING_FILE
+from pydantic import AfterValidator
+
+from reelcache.features.weights.library import Weights
+from reelcache.features.weights.transformers_files import POOLING_FILE, PROMPTS_FILE, TUNING_FILE
 
 ReadJson: TypeAlias = Callable[[str], Mapping[str, Any]]  # a model's file by name; {} if absent
 
@@ -56,6 +61,45 @@ def text_pooling(read: ReadJson) -> str:
     tower = config.get("text_config") or config
     is_decoder = "use_cache" in tower and not tower.get("use_bidirectional_attention")
     return "last" if is_decoder or family in ("clip", "clip_text_model") else "unknown"
+
+
+# Families whose cards alone say what goes before a text whose vector serves as features.
+_PREFIXES = {
+    r"(multilingual-)?e5-(small|base|large)(-v2|-unsupervised)?": "query: ",
+    r"nomic-embed-text-v1(\.5)?": "classification: ",
+}
+
+
+def _spaced(prefix: str) -> str:
+    """`--set` strips the space after a prefix."""
+    return "" if prefix in ("", "none") else prefix + " " * (not prefix[-1].isspace())
+
+
+Prefix: TypeAlias = Annotated[str, AfterValidator(_spaced)]
+
+
+def text_prefix(weights: Weights, model: str) -> str:
+    """What a model expects before every text. One that only marks queries expects nothing."""
+    return _spaced(_declared_prefix(weights, model))
+
+
+def _declared_prefix(weights: Weights, model: str) -> str:
+    if tuning := weights.json(TUNING_FILE):
+        return str(tuning.get("settings", {}).get("prefix") or "")
+    folder = weights.folder or Path()
+    found = {path.name: path for path in folder.glob(PROMPTS_FILE)}
+    declared = Weights(files=found).json(PROMPTS_FILE)
+    prompts = {name.lower(): text for name, text in (declared.get("prompts") or {}).items()}
+    if default := declared.get("default_prompt_name"):
+        return str(prompts.get(default.lower(), ""))
+    marks_both = prompts.get("document") or prompts.get("passage")
+    if prompt := prompts.get("classification") or (marks_both and prompts.get("query")):
+        return str(prompt)
+    # A folder in the hub's cache is models--OWNER--NAME/snapshots/COMMIT.
+    own = folder.parents[1].name if folder.parent.name == "snapshots" else folder.name
+    names = [own.rpartition("--")[2], Path(model.partition("@")[0]).name]
+    known = (p for n in names for f, p in _PREFIXES.items() if re.fullmatch(f, n, re.IGNORECASE))
+    return next(known, "")
 
 
 def timm_kernel(config: Mapping[str, Any]) -> str:

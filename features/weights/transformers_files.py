@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from reelcache.features.common.errors import UsageError
 from reelcache.features.weights.checkpoints import read_tensors, refuse_misfit
 from reelcache.features.weights.hub import TOKENIZER_FILES
-from reelcache.features.weights.library import CHECKPOINT, Library, Weights
+from reelcache.features.weights.library import CHECKPOINT, RANDOM, Library, Weights
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -96,7 +96,10 @@ def _quiet() -> Iterator[None]:
 
 
 POOLING_FILE = "1_Pooling/config.json"  # of sentence-transformers
+PROMPTS_FILE = "config_sentence_transformers.json"  # never hashed: released stages did not read it
 TUNING_FILE = "tuning.json"  # of `reelcache tune-text`
+# Known to declare none, so that caches of earlier releases still serve offline.
+_WITHOUT_PROMPTS = tuple(f"sentence-transformers/{n}-" for n in ("all", "paraphrase", "multi-qa"))
 
 
 def locate_text_model(
@@ -114,6 +117,21 @@ def locate_text_model(
             "`tokenizer.save_pretrained`."
         )
     return found
+
+
+def fetch_prompts(library: Library, weights: Weights) -> None:
+    """Puts the file that may declare a prefix into the model's folder, if the hub has one."""
+    for repository, commit in weights.revisions.items():
+        if POOLING_FILE in weights.files and not repository.startswith(_WITHOUT_PROMPTS):
+            try:
+                library.folder(f"{repository}@{commit}", RANDOM, [PROMPTS_FILE])
+            except UsageError:
+                setting = "prefix" if library.stage == "lm" else f"{library.stage}.prefix"
+                raise UsageError(
+                    f"{library.stage}: {PROMPTS_FILE} of {repository} cannot be downloaded, and it "
+                    "says whether texts need a prefix. Try again with a network, or give --set "
+                    f"{setting}=none or the prefix itself."
+                ) from None
 
 
 def load_text_model(weights: Weights) -> tuple[Any, Any, int]:

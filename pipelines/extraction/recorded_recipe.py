@@ -74,7 +74,9 @@ def choose_stages(
             specs = {n: s | {"clips": AUTO_CLIPS} if is_auto(s) else s for n, s in specs.items()}
         chosen = recipes.select(specs, task, wanted, name)
         for stage in () if is_fresh else chosen.keys() & before.stages.keys():
-            chosen[stage] = with_old_defaults(stage, chosen[stage], before.stages[stage].recipe)
+            chosen[stage] = with_old_defaults(
+                stage, chosen[stage], before.stages[stage].recipe, mend=True
+            )
         revisions = recorded_revisions(before.stages.values())
         resolved = resolve_stages(chosen, revisions, own_code=chosen.keys() - foreign)
     except UsageError as error:
@@ -117,6 +119,9 @@ def _specs(
         if not _was_given(spec):
             foreign.add(stage)
         if stage not in foreign or ":" not in str(spec.get("extractor")):
+            weights = typed.get(f"{stage}.weights")
+            if weights and str(user_path(str(weights)).absolute()) != spec.get("weights"):
+                spec = {key: v for key, v in spec.items() if key != "prefix"}  # they have their own
             changed = recipes.with_settings({stage: spec}, typed)[stage]
             specs[stage] = changed | ({} if schedule is None else {"tasks": schedule})
     recipes.check_settings(typed, specs)

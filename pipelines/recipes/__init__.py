@@ -18,7 +18,7 @@ from reelcache.features.weights.library import RANDOM
 Spec: TypeAlias = dict[str, Any]
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
-_OF_THE_MODEL = ("weights", "min_score")
+_OF_THE_MODEL = ("weights", "prefix", "min_score")
 _PREDECESSORS = {"audioclip": "clap"}  # what the built-in recipes once ran in a stage's place
 
 

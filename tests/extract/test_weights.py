@@ -122,6 +122,17 @@ def test_a_cache_that_cannot_tell_the_pooling_is_refused_with_a_way_out(hub):
     assert resolve_stages(named)["text"].fingerprint == first.fingerprint
 
 
+def test_a_cache_that_cannot_tell_the_prefix_is_filled_or_refused_with_a_way_out(hub):
+    hub.names += ["1_Pooling/config.json", "config_sentence_transformers.json"]
+    bare = {"text": TEXT["text"] | {"prefix": "none"}}
+    first, hub.online = resolve_stages(bare)["text"], False
+    with pytest.raises(Error, match=r"text\.prefix=none"):
+        resolve_stages(TEXT)
+    for hub.online in (True, False):
+        assert resolve_stages(TEXT)["text"].fingerprint == first.fingerprint
+    assert hub.downloads[-1] == "config_sentence_transformers.json"
+
+
 @pytest.mark.parametrize(("status", "is_tried_again"), [(429, True), (503, True), (404, False)])
 def test_a_busy_hub_is_asked_again(hub, monkeypatch, status, is_tried_again):
     response = SimpleNamespace(status_code=status, headers={}, request=None)

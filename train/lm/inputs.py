@@ -34,6 +34,7 @@ class Tokenization:
         pair = backend.encode("a", "a")
         question, candidate = (np.flatnonzero(np.array(pair.sequence_ids) == n) for n in (0, 1))
         self.before: list[int] = pair.ids[: question[0]]
+        self.before += self._words(pretrained.prefix_of(settings, weights).rstrip(" "))
         self._between: list[int] = pair.ids[question[-1] + 1 : candidate[0]]
         self._after: list[int] = pair.ids[candidate[-1] + 1 :]
         # Without a separator, a candidate's first word would run into the question's last.

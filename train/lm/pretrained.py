@@ -11,8 +11,10 @@ from torch import nn
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.settings import Settings
+from reelcache.features.weights.conventions import Prefix, text_prefix
 from reelcache.features.weights.library import Library, Weights
 from reelcache.features.weights.transformers_files import (
+    fetch_prompts,
     load_companion,
     load_text_model,
     locate_text_model,
@@ -36,6 +38,8 @@ def _stage_names(value: Any) -> Any:
 class LanguageSettings(Settings):
     lm: str = "sentence-transformers/all-MiniLM-L6-v2"
     """The text model, as a Hugging Face name or a folder."""
+    prefix: Prefix | None = None
+    """What goes before the words, as in `query:`, or `none`; by default the model's own."""
     lora: NonNegativeInt = 0
     """The rank of adapters on every linear layer; 0 tunes the whole model."""
     evidence: Annotated[tuple[str, ...] | None, BeforeValidator(_stage_names)] = None
@@ -89,6 +93,13 @@ def locate(settings: LanguageSettings) -> Weights:
     return weights
 
 
+def prefix_of(settings: LanguageSettings, weights: Weights) -> str:
+    if settings.prefix is not None:
+        return settings.prefix
+    fetch_prompts(Library("lm", {}, may_download=True), weights)
+    return text_prefix(weights, settings.lm)
+
+
 def derived_settings(settings: LanguageSettings, questions: int, batch_size: int) -> dict[str, Any]:
     """The rate falls with the model's width, and a small dataset gets more epochs."""
     weights = locate(settings)
@@ -97,6 +108,7 @@ def derived_settings(settings: LanguageSettings, questions: int, batch_size: int
     return {
         "lr": _BERT_LR * _BERT_WIDTH / width * (_LORA_SPEED_UP if settings.lora else 1),
         "epochs": min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS),
+        "prefix": prefix_of(settings, weights),
         "lm_commit": next(iter(weights.revisions.values()), None),
         "lm_digest": digest(weights),
     }

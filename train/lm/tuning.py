@@ -21,7 +21,8 @@ from reelcache.train.videoqa.models import VideoQA
 # The text stage encodes each candidate with its own copy of the question, so tuning does too.
 _FIXED = {"evidence": (), "share_context": False, "contrast": 0}
 DEFAULTS = {"epochs": 3, "dropout_scale": 1}
-RECORDED = ("epochs", "batch_size", "lr", "warmup", "weight_decay", "max_tokens", "lora", "seed")
+_SCHEDULE = ("epochs", "batch_size", "lr", "warmup", "weight_decay")
+RECORDED = (*_SCHEDULE, "max_tokens", "lora", "seed", "prefix")
 SETTABLE = (*RECORDED, "dropout_scale", "device", "precision")
 
 

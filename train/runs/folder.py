@@ -342,4 +342,5 @@ def _read_record(path: Path) -> RunRecord:
     record.settings.setdefault("folds", 0)
     if "lm" in record.settings:  # version 0.2 cut long texts, and its runs must score as they did
         record.settings.setdefault("cuts_text", True)
+        record.settings.setdefault("prefix", "")  # nor did it give a model its prefix
     return record

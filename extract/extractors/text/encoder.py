@@ -1,16 +1,25 @@
 """Any text model of transformers, such as BERT, and the text towers of CLIP and its kin."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 from reelcache.extract.extractor import Deferred, Pretrained, Sample
 from reelcache.extract.extractors.text.tokens import Tokenizing
 from reelcache.extract.items import Computed
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.rows import Failure
-from reelcache.features.weights.conventions import declared_pooling, text_pooling
+from reelcache.features.weights.conventions import (
+    Prefix,
+    declared_pooling,
+    text_pooling,
+    text_prefix,
+)
 from reelcache.features.weights.library import Library, Weights
-from reelcache.features.weights.transformers_files import TUNING_FILE, locate_text_model
+from reelcache.features.weights.transformers_files import (
+    TUNING_FILE,
+    fetch_prompts,
+    locate_text_model,
+)
 
 if TYPE_CHECKING:
     from reelcache.extract.engine.runtime import Runner, Runtime
@@ -28,10 +37,12 @@ class TextEncoder(Pretrained):
 
     stored_as: ClassVar = "text"
     reads: ClassVar = "text"
-    added_later: ClassVar = {"pooling": None}
+    added_later: ClassVar = {"pooling": None, "prefix": ""}
 
     pooling: Literal["first", "mean", "last"] | None = None
     """Which vector stands for a whole text; by default the model's own choice."""
+    prefix: Prefix | None = None
+    """What goes before each text, as in `query:`, or `none`; by default the model's own."""
 
     def locate(self, library: Library) -> Weights:
         weights = locate_text_model(library, self.model, self.weights)
@@ -48,11 +59,20 @@ class TextEncoder(Pretrained):
                 f"network. If it declares no pooling, as BERT does not, give --set "
                 f"{library.stage}.weights={weights.folder} instead."
             )
+        if self.prefix is None:
+            fetch_prompts(library, weights)
         return weights
+
+    def for_weights(self, weights: Weights) -> Self:
+        if self.prefix is not None:
+            return self
+        return self.model_copy(update={"prefix": text_prefix(weights, self.model)})
 
     def describe(self, weights: Weights) -> dict[str, Any]:
         tuning = weights.json(TUNING_FILE)
         info = {"pooling": self.pooling or text_pooling(weights.json)}
+        if self.prefix and self.prefix == text_prefix(weights, self.model):
+            info["own_prefix"] = self.prefix
         return info | ({"tuned_on": tuning} if tuning else {})
 
     def load(self, weights: Weights, runtime: "Runtime") -> _Encoder:
@@ -60,7 +80,9 @@ class TextEncoder(Pretrained):
 
         is_said = self.pooling or declared_pooling(weights.json)
         inferred = None if is_said else text_pooling(weights.json)
-        network, tokenize, max_tokens = build_text_network(weights, runtime.device, inferred)
+        network, tokenize, max_tokens = build_text_network(
+            weights, runtime.device, inferred, self.prefix or ""
+        )
         return _Encoder(runtime.place(network, (64, 1024)), tokenize, max_tokens)
 
     def extract(self, model: _Encoder, samples: Sequence[Sample]) -> list[Computed]:

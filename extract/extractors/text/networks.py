@@ -38,15 +38,15 @@ class _TokenEncoder(nn.Module):
 
 
 def build_text_network(
-    weights: Weights, device: torch.device, inferred_pooling: str | None
+    weights: Weights, device: torch.device, inferred_pooling: str | None, prefix: str = ""
 ) -> tuple[nn.Module, Tokenizing, int]:
     """The network, what tokenizes for it, and the most tokens that it takes."""
     model, tokenizer, max_tokens = load_text_model(weights)
     as_pairs = takes_pairs(weights.json("config.json"))
-    sentences = PROBE[1:3] if as_pairs else [PROBE.joined]
+    sentences = [prefix + PROBE.question, PROBE.candidate] if as_pairs else [prefix + PROBE.joined]
     own_inputs = tokenizer(*sentences, return_tensors="pt").to(device)
     network = _TokenEncoder(model, "token_type_ids" in own_inputs)
-    tokenize = Tokenizing(literal(tokenizer), as_pairs)
+    tokenize = Tokenizing(literal(tokenizer), as_pairs, prefix)
     [tokens] = tokenize([PROBE])
     if tokens.inputs_N2L[:, 0].tolist() != own_inputs["input_ids"].tolist():
         raise UsageError("its tokenizer builds inputs in a way that reelcache cannot reproduce.")

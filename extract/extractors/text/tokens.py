@@ -45,15 +45,17 @@ class _Template(NamedTuple):
 
 
 class Tokenizing:
-    def __init__(self, tokenizer: "Tokenizer", as_pairs: bool) -> None:
+    def __init__(self, tokenizer: "Tokenizer", as_pairs: bool, prefix: str = "") -> None:
         """Unless `as_pairs`, a question and its candidate are one sentence, a space between."""
-        self._tokenizer, self.as_pairs = tokenizer, as_pairs
+        self._tokenizer, self.as_pairs, self._prefix = tokenizer, as_pairs, prefix
         single, pair = tokenizer.encode(PROBE.question), tokenizer.encode(*PROBE[1:3])
         self._templates = _Template.of(single), _Template.of(pair if as_pairs else single)
         self.has_class_token = len(self._templates[0].specials[0]) > 0
 
     def __call__(self, texts: Sequence[Text]) -> Iterator[Tokens]:
         """The texts, in groups of one length."""
+        if self._prefix:
+            texts = [text._replace(question=self._prefix + text.question) for text in texts]
         asked_N = np.array([len(text.question) for text in texts])
         is_pair_N = np.array([self.as_pairs and text.candidate is not None for text in texts], int)
         numbers = {"": 0}  # of the distinct sentences
@@ -83,12 +85,21 @@ class Tokenizing:
             tokens = table_T4[rows] + np.repeat(added_N54[group].reshape(-1, 4), sizes, axis=0)
             tokens_NL4 = tokens.reshape(len(group), length, 4)
             spans_N22 = self._spans(sizes.reshape(-1, 5), tokens_NL4[..., 2], asked_N[group])
+            if self._prefix:
+                self._hide_prefix(tokens_NL4[..., 2:], spans_N22[:, 0])
             yield Tokens(
                 group.tolist(),
                 np.ascontiguousarray(tokens_NL4[..., :2].swapaxes(1, 2)),
                 np.ascontiguousarray(tokens_NL4[..., 2:]),
                 spans_N22,
             )
+
+    def _hide_prefix(self, offsets_NL2: Array, question_N2: Array) -> None:
+        """Like special tokens, the prefix's stand for no characters and lie in no span."""
+        places_L, (first_N1, end_N1) = np.arange(offsets_NL2.shape[1]), question_N2.T[..., None]
+        is_asked_NL = (first_N1 <= places_L) & (places_L < end_N1)
+        offsets_NL2[:] = (offsets_NL2 - len(self._prefix)).clip(0)
+        question_N2[:, 0] += (is_asked_NL & (offsets_NL2[..., 1] == 0)).sum(1)
 
     def _table(self, sentences: list[str]) -> tuple[Array, Array]:
         """The tokens of the sentences and then of the templates, and how many each of those has."""

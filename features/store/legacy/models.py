@@ -64,13 +64,16 @@ def marked(identity: dict[str, Any], weights: Weights) -> dict[str, Any]:
 
 
 def is_correction(old: StageRecord, new: StageRecord) -> bool:
-    """Whether `new` is what the settings of 0.1's stage `old` give today."""
-    ignored = dict.fromkeys(("corrected", "imports", "inputs"))
+    """Whether `new` is what the settings of an earlier release's stage `old` give today."""
+    ignored, identity = dict.fromkeys(("corrected", "imports", "inputs")), dict(new.identity)
+    # Up to 0.2, no text model got the prefix that it expects.
+    if lacked_prefix := "own_prefix" in new.info and "prefix" not in old.recipe:
+        identity["settings"] = {k: v for k, v in identity["settings"].items() if k != "prefix"}
     return (
-        _is_of_first_release(old)
+        (lacked_prefix or _is_of_first_release(old))
         and old.fingerprint != new.fingerprint
         and old.inputs.keys() == new.inputs.keys()
-        and old.identity | ignored == new.identity | ignored
+        and old.identity | ignored == identity | ignored
     )
 
 
