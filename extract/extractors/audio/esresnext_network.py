@@ -56,7 +56,7 @@ class _FilterBank(nn.Module):
             real, imaginary = (functional.linear(frames_BTN, part) for part in self.filters_2FN)
             power_BTF = (real.square() + imaginary.square())[..., : _COUNT // _BANDS * _BANDS]
             decibels_BTF = 10 * power_BTF.masked_fill(power_BTF == 0, _SILENCE).log10()
-        return decibels_BTF.mT.unflatten(1, (_BANDS, -1))
+        return torch.unflatten(decibels_BTF.mT, 1, (_BANDS, -1))
 
 
 def _centred(samples: Tensor, zeros: int) -> Tensor:
