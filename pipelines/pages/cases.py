@@ -82,7 +82,7 @@ def make_case(
         right = [] if question.answer is None else [question.answer]
         chosen = [int(np.argmax(list(columns.values())[-1]))]
     keywords = explanation.get("keywords", ())
-    keywords = keywords if len(keywords) == len(names) else [()] * len(names)
+    keywords = keywords if len(keywords) == len(names) else [[]] * len(names)
     count = _STILLS if len(question.media) == 1 else 1
 
     def strip(id: str, clip: ShownVideo) -> Strip:
