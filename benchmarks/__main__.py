@@ -8,6 +8,7 @@ from benchmarks.harness import Comparison
 NAMES = (
     "decoding",
     "extraction",
+    "timelines",
     "captions",
     "engine",
     "store",

@@ -101,8 +101,8 @@ def _timed_rows(name: str, paths: list[Path], repeats: int) -> Iterator[Comparis
             f"Decode {work} at 224×224, one core, {name}",
             "decord",
             partial(_pairwise, _decord_at, paths, wanted),
-            partial(_pairwise, _pixels, paths, list(requests.values())),
-            partial(_agree, levels=3, block=8),
+            partial(_pairwise, _answers, paths, list(requests.values())),
+            lambda theirs, found: _agree(theirs, [*map(_joined, found)], levels=3, block=8),
             repeats,
         )
 
@@ -118,8 +118,9 @@ def _answers(path: Path, requests: list[FrameRequest]) -> list[Frames]:
     return [cast(Frames, results[request]) for request in requests]
 
 
-def _pixels(path: Path, requests: list[FrameRequest]) -> Array:
-    return np.concatenate([f.pixels[f.positions.ravel()] for f in _answers(path, requests)])
+def _joined(answers: list[Frames]) -> Array:
+    """Only for the comparison: extractors take the frames as they come."""
+    return np.concatenate([frames.pixels[frames.positions.ravel()] for frames in answers])
 
 
 def _decord_at(path: Path, indices: Array) -> Array:

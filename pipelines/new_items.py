@@ -2,21 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from reelcache.extract.engine.settings import settings_by_stage, split_settings
+from reelcache.extract.items import Job, MediaItem, span_of
 from reelcache.extract.registry import with_old_defaults
 from reelcache.extract.stages import Stage, resolve_stages
-from reelcache.features.annotations import Annotations, Kind, Question, Source
+from reelcache.features.annotations import Annotations, Kind, Question, Source, Text
 from reelcache.features.captions import STAGE as CAPTIONS
 from reelcache.features.captions import TRANSCRIPT
 from reelcache.features.common.errors import MediaError, UsageError, some, unknown
 from reelcache.features.common.media_files import AUDIO_EXTENSIONS, extension
-from reelcache.features.common.rows import Absent, Row
+from reelcache.features.common.rows import Absent, Failure, Row
 from reelcache.features.common.user_code import trusted_files
 from reelcache.features.datasets import task_of
 from reelcache.features.gaps import Gaps, describe_gaps, find_gaps
@@ -66,13 +66,25 @@ class Extraction:
         return extract_rows(found, stages, store, self._workers, settings) if stages else {}
 
     def rows(self, found: Source) -> dict[str, dict[str, Row | Absent]]:
-        """By stage and id. Nothing is kept on disk, and any failure raises."""
-        rows = {}
-        with TemporaryDirectory() as folder:
-            for stage, extracted in self.run(found, Store.create(folder)).items():
-                for id, reason in extracted.failures.items():
-                    raise MediaError(f"Cannot compute {stage} of {id}: {reason}")
-                rows[stage] = {id: extracted.rows.read(key) for id, key in extracted.keys.items()}
+        """By stage and id. Of a few items, without a store. Any failure raises."""
+        from reelcache.extract.engine.pipeline import Engine
+
+        media, questions = found.annotations.media.values(), found.annotations.questions.values()
+        items: dict[str, list[MediaItem | Text]] = {
+            "media": [MediaItem(m.id, found.files[m.id], {}, m.box, span_of(m)) for m in media],
+            "text": [text for question in questions if question.text for text in question.texts],
+        }
+        rows: dict[str, dict[str, Row | Absent]] = {name: {} for name in self.stages}
+        with Engine(self.stages, self.device, len(media), **self._settings) as engine:
+            for per, own in items.items():
+                wanted = frozenset(name for name, stage in self.stages.items() if stage.per == per)
+                jobs = [Job(item, wanted) for item in own if wanted]
+                with closing(engine.run(jobs)) as outcomes:
+                    for item, stage, result in outcomes:
+                        if isinstance(result, Failure):
+                            reason = result.reason
+                            raise MediaError(f"Cannot compute {stage} of {item.id}: {reason}")
+                        rows[stage][item.id] = result
         return rows
 
 

@@ -55,6 +55,10 @@ try:
 except ImportError:  # it has no wheel for Linux on ARM
     simd = None
 
+# Once glibc has freed a large block, it keeps smaller ones for reuse. Until then it hands each
+# frame's copies back to the system, and faulting them in again takes longer than the resizing.
+np.empty(30 * 2**20, np.uint8)
+
 MAX_RESULT_GIB = 8
 
 _SIMD_KERNELS = {"bicubic": "catmull_rom", "bilinear": "bilinear"}

@@ -9,8 +9,6 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -75,6 +73,9 @@ def load_best(run: Run, network: nn.Module) -> None:
 
 def _events(history: list[Epoch]) -> bytes:
     """The curves for TensorBoard. torch's SummaryWriter appends, and so would follow a link."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
     file, clock = io.BytesIO(), time.time() - sum(epoch["seconds"] for epoch in history)
     writer = RecordWriter(file)
     writer.write(Event(wall_time=clock, file_version="brain.Event:2").SerializeToString())
