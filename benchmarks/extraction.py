@@ -1,7 +1,7 @@
 """From files to features on disk, against a good engineer's script. Weights are seeded.
 
 Both sides load their models in every run. The steady rate is that of the items which a long run
-has beyond a short one.
+has beyond a short one. On a CPU, `benchmarks.encoders` times the single networks against OpenVINO.
 """
 
 import tempfile
@@ -26,11 +26,10 @@ _stores = count()
 
 
 def run(device: str, quick: bool = False) -> Iterator[Comparison]:
-    rows = (frame_network, mcr_recipe, bert)
-    sizes = (
-        [(2, 12), (4, 8), (100, 500)] if device == "cpu" else [(32, 200), (32, 182), (2000, 47692)]
-    )
-    for row, counts in zip(rows, [(1,), (1,), (4,)] if quick else sizes, strict=True):
+    sizes = {frame_network: (32, 200), mcr_recipe: (32, 182), bert: (2000, 47692)}
+    for row, counts in ({mcr_recipe: (4, 8)} if device == "cpu" else sizes).items():
+        if quick:
+            counts = (4,) if row is bert else (1,)
         with tempfile.TemporaryDirectory() as folder:
             timings = list(row(Path(folder), device, counts, 1 if quick else 8))
         yield _with_steady_rate(timings)
@@ -57,7 +56,7 @@ def _video_sets(folder, counts, device):
 
 
 def frame_network(folder, device, counts, clips):
-    name = "resnet50" if device == "cpu" else "resnet101"
+    name = "resnet101"
     weights = resnet_file(folder, name)
     settings = {"appearance.model": f"timm/{name}", "appearance.weights": weights, "clips": clips}
     for counted, videos in _video_sets(folder, counts, device):

@@ -139,11 +139,10 @@ def saved(video):
 def bert(folder, texts, out, device):
     """Batches sorted by length, saved end to end in float16. Returns where each text's rows lie."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    dtype = torch.float32 if device == "cpu" else torch.float16
-    model = transformers.AutoModel.from_pretrained(folder, dtype=dtype).to(device)
+    model = transformers.AutoModel.from_pretrained(folder, dtype=torch.float16).to(device)
     encoded = tokenizer([(text.question, text.candidate) for text in texts])
     order = np.argsort([len(ids) for ids in encoded["input_ids"]], kind="stable")
-    size, ranges, end = 32 if device == "cpu" else 1024, {}, 0
+    size, ranges, end = 1024, {}, 0
     with out.open("wb") as file:
         for start in range(0, len(texts), size):
             chosen = order[start : start + size]

@@ -1,10 +1,14 @@
 """A device: what suits it, and copies to and from it. One code path serves CPUs and GPUs."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cache
+from threading import Barrier
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -38,6 +42,7 @@ class DeviceProfile:
     compile_after: float | None  # seconds
     kernels: Kernels
     plain_grouped_3d: bool  # such networks run fastest in TF32, with their channels first
+    max_lanes: int  # batches that run side by side; more would queue for Python's lock
 
 
 CPU_PROFILE = DeviceProfile(
@@ -50,6 +55,7 @@ CPU_PROFILE = DeviceProfile(
     compile_after=None,
     kernels="onednn" if torch.backends.mkldnn.is_available() else "plain",
     plain_grouped_3d=False,
+    max_lanes=4,
 )
 GPU_PROFILE = DeviceProfile(
     max_media=32,
@@ -61,6 +67,7 @@ GPU_PROFILE = DeviceProfile(
     compile_after=120.0,  # about what compiling takes, so a job this long will probably repay it
     kernels="cudnn",
     plain_grouped_3d=True,
+    max_lanes=1,
 )
 
 
@@ -123,6 +130,30 @@ def kernel_choices(device: torch.device, tf32: bool = False) -> Iterator[None]:
             for each in operators:
                 each.fp32_precision = "ieee"
         yield
+
+
+def count_lanes(most: int) -> int:
+    """Among which torch's threads divide evenly."""
+    return max(count for count in range(1, most + 1) if torch.get_num_threads() % count == 0)
+
+
+def lanes(count: int) -> ThreadPoolExecutor:
+    """Threads that share out torch's. Cores with a batch each do not wait for one another."""
+    return _lanes(count, torch.get_num_threads(), os.getpid())  # a fork has no threads
+
+
+@cache
+def _lanes(count: int, threads: int, _process: int) -> ThreadPoolExecutor:
+    pool, all_started = ThreadPoolExecutor(count, "lane"), Barrier(count)
+
+    def take_share(_: int) -> None:
+        torch.get_num_threads()  # a thread's first call sets its number to the default
+        torch.set_num_threads(threads // count)
+        all_started.wait()
+
+    list(pool.map(take_share, range(count)))
+    torch.set_num_threads(threads)  # the last call is also the default of later threads
+    return pool
 
 
 def to_device(array: Array | Tensor, device: torch.device) -> Tensor:

@@ -42,7 +42,7 @@ class FusedConvolution(nn.Module):
         self.padding = (0,) * len(layer.stride) if layer.padding == "valid" else layer.padding
         self.groups, self.relu, self.kernels = layer.groups, relu, kernels
         self.overwrites_summand = False  # saves filling fresh memory, where nothing reads it later
-        self._reordered: dict[torch.dtype, Tensor] = {}  # the weight, as oneDNN wants it
+        self._reordered: dict[Any, Tensor] = {}  # the weight, as oneDNN wants it for the last maps
 
     def forward(self, maps: Tensor, summand: Tensor | None = None) -> Tensor:
         maps = self._conformed(maps)
@@ -82,10 +82,10 @@ class FusedConvolution(nn.Module):
         """The private operators that torch.compile emits for a CPU, without the compiling."""
         kernels = torch.ops.mkldnn
         geometry = (self.padding, self.stride, self.dilation, self.groups)
-        if maps.dtype not in self._reordered:
-            reordered = kernels._reorder_convolution_weight(self.weight, *geometry, maps.shape)
-            self._reordered[maps.dtype] = reordered
-        operands = (self._reordered[maps.dtype], self.bias, *geometry)
+        if (weight := self._reordered.get(kind := (maps.dtype, maps.shape[2:]))) is None:
+            weight = kernels._reorder_convolution_weight(self.weight, *geometry, maps.shape)
+            self._reordered = {kind: weight}
+        operands = (weight, self.bias, *geometry)
         if summand is None:
             activation = "relu" if self.relu else "none"
             result = kernels._convolution_pointwise(maps, *operands, activation, [], "")

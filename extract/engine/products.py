@@ -5,7 +5,7 @@ torch gives those of float32 and of attention to MKL, which on AMD's cores is se
 
 import timeit
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -91,7 +91,7 @@ class FastAttention(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-_MAX_SCORES = 2**19  # at once, so that they stay in a core's cache
+_MAX_SCORES = 2**20  # at once, so that they stay in the cache
 
 
 def _attention(
@@ -106,15 +106,17 @@ def _attention(
 ) -> Tensor:
     """Of (B, H, L, D) tensors. Masks and other precisions are left to torch."""
     is_plain = attn_mask is None and not (dropout_p or is_causal)
-    if not (
-        is_plain and _precision(query) == torch.bfloat16 and query.shape[:-2] == key.shape[:-2]
-    ):
+    is_aligned = query.ndim > 2 and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
+    if not (is_plain and is_aligned and _precision(query) == torch.bfloat16):
         return functional.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, **options
         )
+    dense = partial(torch.empty, dtype=torch.bfloat16)
+    query = torch.mul(query, scale or query.shape[-1] ** -0.5, out=dense(query.shape))
     # Scores are rounded to bfloat16. Centred keys keep them small, and give the same softmax.
-    operands = query * (scale or query.shape[-1] ** -0.5), key - key.mean(-2, keepdim=True), value
-    queries_NLD, keys_NSD, values_NSD = (x.bfloat16().contiguous().flatten(0, -3) for x in operands)
+    key = torch.sub(key, key.mean(-2, keepdim=True), out=dense(key.shape))
+    value = value.bfloat16().contiguous()
+    queries_NLD, keys_NSD, values_NSD = (each.flatten(0, -3) for each in (query, key, value))
     mixed_NLD = values_NSD.new_empty(*queries_NLD.shape[:2], value.shape[-1])
     rows = max(_MAX_SCORES // key.shape[-2], 1)
     heads = max(rows // query.shape[-2], 1)

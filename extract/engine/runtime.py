@@ -5,16 +5,17 @@ import time
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent import futures
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reelcache.extract.engine.device import Transfers, profile_of, to_device
+from reelcache.extract.engine.device import Transfers, count_lanes, lanes, profile_of, to_device
 from reelcache.extract.engine.settings import EngineSettings
 from reelcache.extract.engine.speedups import (
     COMPILING,
@@ -78,6 +79,7 @@ class _Trial(NamedTuple):
     speedups: list[str]
     rows: int = 0
     seconds: float = 0
+    probe_rows: int = _PROBE_ROWS  # on how many it is checked
 
 
 class Runner:
@@ -87,6 +89,7 @@ class Runner:
         self.fast, self.network, self.untried = fast, fast.network, untried
         self._runtime, self._transfers, self._batch_size = runtime, runtime.transfers, batch_size
         self._rows, self._seconds = 0, 0.0
+        self._max_lanes = 1 if runtime.own_code else runtime.profile.max_lanes
 
     @property
     def batch_size(self) -> int:
@@ -131,7 +134,7 @@ class Runner:
             if trial.rows <= self._rows and trial.seconds <= seconds:
                 self._try(trial, max(groups, key=lambda group: group.starts[-1]))
         started = time.perf_counter()
-        joined = [self._run_group(group, keep) for group in groups]
+        joined = self._run_groups(groups, keep)
         if self.fast.precision in HALVES:  # a sum is finite only if all its terms are
             floats = (t for outputs in joined for t in outputs.values() if t.is_floating_point())
             self._runtime.output_sums += [tensor.sum() for tensor in floats]
@@ -141,28 +144,46 @@ class Runner:
     def _try(self, trial: _Trial, group: _Group) -> None:
         """On rows from all over the group, since a video may well begin in black."""
         # A fault of fusing alone shows in every row.
-        count = min(1 if trial.speedups == [FUSING] else _PROBE_ROWS, group.starts[-1])
+        count = min(1 if trial.speedups == [FUSING] else trial.probe_rows, group.starts[-1])
         probe = _Group()
         for step in range(count):
             row = (2 * step + 1) * group.starts[-1] // (2 * count)
             probe.add(step, group.pieces(range(row, row + 1))[0], {})
 
         def run() -> Outputs:
-            outputs = self._run_group(probe, ())
+            [outputs] = self._run_groups([probe], ())
             arrays = self._transfers.download([tensor.clone() for tensor in outputs.values()])()
             return dict(zip(outputs, arrays, strict=True))
 
         if self.fast.validate_speedups(trial.speedups, run):
             self.untried.remove(trial)
 
-    def _run_group(self, group: _Group, keep: Collection[str]) -> Tensors:
-        """In batches of about one size."""
-        length = group.starts[-1]
-        count = math.ceil(length / self.batch_size)
-        cuts = pairwise(length * step // count for step in range(count + 1))
-        batches = [self._run_batch(group, keep, range(*ends)) for ends in cuts]
-        return {name: _joined([batch[name] for batch in batches]) for name in batches[0]}
+    def _run_groups(self, groups: list[_Group], keep: Collection[str]) -> list[Tensors]:
+        count = 1 if COMPILING in self.fast.speedups else count_lanes(self._max_lanes)
+        cuts = [(g, self._batches(g, count if len(groups) < count else 1)) for g in groups]
+        if 1 < count <= sum(len(own) for _, own in cuts):
+            state, start = _attributes(self.network), partial(lanes(count).submit, self._run_batch)
+            passes = [[start(group, keep, rows) for rows in own] for group, own in cuts]
+            try:
+                futures.wait(chain.from_iterable(passes))
+            finally:  # after Ctrl-C
+                for each in chain.from_iterable(passes):
+                    each.cancel()
+            if list(map(id, state)) == list(map(id, _attributes(self.network))):
+                return [_join_batches([each.result() for each in own]) for own in passes]
+            self._max_lanes = 1  # it keeps something of a pass, which another may have read
+        return [
+            _join_batches([self._run_batch(group, keep, rows) for rows in own])
+            for group, own in cuts
+        ]
 
+    def _batches(self, group: _Group, multiple: int) -> list[range]:
+        """Of about one size. Their number is a multiple of that, if there are enough rows."""
+        length = group.starts[-1]
+        count = min(math.ceil(length / self.batch_size / multiple) * multiple, length)
+        return [range(*ends) for ends in pairwise(length * n // count for n in range(count + 1))]
+
+    @torch.inference_mode()
     def _run_batch(self, group: _Group, keep: Collection[str], rows: range) -> Tensors:
         pieces = self._transfers.upload(group.pieces(rows))
         outputs = self.fast(
@@ -185,6 +206,14 @@ def _grouped(stacks: Sequence[Stack], picks: Picks) -> list[_Group]:
         if stack.shape[0]:
             groups[stack.shape[1:], stack.dtype].add(member, stack, picks)
     return list(groups.values())
+
+
+def _attributes(network: nn.Module) -> list[Any]:
+    return [*network.buffers(), *(value for m in network.modules() for value in vars(m).values())]
+
+
+def _join_batches(batches: list[Tensors]) -> Tensors:
+    return {name: _joined([batch[name] for batch in batches]) for name in batches[0]}
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
@@ -236,12 +265,13 @@ class Runtime:
         batch_sizes: tuple[int, int] = (8, 128),
         fixed_shape: bool = False,
         compare: Comparison | None = None,
+        averaged: bool = False,
     ) -> Runner:
         """Put `network` on the device. `batch_sizes` are its defaults on a CPU and on a GPU.
 
         The network takes one batch and returns a tensor or named tensors, the batch axis first.
         With `fixed_shape`, it is worth compiling. `compare` replaces the cosine as the test of
-        speed-ups.
+        speed-ups. With `averaged`, only means over the outputs' steps are stored, which err less.
         """
         profile, settings = self.profile, self.settings
         network = network.eval().requires_grad_(False).to(self.device)
@@ -256,8 +286,10 @@ class Runtime:
         if settings.precision == "auto" and precision == "bfloat16":
             # Unasked, only where it pays, and with a margin.
             if _size(network) >= _SMALLEST_WORTH_BFLOAT16:
-                later.append(_Trial(first, rows=_ROWS_WORTH_BFLOAT16))
-            first, similarity = [], (1 + similarity) / 2
+                # A whole batch of texts: in ModernBERT, rounding upsets only one in dozens.
+                probe_rows = max(_PROBE_ROWS, batch_sizes[0])
+                later.append(_Trial(first, _ROWS_WORTH_BFLOAT16, probe_rows=probe_rows))
+            first, similarity = [], similarity if averaged else (1 + similarity) / 2
         has_linears = any(isinstance(m, nn.Linear) for m in network.modules())
         first += [FUSING] if convolutions or (has_linears and profile.kernels == "onednn") else []
         compile_after = settings.compile_after

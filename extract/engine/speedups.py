@@ -21,8 +21,10 @@ Comparison: TypeAlias = Callable[[Outputs, Outputs], str]
 
 FUSING, COMPILING, TF32 = "fusing layers", "compiling", "TF32"
 HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+# A second try at bfloat16, with the first block and attention's scores in float32.
+CAREFUL = "care"
 
-_EARLY_LAYERS = 5  # the stem and the first block
+_FIRST_BLOCK = 5  # convolutions, with the stem. Nearly all of ResNet-50's error arises there
 _MULTIPLYING = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, FusedConvolution)
 
 
@@ -79,10 +81,11 @@ class FastNetwork:
                 part.forward = fused.forward
         parts = (self._fused or {}) if FUSING in speedups else {}
         if half := HALVES.get(self.precision):  # autocast alone would convert them at every call
-            for weight in _weights_to_halve(self.network, parts, half):
+            exact = 0 if half == torch.float16 else _FIRST_BLOCK if CAREFUL in speedups else 1
+            for weight in _weights_to_halve(self.network, parts, exact):
                 self._float32[weight], weight.data = weight.data, weight.data.to(half)
         has_linears = any(isinstance(fused, FusedLinear) for fused in parts.values())
-        self._reroutes_attention = has_linears and COMPILING not in speedups
+        self._reroutes_attention = has_linears and {COMPILING, CAREFUL}.isdisjoint(speedups)
         self._forward = torch.compile(self.network) if COMPILING in speedups else self.network
 
     def validate_speedups(self, added: Sequence[str], run: Callable[[], Outputs]) -> bool:
@@ -96,7 +99,10 @@ class FastNetwork:
             self.use(kept if list(kept) == [FUSING] else ())
             if not _is_finite(plain := run()):
                 return False
-            if fault := self._fault([*kept, *added], run, plain):
+            fault = self._fault([*kept, *added], run, plain)
+            if fault and "bfloat16" in added and FUSING in self.speedups:
+                fault = self._fault([*kept, *added, CAREFUL], run, plain)
+            if fault:
                 notify_dropped(self.stage, added, fault)
             else:
                 kept = self.speedups
@@ -135,14 +141,13 @@ def _is_finite(outputs: Outputs) -> bool:
 
 
 def _weights_to_halve(
-    network: nn.Module, parts: Mapping[nn.Module, nn.Module], half: torch.dtype
+    network: nn.Module, parts: Mapping[nn.Module, nn.Module], exact: int
 ) -> set[Tensor]:
+    """The first `exact` fused convolutions stay in float32, as do all norms and embeddings."""
     modules = (module for each in (network, *parts.values()) for module in each.modules())
     layers = [m for m in modules if isinstance(m, _MULTIPLYING) and m not in parts]
-    if half == torch.bfloat16:  # most error arises in a ResNet's first block, or a ViT's patches
-        early = [layer for layer in layers if isinstance(layer, FusedConvolution)][:_EARLY_LAYERS]
-        layers = [layer for layer in layers if layer not in early]
-    tensors = (tensor for layer in layers for tensor in (layer.weight, layer.bias))
+    early = [layer for layer in layers if isinstance(layer, FusedConvolution)][:exact]
+    tensors = (tensor for m in layers if m not in early for tensor in (m.weight, m.bias))
     return {tensor for tensor in tensors if tensor is not None and tensor.dtype == torch.float32}
 
 

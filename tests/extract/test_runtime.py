@@ -1,6 +1,7 @@
 """Batching, speed-ups and memory."""
 
 import shutil
+import threading
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,7 +19,7 @@ from reelcache.extract.engine.pipeline import Engine
 from reelcache.extract.engine.products import Activation, FusedLinear
 from reelcache.extract.engine.runtime import Runtime
 from reelcache.extract.engine.settings import EngineSettings
-from reelcache.extract.engine.speedups import COMPILING, FUSING, TF32
+from reelcache.extract.engine.speedups import CAREFUL, COMPILING, FUSING, TF32
 from reelcache.extract.extractor import Extractor
 from reelcache.extract.extractors.pixels import ClipEncoder, Normalize
 from reelcache.extract.stages import resolve_stages
@@ -123,6 +124,40 @@ def test_picked_rows_do_not_keep_the_others_in_memory(gpu):
 def test_a_network_that_loses_rows_is_refused():
     with pytest.raises(ValueError, match="gave 1 features for"):
         features(placed(lambda inputs: inputs[:1]))
+
+
+@pytest.fixture
+def four_threads(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(4)
+    return Runtime("stage", CPU, EngineSettings(precision="float32"), own_code=False)
+
+
+def test_each_core_takes_a_batch_and_the_rows_keep_their_order(four_threads):
+    together, threads = threading.Barrier(4, timeout=30), []
+
+    def network(inputs):
+        together.wait()
+        threads.append(torch.get_num_threads())
+        return -inputs
+
+    stacks = [INPUTS, INPUTS[:, :3], INPUTS + 1]
+    for stack, outputs in zip(stacks, four_threads.place(Function(network))(stacks), strict=True):
+        np.testing.assert_array_equal(outputs["features"], -stack)
+    assert threads == [1] * 8 and torch.get_num_threads() == 4
+
+
+def test_a_network_that_keeps_something_of_a_pass_runs_one_at_a_time(four_threads):
+    together = threading.Barrier(4, timeout=30)
+
+    class Keeping(nn.Module):
+        def forward(self, inputs):
+            self.kept = inputs
+            if threading.current_thread() is not threading.main_thread():
+                together.wait()
+            return -self.kept
+
+    np.testing.assert_array_equal(features(four_threads.place(Keeping())), -INPUTS)
 
 
 class Hungry(nn.Module):
@@ -362,6 +397,22 @@ def test_fusing_keeps_the_outputs(network):
     assert sum(isinstance(module, FusedConvolution) for module in fused.modules()) == 4
     assert_fusing_keeps_the_outputs(network, 1e-4, [FUSING], precision="float32")
     assert_fusing_keeps_the_outputs(network, 3e-2, ["bfloat16", FUSING], precision="bfloat16")
+
+
+def test_the_first_block_stays_in_float32_where_that_saves_bfloat16():
+    layer, inputs, signal = cancelling()
+    copying = nn.Conv2d(2, 2, 1, bias=False)
+    copying.weight.data = torch.eye(2).view(2, 2, 1, 1)
+    runner = placed(nn.Sequential(copying, layer), precision="bfloat16")
+    assert_close(features(runner, inputs), signal, 1e-2)
+    assert runner.fast.speedups == ["bfloat16", FUSING, CAREFUL]
+
+
+def test_a_linear_layer_in_bfloat16_does_not_round_its_bias():
+    layer = nn.Linear(1, 1).requires_grad_(False)
+    layer.weight[:], layer.bias[:] = -1, 1025
+    with torch.autocast("cpu", torch.bfloat16):
+        assert FusedLinear(layer)(torch.full((1, 1), 1024.0)).item() == 1
 
 
 class Block(nn.Module):

@@ -123,7 +123,9 @@ class AudioEncoder(ReadsSound):
         from reelcache.extract.extractors.audio.networks import build_audio_network
 
         network = build_audio_network(weights, runtime.device, self.pad, self.layers or ())
-        return _Model(runtime.place(network, (2, 64), network.fixed_shape), network)
+        averaged = weights.json("config.json").get("model_type") not in _WITH_OWN_VECTOR
+        run = runtime.place(network, (1, 64), network.fixed_shape, averaged=averaged)
+        return _Model(run, network)
 
     def request(self, model: _Model) -> SoundRequest:
         seconds = model.network.window_seconds

@@ -134,27 +134,40 @@ class _Whisper(AudioNetwork):
         return super().prepare(samples, max_length=round(seconds * self.rate), **options)
 
     def forward(self, inputs: Tensor) -> dict[str, Tensor]:
-        if not self.pads:
-            return self._unpadded(inputs)
-        outputs = super().forward(self._padded(inputs))
-        return {name: steps_BTD[:, : inputs.shape[2] // 2] for name, steps_BTD in outputs.items()}
+        return self._encoded(self._padded(inputs) if self.pads else inputs, inputs.shape[2] // 2)
 
     def check(self, batch: Tensor, own_inputs: Any) -> None:
         """The library's encoder gets the library's input. Passes over 30 s would take too long."""
         check_same(self._padded(batch[:1]), own_inputs["input_features"])
-        check_same(self._unpadded(batch)["steps"][:1], self._unpadded(batch[:1])["steps"])
+        steps_1TD = self._embedded(batch[:1])
+        for layer in self.model.layers:
+            steps_1TD = layer(steps_1TD, None)
+        check_same(self._encoded(batch, 9)["steps"][:1], self.model.layer_norm(steps_1TD)[:, :9])
 
     def _padded(self, inputs: Tensor) -> Tensor:
         silence = 2 * self.model.max_source_positions - inputs.shape[2]
         return functional.pad(inputs, (0, silence), mode="replicate")
 
-    def _unpadded(self, inputs: Tensor) -> dict[str, Tensor]:
+    def _embedded(self, inputs: Tensor) -> Tensor:
         """The library's encoder refuses a short input, but its layers take one."""
         encoder = self.model
         steps_BTD = functional.gelu(encoder.conv2(functional.gelu(encoder.conv1(inputs)))).mT
-        steps_BTD = steps_BTD + encoder.embed_positions.weight[: steps_BTD.shape[1]]
-        states = [steps_BTD := layer(steps_BTD, None) for layer in encoder.layers]
-        states[-1] = encoder.layer_norm(steps_BTD)
+        positions_TD: Tensor = encoder.embed_positions.weight[: steps_BTD.shape[1]]
+        return steps_BTD.contiguous() + positions_TD
+
+    def _encoded(self, inputs: Tensor, count: int) -> dict[str, Tensor]:
+        """The first `count` steps. The last layer reads the others, but need not compute them."""
+        *layers, last = self.model.layers
+        steps_BTD, states = self._embedded(inputs), []
+        for layer in layers:
+            steps_BTD = layer(steps_BTD, None)
+            states.append(steps_BTD[:, :count])
+        normed_BTD = last.self_attn_layer_norm(steps_BTD)
+        kept_BCD = steps_BTD[:, :count] + last.self_attn(normed_BTD[:, :count], normed_BTD)[0]
+        kept_BCD = kept_BCD + last.fc2(
+            last.activation_fn(last.fc1(last.final_layer_norm(kept_BCD)))
+        )
+        states.append(self.model.layer_norm(kept_BCD))
         return {"steps": states[-1], **chosen_layers(states, self.layers)}
 
 

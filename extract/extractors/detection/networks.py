@@ -1,5 +1,6 @@
 """What the detectors' networks share, and those of transformers."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -23,21 +24,21 @@ class ScoreWatch:
     """Detectors drop a NaN score with the low ones, so a broken pass would look like no objects."""
 
     def __init__(self, detector: nn.Module) -> None:
-        self._sums: list[Tensor] = []
+        self._pass = threading.local()  # a CPU runs several at once
         for name, layer in detector.named_modules():
             if name.endswith(("cls_score", "cls_logits", "objectness_logits")):
                 layer.register_forward_hook(lambda _layer, _inputs, logits: self._see(logits))
 
     def start(self) -> None:
         """Forget the pass before."""
-        self._sums.clear()
+        self._pass.sums = []
 
     def _see(self, logits: Tensor) -> None:
-        self._sums.append(logits.sum(dtype=torch.float32))
+        self._pass.sums.append(logits.sum(dtype=torch.float32))
 
     def mark(self, found: dict[str, Tensor]) -> dict[str, Tensor]:
         """All scores become NaN if any logit since `start` was not finite."""
-        return found | {"scores": found["scores"] + 0 * sum(self._sums)}
+        return found | {"scores": found["scores"] + 0 * sum(self._pass.sums)}
 
 
 def stack_detections(
