@@ -186,6 +186,8 @@ def _zero_shot(
     kind = data.annotations.kind
     if not (model.embed and model.settings.zero_shot and asked and task_of(kind).has_names):
         return {}
+    # Choices are about one item, though a row of PACS's materials also names a second.
+    asked = [q._replace(media=q.media[:1]) if q.choices else q for q in asked]
     try:
         scored = zero_shot_rival(model.embed, data.stages, data, kind, asked, model.classes)
     except Error as error:
