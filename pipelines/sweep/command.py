@@ -17,9 +17,8 @@ from reelcache.pipelines.cluster.local import parse_gpus
 from reelcache.pipelines.sweep.file import Sweep, Trial, read_sweep
 from reelcache.pipelines.sweep.table import summarise, write_tables
 from reelcache.pipelines.training import check_vacant, prepare, refuse_linked_folders, train_runs
-from reelcache.train.loop.fitting import NonFiniteError
-from reelcache.train.registry import create_model, with_files_in
 from reelcache.train.runs.folder import RESULT, Run, run_folders, seed_folder
+from reelcache.train.settings import MACHINE_SETTINGS
 
 _ONE_SPLIT = {"folds": 0}  # unless told, so that the probe reports the rows that the others do
 RUNS = "runs"
@@ -50,6 +49,8 @@ def sweep(
 
     `file` may also name one of the papers' sweeps, such as `mcr-table2`.
     """
+    from reelcache.train.registry import with_files_in
+
     plan = read_sweep(file, dataset, settings, seeds)
     opened, out = Store.open(store), Path(out).absolute()
     if not (out / RUNS).is_dir():
@@ -114,7 +115,10 @@ def train_sweeps(
 
 def check_rows(plans: Sequence[Sweep], store: Store, out: Path) -> None:
     """A mistake in the last row should not wait for the others to train."""
+    from reelcache.train.registry import create_model
+
     kinds: dict[object, str] = {}
+    pin_of = cache(lambda dataset: store.dataset(dataset).pin())
     distinct = {row.folder: (plan, row) for plan in plans for row in plan.rows}
     for plan, row in distinct.values():
         # The combinations of a grid read the same rows, unless they name other stages.
@@ -122,11 +126,27 @@ def check_rows(plans: Sequence[Sweep], store: Store, out: Path) -> None:
         alike = plan.file, row.grid or row.name, *words
         folder, values = out / RUNS / row.folder, {**_ONE_SPLIT, **row.settings, "device": "cpu"}
         try:
-            if alike not in kinds or run_folders(folder):
+            earlier = Run.open_all(folder) if run_folders(folder) else []
+            if earlier and all(_stands(run, row, pin_of(row.dataset)) for run in earlier):
+                continue
+            if alike not in kinds or earlier:
                 kinds[alike] = prepare(row.model, store, row.dataset, folder, values)[1][0].kind
             create_model(row.model, row.settings, kinds[alike])
         except UsageError as error:
             raise UsageError(f"{plan.file}, row {row.name!r}: {error}") from None
+
+
+def _stands(run: Run, row: Trial, pin: Mapping[str, Any]) -> bool:
+    """Whether it is plainly the row's run on these very data, so that no question need be read."""
+    from reelcache.train.registry import create_model
+
+    record, values = run.record, {**_ONE_SPLIT, **row.settings}
+    is_same = (record.model, record.dataset, record.pin) == (row.model, row.dataset, pin)
+    named = values.keys() - MACHINE_SETTINGS
+    if record.code or not is_same or set(record.named or ()) - MACHINE_SETTINGS != {*named, "seed"}:
+        return False
+    wanted = create_model(row.model, values, record.kind).settings.model_dump(mode="json")
+    return all(wanted[key] == record.settings.get(key) for key in named)
 
 
 def _is_finished(folder: Path) -> bool:
@@ -135,6 +155,8 @@ def _is_finished(folder: Path) -> bool:
 
 def _train(job: _Job, device: str) -> str | None:
     """Why the run failed, if it did. One diverged setting does not stop a search."""
+    from reelcache.train.loop.fitting import NonFiniteError
+
     values = {"device": device, **_ONE_SPLIT, **job.row.settings, "seed": job.seed}
     try:
         train_runs(job.row.model, job.store, job.row.dataset, job.folder, values, seeds=1)

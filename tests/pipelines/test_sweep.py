@@ -67,6 +67,13 @@ def test_the_table_and_its_resumption(store, tmp_path, monkeypatch):
     assert sweep(plan, store, out, report=False) == result
     assert seen == [unfinished]
 
+    with pytest.raises(UsageError, match="epochs=4 there and 5 here"):
+        sweep(plan, store, out, settings={"epochs": 5})
+    with pytest.raises(UsageError, match=r"holdout=0\.1 there"):
+        sweep(plan, store, out, settings={"holdout": 0.2})
+    monkeypatch.delattr(Experiment, "__init__")  # a finished sweep reads no question
+    assert sweep(plan, store, out, report=False) == result
+
 
 @pytest.mark.long
 def test_dask_workers_give_what_one_process_gives(store, tmp_path, monkeypatch):
