@@ -40,7 +40,7 @@ def doctor(store: str | Path | None = None) -> dict[str, Any]:
     """Check devices, decoders, weights and the cache, and the store if one is given."""
     checks = [*_devices(), _decoder(), *_extras(), *_weights(), _cache()]
     if store is not None:
-        checks.append(_store(store))
+        checks.append(check_store(store))
     ok = all(check.status != "problem" for check in checks)
     return {"ok": ok, "checks": [check._asdict() for check in checks]}
 
@@ -120,7 +120,7 @@ def _cache() -> Check:
     return Check("cache", "ok", f"{cache_folder()}, {free} free")
 
 
-def _store(location: str | Path) -> Check:
+def check_store(location: str | Path) -> Check:
     try:
         store = Store(location)
         if not store.exists():
@@ -143,13 +143,17 @@ def _store(location: str | Path) -> Check:
 def _future_store(store: Store) -> Check:
     store.check_vacant()
     if isinstance(store.storage, LocalStorage):
-        path = Path(store.location)
-        nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+        nearest = nearest_folder(Path(store.location))
         if not os.access(nearest, os.W_OK):
             return Check(
                 "store", "problem", f"there is no store, and you cannot write to {nearest}"
             )
     return Check("store", "note", "there is no store yet; `extract` will make it")
+
+
+def nearest_folder(path: Path) -> Path:
+    """The folder itself, or the one in which it would be made."""
+    return next(folder for folder in (path, *path.parents) if folder.exists())
 
 
 def _write_problem(store: Store) -> str:

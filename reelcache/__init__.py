@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from reelcache.pipelines.pages import show as show
     from reelcache.pipelines.predicting import predict as predict
     from reelcache.pipelines.reference import settings as settings
+    from reelcache.pipelines.reproduction.command import reproduce as reproduce
     from reelcache.pipelines.scoring import score as score
     from reelcache.pipelines.search import search as search
     from reelcache.pipelines.sweep.command import sweep as sweep
@@ -66,6 +67,7 @@ _MODULES = {
     "ls": "features.store.listing",
     "predict": "pipelines.predicting",
     "report": "pipelines.pages",
+    "reproduce": "pipelines.reproduction.command",
     "score": "pipelines.scoring",
     "search": "pipelines.search",
     "settings": "pipelines.reference",

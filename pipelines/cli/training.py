@@ -1,4 +1,4 @@
-"""Commands that train and evaluate: train, evaluate, compare, sweep and debias."""
+"""Commands that train and evaluate: train, evaluate, compare, sweep, reproduce and debias."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -246,7 +246,6 @@ def sweep(
     """Train a grid of models, settings and seeds over the GPUs, and tabulate it."""
     from reelcache.features.common.settings import parse_assignments
     from reelcache.pipelines.sweep.command import sweep
-    from reelcache.pipelines.sweep.table import protocol_lines, table_cells
 
     result = sweep(
         file,
@@ -261,11 +260,98 @@ def sweep(
     if json:
         print_json(result)
     else:
-        print_table(*table_cells(result))
-        for line in protocol_lines(result):
-            say(line)
+        _print_sweep(result)
+    if result["failures"]:
+        raise typer.Exit(1)
+
+
+def _print_sweep(result: Mapping[str, Any]) -> None:
+    from reelcache.pipelines.sweep.table import protocol_lines, table_cells
+
+    print_table(*table_cells(result))
+    for line in protocol_lines(result):
+        say(line)
+    print_failures(result["failures"])
+    say(f"The table is in {result['markdown']} and {result['csv']}.")
+
+
+@app.command()
+def reproduce(
+    paper: Annotated[str, typer.Argument(help="mcr or cf-pacr.")],
+    source: Annotated[
+        Path, typer.Argument(help="The folder of NExT-QA or Causal-VidQA for mcr, or of PACS.")
+    ],
+    store: StoreOption,
+    out: Annotated[Path, typer.Option(help="A folder for runs and tables. A rerun resumes it.")],
+    table: Annotated[
+        Names,
+        typer.Option(
+            metavar="A,B",
+            help="Only these tables, such as 2 or 1-qa. lambda, losses and loss-weights run only "
+            "when named, or with all.",
+        ),
+    ] = None,
+    seeds: Annotated[
+        int | None, typer.Option(min=1, help="In place of each table's seeds.")
+    ] = None,
+    items: Annotated[
+        int | None, typer.Option(min=1, help="Only the first so many videos of each split.")
+    ] = None,
+    videos: Annotated[
+        Path | None, typer.Option(help="The folder of videos, if they are not below SOURCE.")
+    ] = None,
+    assignments: Annotated[
+        Names,
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Change a setting: STAGE.KEY of a stage, tune.KEY of tuning, or KEY of every run.",
+        ),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Name what is missing, or say what would be done.")
+    ] = False,
+    ignore_disk: Annotated[
+        bool, typer.Option("--ignore-disk", help="Start even if the disk seems too small.")
+    ] = False,
+    gpus: Gpus = None,
+    scheduler: Scheduler = None,
+    json: Json = False,
+) -> None:
+    """Go from a downloaded dataset to a paper's tables, beside the paper's figures."""
+    from reelcache.features.common.settings import parse_assignments
+    from reelcache.pipelines.reproduction.command import reproduce
+
+    result = reproduce(
+        paper,
+        source,
+        store,
+        out,
+        tables=split_names(table),
+        seeds=seeds,
+        items=items,
+        videos=videos,
+        settings=parse_assignments(assignments or []),
+        dry_run=dry_run,
+        ignore_disk=ignore_disk,
+        gpus=gpus,
+        scheduler=scheduler,
+    )
+    if json:
+        print_json(result)
+    elif dry_run:
+        say("Nothing is missing. Without --dry-run, the work starts.")
+    elif result["tables"]:
+        for each in result["tables"].values():
+            say(f"\n{each['title']}")
+            _print_sweep(each)
+        say(f"\nAll tables are in {result['markdown']}.")
+    else:
         print_failures(result["failures"])
-        say(f"The table is in {result['markdown']} and {result['csv']}.")
+        say(
+            "Nothing was trained. Mend these and run the command again, or leave their questions "
+            "out with --set skip_missing=true."
+        )
     if result["failures"]:
         raise typer.Exit(1)
 

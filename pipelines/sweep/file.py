@@ -71,10 +71,10 @@ class Trial:
     folder: str  # rows with the same one share their runs
 
 
-def folder_name(name: str, identity: object) -> str:
+def folder_name(name: str, identity: object, digits: int = 6) -> str:
     """Readable, and distinct for each identity."""
     words = "-".join(re.findall(r"[a-z0-9]+(?:\.\d+)?", name.lower()))
-    return f"{words[:60] or 'row'}-{digest_json(identity)[:6]}"
+    return f"{words[:60] or 'row'}-{digest_json(identity)[:digits]}"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""`reproduce`: from a downloaded dataset to a paper's tables."""
