@@ -195,7 +195,7 @@ def _rows(
         own = _REQUIRED if field.is_required() else field.get_default(call_default_factory=True)
         values = {_text(each[name]) for each in given} or {_text(own)}
         default = values.pop() if len(values) == 1 else _VARIES
-        if options := _options(field.annotation):
+        if (options := _options(field.annotation)) and "" not in options:
             meaning += f" Values: {', '.join(f'`{option}`' for option in options)}."
         is_value = default not in ("", _VARIES, _REQUIRED)
         rows.append([f"`{name}`", f"`{default}`" if is_value else default, meaning])
@@ -224,8 +224,11 @@ def _first_line(owner: type) -> str:
 
 
 def _options(annotation: Any) -> list[str]:
+    """The words that a type allows. An empty one stands for numbers."""
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
+    if annotation in (int, float):
+        return [""]
     return [option for each in get_args(annotation) for option in _options(each)]
 
 
