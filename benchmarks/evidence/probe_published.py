@@ -11,6 +11,7 @@ import csv
 import random
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -22,65 +23,71 @@ from reelcache.features.common.documents import write_csv
 class Benchmark(NamedTuple):
     tables: str
     figure: str
-    stage: str
-    settings: dict[str, Any]  # of that stage, in the recipe `modern`
+    settings: dict[str, Any]  # of the recipe `modern`, whose other stages are left out
     draws: int = 0  # of one training clip a class, for each table
 
 
 BENCHMARKS = {
-    "jhmdb": Benchmark("split?.csv", "accuracy", "appearance", {"clips": 4, "frames": 1}, draws=3),
+    "jhmdb": Benchmark(
+        "split?.csv", "accuracy", {"appearance.clips": 4, "appearance.frames": 1}, draws=3
+    ),
     "ravdess": Benchmark(
-        "fold?.csv", "balanced_accuracy", "audio", {"model": "openai/whisper-small", "pad": False}
+        "fold?.csv",
+        "balanced_accuracy",
+        {"audio.model": "openai/whisper-small", "audio.pad": False},
     ),
 }
 
 
-def write_draws(table: Path, draws: int, out: Path) -> None:
-    """The test rows, and splits draw0, draw1, … with one training clip of each class."""
-    rows, training = [], defaultdict(list)
+def write_draws(table: Path, draws: int, folder: Path) -> Iterator[Path]:
+    """Tables with the same test rows, and each with another training clip of each class."""
+    test, training = [], defaultdict(list)
     with table.open(encoding="utf-8") as file:
         for row in csv.DictReader(file):
             if row["split"] == "test":
-                rows.append((row["video"], row["label"], "test"))
+                test.append((row["video"], row["label"], "test"))
             else:
                 training[row["label"]].append(row["video"])
-    for label, videos in training.items():
-        drawn = random.Random(f"{table.stem} {label}").sample(sorted(videos), draws)
-        rows += [(video, label, f"draw{draw}") for draw, video in enumerate(drawn)]
-    write_csv(out, ["video", "label", "split"], rows)
+    drawn = {
+        label: random.Random(f"{table.stem} {label}").sample(sorted(videos), draws)
+        for label, videos in training.items()
+    }
+    for draw in range(draws):
+        rows = [(videos[draw], label, "train") for label, videos in drawn.items()]
+        out = folder / f"{table.stem}-draw{draw}.csv"
+        write_csv(out, ["video", "label", "split"], rows + test)
+        yield out
 
 
-def figures(benchmark: Benchmark, folder: Path, store: Path, work: Path) -> dict[str, list[float]]:
+def figures(name: str, folder: Path, store: Path, work: Path) -> dict[str, list[float]]:
     """In percent, for each table or draw."""
-    found: dict[str, list[float]] = defaultdict(list)
+    benchmark, found = BENCHMARKS[name], defaultdict(list)
 
-    def measure(table: Path, training_splits: list[str], title: str) -> None:
+    def measure(table: Path, title: str) -> None:
+        dataset = f"{name}-{table.stem}"
         reelcache.extract_features(
             table,
             store,
             recipe="modern",
-            name=table.stem,
+            name=dataset,
             source_name=table.stem,
             videos=folder,
-            stages=[benchmark.stage],
-            settings={f"{benchmark.stage}.{key}": v for key, v in benchmark.settings.items()},
+            stages=list(dict.fromkeys(key.split(".")[0] for key in benchmark.settings)),
+            settings=benchmark.settings,
         )
-        for split in training_splits:
-            for name, plain in (("probe", False), ("plain probe", True)):
-                out = work / f"{table.stem} {split} {name}"
-                settings = {"train_split": split, "plain": plain}
-                result = reelcache.train_model(
-                    "probe", store, table.stem, out, settings=settings, report=False
-                )
-                found[name + title].append(result[benchmark.figure])
-            if "zero-shot" in result["baselines"]:
-                found[f"zero-shot{title}"].append(result["baselines"]["zero-shot"])
+        for model, plain in (("probe", False), ("plain probe", True)):
+            out = work / f"{dataset} {model}"
+            result = reelcache.train_model(
+                "probe", store, dataset, out, settings={"plain": plain}, report=False
+            )
+            found[model + title].append(result[benchmark.figure])
+        if "zero-shot" in result["baselines"]:
+            found[f"zero-shot{title}"].append(result["baselines"]["zero-shot"])
 
     for table in sorted(folder.glob(benchmark.tables)):
-        measure(table, ["train"], "")
-        if benchmark.draws:
-            write_draws(table, benchmark.draws, drawn := work / f"{table.stem}-draws.csv")
-            measure(drawn, [f"draw{n}" for n in range(benchmark.draws)], ", one clip a class")
+        measure(table, "")
+        for drawn in write_draws(table, benchmark.draws, work):
+            measure(drawn, ", one clip a class")
     return found
 
 
@@ -94,7 +101,7 @@ def main() -> None:
     if not any(given.folder.glob(benchmark.tables)):
         parser.error(f"{given.folder} holds no {benchmark.tables}")
     with tempfile.TemporaryDirectory() as work:
-        found = figures(benchmark, given.folder, given.store, Path(work))
+        found = figures(given.benchmark, given.folder, given.store, Path(work))
     for name, values in found.items():
         print(f"{name}: {fmean(values):.1f}% {values}")
 
