@@ -148,7 +148,8 @@ def predict(
         for question in questions
         for id in ids_read(question, answerer.stages[stage].per)
         if id in reasons
-    } | (timeline.failures if timeline else {})
+    }
+    failures = timeline.with_failures(failures) if timeline else failures
     counts = {name: _counts(stage, whole.get(name)) for name, stage in extracted.items()}
     partial = [
         f"{count['absent']:,} items have no {stage}, and are judged without it."

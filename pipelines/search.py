@@ -25,7 +25,8 @@ from reelcache.train.probe.zero_shot import has_text_tower
 
 Match: TypeAlias = dict[str, Any]
 
-_STRETCH = re.compile(r"(.+)#t=(\d*\.?\d+)?(?:,(\d*\.?\d+))?", re.DOTALL)
+_TIME = r"(?:\d+:){0,2}\d*\.?\d+"  # seconds, or as the matches are printed
+_STRETCH = re.compile(rf"(.+)#t=({_TIME})?(?:,({_TIME}))?", re.DOTALL)
 _SPACED = r"[^\W\u0e00-\u0eff\u2e80-\ud7ff]"  # a letter of a script that parts words by spaces
 
 
@@ -95,12 +96,20 @@ def _example(data: Dataset, like: str | Path) -> _Example:
 
     name, start, end = str(like), None, None
     if not is_id(name) and (parts := _STRETCH.fullmatch(name)):
-        name, start, end = parts[1], float(parts[2] or 0), float(parts[3]) if parts[3] else None
+        name, start, end = (
+            parts[1],
+            _seconds(parts[2] or "0"),
+            _seconds(parts[3]) if parts[3] else None,
+        )
         if end is not None and end <= start:
             raise UsageError(f"The stretch {like} does not end after it starts.")
     if not (is_id(name) or user_path(name).exists()):
         raise unknown("item or file", name, data.catalog.media)
     return _Example(name, is_id(name), start, end)
+
+
+def _seconds(time: str) -> float:
+    return sum(float(part) * 60**place for place, part in enumerate(reversed(time.split(":"))))
 
 
 def _query(

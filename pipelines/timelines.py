@@ -64,7 +64,7 @@ class Timeline:
     def __init__(self, found: Source, windows: Windows) -> None:
         self._found, self._windows, annotations = found, windows, found.annotations
         self.windows: dict[str, Window] = {}  # by the segment's id
-        self.failures: dict[str, str] = {}  # by question
+        self._failures: dict[str, str] = {}  # by question
         self.by_recording: dict[str, list[str]] = {}  # the ids of each question's windows
         with ThreadPoolExecutor(usable_cores()) as pool:
             files = dict.fromkeys(found.files.values())
@@ -74,7 +74,7 @@ class Timeline:
             item = annotations.media[question.media[0]]
             spans = self._spans(item, self._clocks.get(found.files.get(item.id, MediaFiles())))
             if isinstance(spans, str):
-                self.failures[question.id] = f"{item.id} {spans}"
+                self._failures[question.id] = f"{item.id} {spans}"
                 continue
             for start, end in spans:
                 id = segment_id(item.id, start, end)
@@ -83,7 +83,7 @@ class Timeline:
                 questions[asked.id], self.windows[id] = asked, Window(item, start, end)
                 self.by_recording.setdefault(question.id, []).append(asked.id)
         if not questions:
-            raise UsageError(f"{next(iter(self.failures.values()))}.")
+            raise UsageError(f"{next(iter(self._failures.values()))}.")
         self.source = replace(
             found,
             annotations=replace(annotations, media=media, questions=questions),
@@ -123,6 +123,20 @@ class Timeline:
         shared = cast(Shared, cast(ReadsClips, stage.extractor()).sampling())
         clock = cast(_Clock, self._clocks[self._found.files[recording.id]])
         return shared_clips(shared, span_of(recording), clock.times_T, clock.end)[1]
+
+    def with_failures(self, of_windows: Mapping[str, str]) -> dict[str, str]:
+        """A recording all of whose windows fail alike, as a film without sound may, fails once."""
+        failures = dict(of_windows)
+        for question, ids in self.by_recording.items():
+            if all(id in failures for id in ids):
+                segments = [self.source.annotations.questions[id].media[0] for id in ids]
+                own = zip(ids, segments, strict=True)
+                reasons = {failures[id].removeprefix(segment) for id, segment in own}
+                if len(reasons) == 1:
+                    for id in ids:
+                        del failures[id]
+                    failures[question] = self.windows[segments[0]].recording.id + reasons.pop()
+        return failures | self._failures
 
     @property
     def recordings(self) -> Source:

@@ -120,6 +120,7 @@ def test_each_planted_scene_is_one_moment(tmp_path):
     assert [m["score"] for m in matches] == sorted((m["score"] for m in matches), reverse=True)
     assert all(match["score"] < 0.2 for match in matches[4:])
     others = search(store, "d", like="a#t=22,28", moments=True, top=4)["matches"]
+    assert search(store, "d", like="a#t=0:22,0:00:28.0", moments=True, top=4)["matches"] == others
     assert [(m["id"], m["start"], m["end"]) for m in others] == [("query", 0, 1), *scenes[1:]]
 
 

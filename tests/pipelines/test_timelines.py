@@ -154,8 +154,11 @@ def test_a_sound_has_windows_too(tmp_path, monkeypatch):
     settings = {"audio.model": "log-mel"}
     reelcache.extract_features("sounds", "s", stages=["audio"], settings=settings, gpus="none")
     reelcache.train_model("probe", "s", "sounds", "run", report=False)
-    events = reelcache.predict("run", "new", window=1, page="t.html", gpus="none")["events"]
-    assert [(e["start"], e["end"], e["prediction"]) for e in events] == [
+    film("new/mute.mkv", (3, "red"))
+    found = reelcache.predict("run", "new", window=1, page="t.html", gpus="none")
+    [failure] = found["failures"]
+    assert failure["id"] == "mute.mkv" and failure["reason"].startswith("mute.mkv has no audio")
+    assert [(e["start"], e["end"], e["prediction"]) for e in found["events"]] == [
         (0, 2, "low"),
         (2, 3, "high"),
     ]
