@@ -10,8 +10,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
-from functools import cached_property, partial
-from itertools import chain
+from functools import cache, cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -36,7 +35,7 @@ DTYPES = frozenset(
 CRC_BYTES = 4
 _MIN_CHUNK_BYTES = 4096  # below this the checksums and the index would outweigh the data
 _RAGGED_CHUNK_ROWS = 16
-_READ_BYTES, _READ_CHUNKS = 2**20, 256  # in one call, within the cache and the system's limit
+_READ_BYTES = 2**19  # of small chunks in one call; they stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -172,7 +171,7 @@ class ShardReader:
     def read_into(self, item: int, out: Array) -> None:
         """Fill `out`, which is bytes of exactly the item's size."""
         size, start = self._layout.chunk_bytes, self._layout.first_byte(item)
-        filled, wanted, at_once = 0, len(out), min(_READ_BYTES // size, _READ_CHUNKS) or 1
+        filled, wanted, at_once = 0, len(out), _READ_BYTES // size or 1
         while filled < wanted:
             chunk, skip = divmod(start + filled, size)
             count = min(size - skip, wanted - filled)
@@ -192,16 +191,26 @@ class ShardReader:
         return complete and crc32c(out.data) == int.from_bytes(self._crc.data, "little")
 
     def _read_chunks(self, first: int, out: Array) -> Array:
-        """Several in one call, since each call hands Python's lock to another thread."""
+        """Small ones are read and checked together, as each call hands over Python's lock."""
         size = self._layout.chunk_bytes
-        chunks = list(out.reshape(-1, size))
-        crcs_N1, stride = np.empty((len(chunks), 1), "<u4"), size + CRC_BYTES
-        buffers = [*chain.from_iterable(zip(chunks, crcs_N1.view(np.uint8), strict=True))]
-        whole = self._read_at(buffers, first * stride) // stride
-        for at, [crc] in enumerate(crcs_N1.tolist()):
-            if at >= whole or crc32c(chunks[at].data) != crc:
-                raise damaged(f"chunk {first + at} of {self._path} fails its checksum")
+        chunks_NB, stride = out.reshape(-1, size), size + CRC_BYTES
+        if (count := len(chunks_NB)) > 1:
+            stored = np.empty(count * stride, np.uint8)
+            is_whole = self._read_at([stored], first * stride) == len(stored)
+            if is_whole and crc32c(stored.data) == _crc_of_intact(size, count):
+                chunks_NB[:] = stored.reshape(count, stride)[:, :size]
+                return out
+        for chunk, chunk_B in enumerate(chunks_NB, first):
+            if not self.is_intact(chunk, chunk_B):
+                raise damaged(f"chunk {chunk} of {self._path} fails its checksum")
         return out
+
+
+@cache
+def _crc_of_intact(size: int, count: int) -> int:
+    """Chunks that are each followed by their own CRC have one CRC together, whatever they hold."""
+    zeros = bytes(size)
+    return crc32c((zeros + crc32c(zeros).to_bytes(CRC_BYTES, "little")) * count)
 
 
 ERASED = "it was erased"  # why a key is absent whose row `erase` took

@@ -1,14 +1,18 @@
 import errno
+import io
 import json
 import os
 import random
 import shutil
 
+import numpy as np
 import pytest
 
 import reelcache
 from reelcache.features.common.hashing import canonical_json, digest_bytes
 from reelcache.features.store import Store
+from reelcache.features.store.layout import DamageError
+from reelcache.features.store.parts import ArrayLayout, ShardReader, encode_array
 from tests.features.stores import files_of, fill, flip_bit, part_folders, served, snapshots
 
 IDS = "abcde"
@@ -170,3 +174,26 @@ def test_a_dataset_whose_only_snapshot_was_deleted_is_reported(tmp_path):
     fill(tmp_path, "a")
     snapshots(tmp_path).pop().unlink()
     assert [entry["path"] for entry in reelcache.verify(tmp_path)["damage"]] == ["datasets/clips"]
+
+
+def test_a_long_row_is_read_many_chunks_at_a_time_and_each_is_still_checked():
+    rows = [np.random.default_rng(n).integers(0, 256, (n, 256), np.uint8) for n in (160, 7)]
+    layout = ArrayLayout.of("a", rows)
+    intact, reads = b"".join(encode_array(layout, rows)[layout.shard_path]), []
+
+    def read(stored):
+        def read_at(buffers, offset):
+            reads.append(file := io.BytesIO(stored[offset:]))
+            return sum(map(file.readinto, buffers))
+
+        ShardReader(layout, read_at, "a").read_into(0, out := np.empty(rows[0].size, np.uint8))
+        return out.tobytes()
+
+    assert read(intact) == rows[0].tobytes() and len(reads) == 1
+    stride = layout.chunk_bytes + 4
+    for at in (3 * stride, 4 * stride - 1):  # in the data, and in the checksum
+        for wrong in (bytes([intact[at] ^ 1]), bytes(4 * stride)):
+            with pytest.raises(DamageError, match="chunk 3 of a"):
+                read(intact[:at] + wrong + intact[at + len(wrong) :])
+    with pytest.raises(DamageError, match="chunk 9 of a"):
+        read(intact[: 10 * stride - 1])
