@@ -182,8 +182,10 @@ def _cues(path: Path) -> list[tuple[float, float, str]]:
     if "\0" in rows[0]:
         raise UsageError(f"{path} is not UTF-8 text. Save the file as UTF-8.")
     unread = {number for number, row in enumerate(rows, 1) if _TIMING.match(row)}
-    if not unread and "".join(rows).strip() and not rows[0].startswith("WEBVTT"):
-        raise UsageError(f"{path} has no times such as 00:00:01.000 --> 00:00:02.500.")
+    if not unread and not rows[0].startswith("WEBVTT"):
+        raise UsageError(
+            f"{path} has no subtitles, with times such as 00:00:01.000 --> 00:00:02.500."
+        )
     marked = (f"{row}\n\x1f{n}\x1f" if n in unread else row for n, row in enumerate(rows, 1))
     text = io.BytesIO("\n".join([*marked, ""]).lstrip().encode())
     with av.open(text, "r", format="webvtt" if is_web else "srt") as file:

@@ -84,9 +84,10 @@ def test_a_file_gives_its_words_however_it_was_saved_or_says_why_not(name, text)
         ("a.srt", SRT.replace("00:09", "00:05"), "line 9"),
         ("a.srt", SRT[: SRT.index(":09")], "line 9"),
         ("a.vtt", VTT.replace("NOTE not", "not"), "line 13"),
-        ("a.srt", "<html>404</html>", "has no times"),
+        ("a.srt", "<html>404</html>", "has no subtitles"),
+        ("a.vtt", "", "has no subtitles"),
     ],
-    ids=["arrow", "backwards", "cut off", "stray text", "no subtitles"],
+    ids=["arrow", "backwards", "cut off", "stray text", "web page", "empty"],
 )
 def test_no_line_is_passed_over(name, text, problem):
     Path(name).write_text(text)
@@ -114,7 +115,7 @@ def test_any_words_come_back():
     words = st.text(st.characters(categories=["L", "N"]) | st.sampled_from("!?,'-"), min_size=1)
 
     @settings(max_examples=40, derandomize=True, deadline=None, database=None)
-    @given(st.lists(st.lists(words, min_size=1, max_size=3), max_size=4))
+    @given(st.lists(st.lists(words, min_size=1, max_size=3), min_size=1, max_size=4))
     def check(cues):
         Path("a.srt").write_text("".join(cue("\n".join(c), 2 * n) for n, c in enumerate(cues)))
         expected = [(" ".join(rows), 2 * n, 2 * n + 1) for n, rows in enumerate(cues)]

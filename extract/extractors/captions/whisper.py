@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from scipy.ndimage import uniform_filter1d
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING, AutoFeatureExtractor, AutoTokenizer
 
 from reelcache.extract.engine.device import kernel_choices
@@ -213,11 +214,14 @@ class _Batch:
             normal_B1W = layer.self_attn_layer_norm(states_B1W)
             new = self._pair(layer.self_attn, normal_B1W)
             written[:] = [torch.cat(parts, 2) for parts in zip(written, new, strict=True)]
-            states_B1W = states_B1W + self._attend(layer.self_attn, normal_B1W, written)[0]
+            query_BH1D = self._query(layer.self_attn, normal_B1W)
+            read_BH1D = scaled_dot_product_attention(query_BH1D, written[0], written[1], scale=1.0)
+            states_B1W = states_B1W + layer.self_attn.out_proj(read_BH1D.flatten(1))[:, None]
             normal_B1W = layer.encoder_attn_layer_norm(states_B1W)
-            attended_B1W, query_BH1D = self._attend(layer.encoder_attn, normal_B1W, heard)
-            queries.append(query_BH1D)
-            states_B1W = states_B1W + attended_B1W
+            queries.append(self._query(layer.encoder_attn, normal_B1W))
+            # On so many keys in bfloat16, the fused kernel takes a CPU four times as long.
+            read_BH1D = (queries[-1] @ heard[0].mT).softmax(3) @ heard[1]
+            states_B1W = states_B1W + layer.encoder_attn.out_proj(read_BH1D.flatten(1))[:, None]
             inner_B1I = layer.activation_fn(layer.fc1(layer.final_layer_norm(states_B1W)))
             states_B1W = states_B1W + layer.fc2(inner_B1I)
         aligning_BA1D = torch.stack([queries[layer][:, head] for layer, head in self._heads], 1)
@@ -243,11 +247,8 @@ class _Batch:
     def _pair(self, attention: Any, states_BLW: Tensor) -> list[Tensor]:
         return [self._by_head(each(states_BLW)) for each in (attention.k_proj, attention.v_proj)]
 
-    def _attend(self, attention: Any, states_B1W: Tensor, pair: list[Tensor]) -> tuple[Tensor, ...]:
-        """For a single query in bfloat16, torch's fused kernel takes a CPU four times as long."""
-        query_BH1D = self._by_head(attention.q_proj(states_B1W) * attention.scaling)
-        attended_BH1D = (query_BH1D @ pair[0].mT).softmax(3) @ pair[1]
-        return attention.out_proj(attended_BH1D.transpose(1, 2).flatten(2)), query_BH1D
+    def _query(self, attention: Any, states_B1W: Tensor) -> Tensor:
+        return self._by_head(attention.q_proj(states_B1W) * attention.scaling)
 
     def _by_head(self, states_BLW: Tensor) -> Tensor:
         return states_BLW.unflatten(2, (self._head_count, -1)).transpose(1, 2).contiguous()
