@@ -10,6 +10,7 @@ NAMES = (
     "extraction",
     "timelines",
     "captions",
+    "transcript",
     "engine",
     "store",
     "videoqa",
