@@ -52,7 +52,8 @@ def comparisons(folder: Path, rivals: dict[str, Callable], speak=spoken) -> Iter
         gaps_TL2 = np.abs(np.array([t[1:] for t in truth])[:, None] - [n[1:] for n in lines])
         notes.append(
             f"word error rate {rates[0]:.1f}% against {rates[1]:.1f}%; "
-            f"sentences' starts and ends within {gaps_TL2.min(1).max():.2f} s"
+            f"{len(lines)} lines for {len(truth)} sentences, "
+            f"each edge within {gaps_TL2.min(0).max():.2f} s of a sentence's"
         )
 
     for name, rival in rivals.items():

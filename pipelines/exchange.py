@@ -110,7 +110,8 @@ def read_subtitles(
             "of features or subtitles, or a table of captions."
         )
     record = data.stages.get(TRANSCRIPT) if data else None
-    kept = data[TRANSCRIPT] if data and record and record.identity == subtitles.IDENTITY else ()
+    has_some = record and record.identity == subtitles.IDENTITY
+    kept = set(data[TRANSCRIPT].ids if data and has_some else ())
     return subtitles.read(files, source, language, _file_end, kept)
 
 

@@ -78,7 +78,8 @@ def segment_picker(captions: Sequence[Caption]) -> Callable[[Media], list[Captio
 
     def pick(item: Media) -> list[Caption]:
         start, end = _span(item)
-        return [captions[at] for at in np.flatnonzero((starts_K < end) & (ends_K > start))]
+        overlapping = np.flatnonzero((starts_K < end) & (ends_K > start))
+        return [captions[at] for at in overlapping.tolist()]
 
     return pick
 

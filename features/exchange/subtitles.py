@@ -126,8 +126,8 @@ def _by_video(
         videos, tags = owners(path, name)
         ignored += [] if videos else [name]
         fits = [not wanted or tags == [wanted], any(f"{t}-".startswith(f"{wanted}-") for t in tags)]
-        for video in videos if any(fits) or not tags else ():
-            ranked[video][[*fits, True].index(True)].append(path)
+        for file in videos if any(fits) or not tags else ():
+            ranked[file][[*fits, True].index(True)].append(path)
     return {video: by_rank[min(by_rank)] for video, by_rank in ranked.items()}, ignored
 
 

@@ -153,8 +153,8 @@ class Whisper:
                 batch.step(ids_B)
             ids_B, prompts, silence = prompts_BP[:, -1], prompts_BP.tolist(), silence_B.tolist()
             tokens: list[list[int]] = [[] for _ in waves]
-            sums_B, active_A, done = np.zeros(len(waves)), np.arange(len(waves)), {}
-            while len(active_A):
+            sums_B, active_A, done = np.zeros(len(waves)), list(range(len(waves))), {}
+            while active_A:
                 logits_AV = batch.logits(batch.step(ids_B)).masked_fill(self._banned_V, -torch.inf)
                 best_A, ids_B = logits_AV.log_softmax(1).max(1)
                 sums_B[active_A] += best_A.cpu().numpy()
@@ -169,7 +169,7 @@ class Whisper:
                 left = [place for place, row in enumerate(active_A) if row not in done]
                 if len(left) < len(active_A):
                     batch.keep(left)
-                    active_A, ids_B = active_A[left], ids_B[left]
+                    active_A, ids_B = [active_A[place] for place in left], ids_B[left]
         if not np.isfinite(sums_B).all():
             raise ValueError("its scores are not finite; check the weights")
         return [done[row] for row in range(len(waves))]
@@ -251,7 +251,8 @@ class _Batch:
         return self._by_head(attention.q_proj(states_B1W) * attention.scaling)
 
     def _by_head(self, states_BLW: Tensor) -> Tensor:
-        return states_BLW.unflatten(2, (self._head_count, -1)).transpose(1, 2).contiguous()
+        states_BLHD = states_BLW.view(*states_BLW.shape[:2], self._head_count, -1)
+        return states_BLHD.transpose(1, 2).contiguous()
 
 
 def _packed(stretches_S2: Array, room: int) -> Iterator[Array]:
