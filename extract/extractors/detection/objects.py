@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from pydantic import Field
 
 from reelcache.extract.extractor import Extractor, Sample
 from reelcache.extract.extractors.detection.detectors import Detector, join_by_clip
@@ -22,13 +23,12 @@ class Objects(Extractor):
 
     stored_as: ClassVar = "objects"
     takes_raw_rows: ClassVar = True
-    added_later: ClassVar = {"entries": CLIPS_AT_A_RATE}
 
     inputs: tuple[str, str, str] = ("appearance", "motion", "detections")
     """The names of its appearance, motion and detections stages."""
     categories: Count = 10
     """How many categories a video keeps, by their summed confidence."""
-    entries: Count = CLIPS_AT_A_RATE
+    entries: Count = Field(CLIPS_AT_A_RATE, exclude_if=lambda count: count == CLIPS_AT_A_RATE)
     """Set from its inputs: the clips that are kept of a row that follows the video's length."""
 
     def for_inputs(self, inputs: Sequence[Extractor]) -> Self:
