@@ -12,8 +12,7 @@ import shutil
 import tempfile
 import time
 import timeit
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -25,7 +24,7 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 from benchmarks.extraction import extraction
 from benchmarks.support import inputs
 from benchmarks.support.openvino_scripts import Detections, Pictures, Script, Sounds, Texts
-from reelcache.extract.engine.runtime import Runner, _Group
+from reelcache.extract.engine.runtime import Runner
 from reelcache.features.datasets import read_source
 
 
@@ -69,11 +68,12 @@ def table_row(name: str, media: Path, folder: Path) -> list[str]:
     exactly = settings | {"precision": "float32"}
     our_exact = extraction(some, "cpu", stages=[stage], settings=exactly)()[stage]
     our_exact = {id: our_exact[id] for id in their_exact}
+    needed, alike = (0.95, 0.9) if stage == "detections" else (0.999, 0.99)
     # They decode and resize by other means, so a level of a pixel may differ.
-    assert (between := _agreement(stage, our_exact, their_exact)) > 0.99, between
+    assert (between := _agreement(stage, our_exact, their_exact)) > alike, between
 
     theirs = halved = _their_run(script, items, "bf16", folder)
-    if (their_agreement := _agreement(stage, halved.rows, their_exact)) < 0.999:
+    if (their_agreement := _agreement(stage, halved.rows, their_exact)) < needed:
         theirs = _their_run(script, items, "f32", folder)
     ours, runner, groups = _our_run(source, stage, settings, len(items))
     return [
@@ -93,8 +93,8 @@ def _their_run(script, items, precision, folder):
         for id, values in script(items, precision):
             rows[id], first = values.astype(np.float16), first or time.perf_counter()
             file.write(rows[id].tobytes())
-    ended, at_once = time.perf_counter(), 32 if isinstance(script, Texts) else 1
-    return Timing(rows, ended - started, (len(items) - at_once) / (ended - first))
+    ended = time.perf_counter()
+    return Timing(rows, ended - started, (len(items) - script.at_once) / (ended - first))
 
 
 def _our_run(source, stage, settings, count):
@@ -130,8 +130,8 @@ def _source(stage, media, folder, count, few=None):
 
 
 def _agreement(stage, found, exact):
-    """The least cosine of a frame, clip, sound or text. Of a detector, of a video's best scores."""
-    cosines = []
+    """The least cosine of a frame, clip, sound or text; or 1 - the largest change of a score."""
+    agreements = []
     for id in exact:
         one, other = (torch.tensor(np.asarray(rows[id], np.float64)) for rows in (found, exact))
         if stage in ("text", "detections"):
@@ -139,45 +139,35 @@ def _agreement(stage, found, exact):
         if stage == "detections":
             count = min(int((scores >= 0.95).sum()) for scores in (one, other))
             one, other = (scores.topk(count).values for scores in (one, other))
-        cosines += torch.cosine_similarity(one, other, dim=-1).flatten().tolist() * bool(len(one))
-    return min(cosines)
+            agreements += (1 - (one - other).abs()).tolist()
+        else:
+            agreements += torch.cosine_similarity(one, other, dim=-1).flatten().tolist()
+    return min(agreements)
 
 
 @torch.inference_mode()
 def _share_of_limit(runner, inputs):
-    """The network alone, on a batch a core, against the best rate of a lone product."""
-    rows, group = torch.get_num_threads() * runner.batch_size, _Group()
-    for row in range(rows):
-        at = row % inputs.starts[-1]
-        group.add(row, inputs.pieces(range(at, at + 1))[0], {})
-    seconds = min(timeit.repeat(lambda: runner._run([group], ()), number=1, repeat=3))
-    limit = _limit(runner.fast.precision)
+    """One batch of the run's inputs on one core, against the best rate of a lone product."""
+    rows = torch.cat([torch.as_tensor(stack) for stack in inputs.stacks])
+    batch, threads = rows[torch.arange(runner.batch_size) % len(rows)], torch.get_num_threads()
+    torch.set_num_threads(1)
+    seconds = _cpu_seconds(partial(runner.fast, batch), 4) / len(batch)
+    left, right = torch.randn(2, 768, 768, dtype=getattr(torch, runner.fast.precision))
+    operands = left, torch.ops.mkldnn._reorder_linear_weight(right, 768), None, "none", [], ""
+    limit = 2 * 768**3 / _cpu_seconds(partial(torch.ops.mkldnn._linear_pointwise, *operands), 50)
+    torch.set_num_threads(threads)
+
     runner.fast.use(())
     attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     formulas = {attention: lambda *shapes, **_: sdpa_flop_count(*shapes[:3])}
     with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
-        runner.fast(torch.as_tensor(group.stacks[0][:1]))
-    rate = counter.get_total_flops() * rows / seconds
-    return f"{rows / seconds:.3g} a second, {rate / limit:.0%} of {limit / 1e9:.0f} GFLOP/s"
+        runner.fast(batch[:1])
+    share = counter.get_total_flops() / seconds / limit
+    return f"{1000 * seconds:.3g} ms, {share:.0%} of {limit / 1e9:.0f} GFLOP/s"
 
 
-@cache
-def _limit(precision):
-    """With packed weights on one core, times the number of cores."""
-    cores, dtype = torch.get_num_threads(), getattr(torch, precision)
-
-    def best():
-        torch.get_num_threads()
-        torch.set_num_threads(1)
-        rows, weight = torch.randn(384, 768, dtype=dtype), torch.randn(768, 768, dtype=dtype)
-        operands = rows, torch.ops.mkldnn._reorder_linear_weight(weight, 384), None, "none", [], ""
-        product = partial(torch.ops.mkldnn._linear_pointwise, *operands)
-        return 2 * 384 * 768 * 768 / min(timeit.repeat(product, number=1, repeat=100))
-
-    with ThreadPoolExecutor(1) as thread:
-        rate = thread.submit(best).result()
-    torch.set_num_threads(cores)
-    return rate * cores
+def _cpu_seconds(call, repeats):
+    return min(timeit.repeat(call, timer=time.thread_time, number=1, repeat=repeats))
 
 
 def main() -> None:
@@ -188,7 +178,7 @@ def main() -> None:
     arguments = parser.parse_args()
     print(
         "| Encoder | Our precision and least cosine | OpenVINO's | The whole run | Items a second, "
-        "steadily | Ratio | Our network alone |\n|---|---|---|---|---|---|---|"
+        "steadily | Ratio | An input on one core |\n|---|---|---|---|---|---|---|"
     )
     for name in arguments.names or ENCODERS:
         media = arguments.sounds if ENCODERS[name].stage == "audio" else arguments.clips

@@ -5,6 +5,7 @@ Each network is converted once, which is not timed, and pictures and sounds have
 
 import sys
 from dataclasses import dataclass
+from functools import cache, partial
 from types import SimpleNamespace
 
 import decord
@@ -38,6 +39,7 @@ class Script:
     """Calling it with items and a precision yields each item's id and main array."""
 
     model: str
+    at_once = 1  # items that its first pass serves
 
     def compiled(self, precision, *shapes):
         """For inputs of that shape, or else for texts of any length."""
@@ -61,9 +63,10 @@ def _frames(path, indices):
     return frames, positions.reshape(chosen.shape)
 
 
-def _in_batches(network, inputs):
-    size = network.input().shape[0]
-    return np.concatenate([network(batch.numpy())[0] for batch in inputs.split(size)])
+def _in_batches(eight, one, images):
+    whole = len(images) // 8 * 8
+    outputs = [eight(images[first : first + 8])[0] for first in range(0, whole, 8)]
+    return np.concatenate(outputs + [one(image[None])[0] for image in images[whole:]])
 
 
 @dataclass
@@ -81,20 +84,31 @@ class Pictures(Script):
         is_siglip = "siglip" in self.model
         mean, std = [[0.5] * 3] * 2 if is_siglip else [(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)]
         kernel = functional.InterpolationMode["BILINEAR" if is_siglip else "BICUBIC"]
-        # Videos differ in their number of distinct frames, and a batch of one needs no padding.
-        batch = 1 if self.frames == 0 or (self.frames == 16 and not self.differences) else 8
-        network = self.compiled(precision, (batch, 3, 224, 224))
-        for path in paths:
+        eight = self.compiled(precision, (8, 3, 224, 224))
+        one = cache(lambda: self.compiled(precision, (1, 3, 224, 224)))
+        run = partial(_in_batches, eight, lambda image: one()(image))
+
+        def read(path):
             frames, positions = _frames(path, self._indices)
             pixels = functional.resize(frames, [224, 224], kernel).float().div_(255)
-            images = functional.normalize(pixels, mean, std, inplace=True)
+            return functional.normalize(pixels, mean, std, inplace=True).numpy(), positions
+
+        if not self.frames:
+            for some in (paths[first : first + 8] for first in range(0, len(paths), 8)):
+                features = run(np.concatenate([read(path)[0] for path in some]))
+                yield from zip((path.name for path in some), features, strict=True)
+            return
+        for path in paths:
+            images, positions = read(path)
             if self.differences:
-                steps = images[positions].diff(dim=1).flatten(0, 1)
-                yield path.name, _in_batches(network, steps).reshape(8, 3, -1).mean(1)
+                steps = np.diff(images[positions], axis=1).reshape(24, 3, 224, 224)
+                yield path.name, run(steps).reshape(8, 3, -1).mean(1)
             else:
-                images = images[np.arange(len(images) + -len(images) % batch) % len(images)]
-                features = _in_batches(network, images)[positions]
-                yield path.name, features if self.frames else features.ravel()
+                yield path.name, run(images)[positions]
+
+    @property
+    def at_once(self):
+        return 1 if self.frames else 8
 
     def _indices(self, count):
         indices = (Clips(8, self.frames) if self.frames else Spread(1))(count)
@@ -145,6 +159,8 @@ class Sounds(Script):
 
 
 class Texts(Script):
+    at_once = 32
+
     def network(self):
         def states(model, ids, mask, types):
             given = {"token_type_ids": types} if model.config.model_type == "bert" else {}

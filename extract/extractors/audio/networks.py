@@ -134,31 +134,37 @@ class _Whisper(AudioNetwork):
         return super().prepare(samples, max_length=round(seconds * self.rate), **options)
 
     def forward(self, inputs: Tensor) -> dict[str, Tensor]:
-        return self._encoded(self._padded(inputs) if self.pads else inputs, inputs.shape[2] // 2)
+        steps_BTD = self._convolved_with_padding(inputs) if self.pads else self._convolved(inputs)
+        return self._encoded(steps_BTD, inputs.shape[2] // 2)
 
     def check(self, batch: Tensor, own_inputs: Any) -> None:
-        """The library's encoder gets the library's input. Passes over 30 s would take too long."""
-        check_same(self._padded(batch[:1]), own_inputs["input_features"])
-        steps_1TD = self._embedded(batch[:1])
+        """The library's layers get the library's input. Passes over 30 s would take too long."""
+        padded_1TD = self._convolved(own_inputs["input_features"])
+        check_same(self._convolved_with_padding(batch)[:1], padded_1TD)
+        steps_2TD = self._convolved(batch)
+        expected_1TD = steps_2TD[:1] + self.model.embed_positions.weight[: steps_2TD.shape[1]]
         for layer in self.model.layers:
-            steps_1TD = layer(steps_1TD, None)
-        check_same(self._encoded(batch, 9)["steps"][:1], self.model.layer_norm(steps_1TD)[:, :9])
+            expected_1TD = layer(expected_1TD, None)
+        found_2TD = self._encoded(steps_2TD, 9)["steps"]
+        check_same(found_2TD[:1], self.model.layer_norm(expected_1TD)[:, :9])
 
-    def _padded(self, inputs: Tensor) -> Tensor:
-        silence = 2 * self.model.max_source_positions - inputs.shape[2]
-        return functional.pad(inputs, (0, silence), mode="replicate")
-
-    def _embedded(self, inputs: Tensor) -> Tensor:
+    def _convolved(self, inputs: Tensor) -> Tensor:
         """The library's encoder refuses a short input, but its layers take one."""
-        encoder = self.model
-        steps_BTD = functional.gelu(encoder.conv2(functional.gelu(encoder.conv1(inputs)))).mT
-        positions_TD: Tensor = encoder.embed_positions.weight[: steps_BTD.shape[1]]
-        return steps_BTD.contiguous() + positions_TD
+        first, second = self.model.conv1, self.model.conv2
+        return functional.gelu(second(functional.gelu(first(inputs)))).mT.contiguous()
 
-    def _encoded(self, inputs: Tensor, count: int) -> dict[str, Tensor]:
+    def _convolved_with_padding(self, inputs: Tensor) -> Tensor:
+        """Silent steps are all alike, but for the last, so only a few are computed."""
+        steps = self.model.max_source_positions
+        silence = min(2 * steps - inputs.shape[2], 8)
+        some_BTD = self._convolved(functional.pad(inputs, (0, silence), mode="replicate"))
+        repeated_BTD = some_BTD[:, -2:-1].expand(-1, steps - some_BTD.shape[1], -1)
+        return torch.cat([some_BTD[:, :-1], repeated_BTD, some_BTD[:, -1:]], 1)
+
+    def _encoded(self, steps_BTD: Tensor, count: int) -> dict[str, Tensor]:
         """The first `count` steps. The last layer reads the others, but need not compute them."""
         *layers, last = self.model.layers
-        steps_BTD, states = self._embedded(inputs), []
+        steps_BTD, states = steps_BTD + self.model.embed_positions.weight[: steps_BTD.shape[1]], []
         for layer in layers:
             steps_BTD = layer(steps_BTD, None)
             states.append(steps_BTD[:, :count])
