@@ -46,7 +46,7 @@ class DeviceProfile:
 
 
 CPU_PROFILE = DeviceProfile(
-    max_media=4,
+    max_media=8,
     max_bytes=16 * 2**20,
     max_texts=1024,
     large_batches=False,
