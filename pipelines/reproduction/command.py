@@ -36,7 +36,7 @@ from reelcache.pipelines.reproduction.plan import (
     with_questions,
 )
 from reelcache.pipelines.sweep.command import RUNS, train_sweeps
-from reelcache.pipelines.sweep.table import markdown, write_tables
+from reelcache.pipelines.sweep.table import write_tables
 
 _SOURCE_NAME = "reproduce"  # so that the source may move
 
@@ -101,8 +101,8 @@ def reproduce(
     results = train_sweeps(sweeps, target, out, gpus, scheduler, report)
     for sweep, result in zip(sweeps, results, strict=True):
         result |= write_tables(result, out / sweep.file.stem)
-    with replacing(out / "tables.md") as file:
-        file.write_text("\n".join(map(markdown, results)), encoding="utf-8")
+    with replacing(out / "tables.md") as file:  # with those of earlier calls
+        file.write_bytes(b"\n".join(map(Path.read_bytes, sorted(out.glob("*/table.md")))))
     return about | {
         "tables": dict(zip(plan.sweeps, results, strict=True)),
         "markdown": str(out / "tables.md"),
@@ -127,13 +127,10 @@ def _read(paper: str, path: Path, videos: str | Path | None) -> tuple[Source | N
                 f"`reelcache reproduce {BENCHMARKS[kind].paper}`."
             )
         problem = f"{path} holds something else."
-    wanted = (
+    wanted = ", or ".join(
         f"{dataset_kind(k).title}'s {BENCHMARKS[k].layout} from {BENCHMARKS[k].home}" for k in kinds
     )
-    return (
-        None,
-        f"A folder with {', or '.join(wanted)}, and the videos that its README links. {problem}",
-    )
+    return None, f"A folder with {wanted}, and the videos that its README links. {problem}"
 
 
 def _likeliest_kind(paper: str, tables: Sequence[str]) -> Kind:

@@ -148,7 +148,7 @@ def _caveat(result: Mapping[str, Any]) -> str:
     return reasons and f"LIMITED RUN, which does not compare with the paper. {reasons}"
 
 
-def markdown(result: Mapping[str, Any]) -> str:
+def _markdown(result: Mapping[str, Any]) -> str:
     header, rows = table_cells(result)
     table = [
         f"| {' | '.join(map(_plain, row))} |" for row in (header, ["---"] * len(header), *rows)
@@ -165,7 +165,7 @@ def write_tables(result: Mapping[str, Any], folder: Path) -> dict[str, str]:
     folder.mkdir(parents=True, exist_ok=True)
     for name in ("table.md", "table.csv"):  # a link in its place must not be followed
         (folder / name).unlink(missing_ok=True)
-    (folder / "table.md").write_text(markdown(result), encoding="utf-8")
+    (folder / "table.md").write_text(_markdown(result), encoding="utf-8")
     caveat = {"caveat": text} if (text := _caveat(result)) else {}
     lines = ([*_csv_line(row, result["groups"]), *caveat.values()] for row in result["rows"])
     write_csv(folder / "table.csv", [*_CSV_COLUMNS, *result["groups"], *caveat], lines)
