@@ -77,8 +77,9 @@ def reproduce(
         plan = plan.with_encoder(plan.encoder(out))
     downloads = needs.check(plan, target, out, not ignore_disk, unread)
     _check_settings(plan, gpus, scheduler)
-    assert plan.source
-    about = {"paper": paper, "kind": kind, **_announce(plan, plan.source, out, downloads)}
+    used = plan.source
+    assert used  # or the check has named it
+    about = {"paper": paper, "kind": kind, **_announce(plan, used, out, downloads)}
     if dry_run:
         return {**about, "dry_run": True, "failures": []}
 
@@ -86,11 +87,11 @@ def reproduce(
     Store.create(target.location)
     (out / RUNS).mkdir(parents=True, exist_ok=True)
     if plan.tuning:
-        _tune(plan.source, plan.encoder(out), plan.tuning, gpus)
+        _tune(used, plan.encoder(out), plan.tuning, gpus)
         plan = plan.with_encoder(plan.encoder(out))
-    names, failures = {}, {}
+    names, failures = {}, dict[str, Any]()
     for label, features in plan.features.items():
-        names[label], failed = _extract(plan.source, features, plan.tags, target, gpus, scheduler)
+        names[label], failed = _extract(used, features, plan.tags, target, gpus, scheduler)
         failures |= {failure["id"]: failure for failure in failed}
     about |= {"datasets": list(names.values()), "failures": list(failures.values())}
     if failures and not plan.skips_missing:

@@ -84,17 +84,17 @@ def _missing_inputs(plan: Plan) -> Iterator[str]:
 
 def _missing_weights(plan: Plan) -> tuple[list[str], list[str]]:
     """What the user has to get, and the models that download by themselves."""
-    problems, downloads = {}, {}
+    problems, downloads = list[str](), list[str]()
     for features in plan.features.values():
         for stage, spec in features.specs.items():
             library = Library(features.name_of(stage), {}, may_download=False)
             try:
                 build_extractor(stage, spec)[1].locate(library)
             except DownloadNeeded:
-                downloads[str(spec.get("model", stage))] = None
+                downloads.append(str(spec.get("model", stage)))
             except UsageError as error:
-                problems[str(error)] = None
-    return list(problems), list(downloads)
+                problems.append(str(error))
+    return list(dict.fromkeys(problems)), list(dict.fromkeys(downloads))
 
 
 def _unusable_places(store: Store, out: Path) -> Iterator[str]:
