@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from reelcache.extract.engine.device import Transfers, count_lanes, lanes, profile_of, to_device
 from reelcache.extract.engine.settings import EngineSettings
@@ -38,7 +39,7 @@ Picks: TypeAlias = Mapping[str, Sequence[Sequence[int]]]  # by output and stack,
 _PROBE_ROWS = 8
 _MIN_SIMILARITY = 0.999  # the cosine between the fast outputs and plain float32's
 _SMALLEST_WORTH_BFLOAT16 = 5_000_000  # weights
-_ROWS_WORTH_BFLOAT16 = 32  # about as many as repay the check
+_PROBES_WORTH_BFLOAT16 = 4  # so many times its rows about repay the check
 
 
 @dataclass
@@ -65,6 +66,14 @@ class _Group:
             self.stacks[n][max(rows.start - self.starts[n], 0) : rows.stop - self.starts[n]]
             for n in touched
         ]
+
+    def spread(self, count: int) -> "_Group":
+        """Rows from all over it, since a video may well begin in black."""
+        chosen = _Group()
+        for step in range(count):
+            row = (2 * step + 1) * self.starts[-1] // (2 * count)
+            chosen.add(step, self.pieces(range(row, row + 1))[0], {})
+        return chosen
 
     def bounds(self, name: str) -> list[int]:
         """Where each stack's rows of an output begin."""
@@ -132,7 +141,7 @@ class Runner:
         seconds = self._seconds + self._transfers.seconds_waited
         for trial in list(self.untried):
             if trial.rows <= self._rows and trial.seconds <= seconds:
-                self._try(trial, max(groups, key=lambda group: group.starts[-1]))
+                self._try(trial, groups)
         started = time.perf_counter()
         joined = self._run_groups(groups, keep)
         if self.fast.precision in HALVES:  # a sum is finite only if all its terms are
@@ -141,17 +150,23 @@ class Runner:
         self._seconds += time.perf_counter() - started
         return joined
 
-    def _try(self, trial: _Trial, group: _Group) -> None:
-        """On rows from all over the group, since a video may well begin in black."""
+    def _try(self, trial: _Trial, groups: list[_Group]) -> None:
+        """On the largest group. A check of many texts goes on to those of other lengths."""
         # A fault of fusing alone shows in every row.
-        count = min(1 if trial.speedups == [FUSING] else trial.probe_rows, group.starts[-1])
-        probe = _Group()
-        for step in range(count):
-            row = (2 * step + 1) * group.starts[-1] // (2 * count)
-            probe.add(step, group.pieces(range(row, row + 1))[0], {})
+        wanted = 1 if trial.speedups == [FUSING] else trial.probe_rows
+        probes = []
+        for group in sorted(groups, key=lambda group: -group.starts[-1]):
+            probes.append(group.spread(min(wanted, group.starts[-1])))
+            wanted -= probes[-1].starts[-1]
+            if not wanted or trial.probe_rows == _PROBE_ROWS:
+                break
 
         def run() -> Outputs:
-            [outputs] = self._run_groups([probe], ())
+            outputs, *others = self._run_groups(probes, ())
+            if others:  # zeros at their ends leave the rows' cosines as they are
+                name = next(iter(outputs))
+                rows = [row.flatten() for each in (outputs, *others) for row in each[name]]
+                outputs = {name: pad_sequence(rows, batch_first=True)}
             arrays = self._transfers.download([tensor.clone() for tensor in outputs.values()])()
             return dict(zip(outputs, arrays, strict=True))
 
@@ -287,8 +302,8 @@ class Runtime:
             # Unasked, only where it pays, and with a margin.
             if _size(network) >= _SMALLEST_WORTH_BFLOAT16:
                 # A whole batch of texts: in ModernBERT, rounding upsets only one in dozens.
-                probe_rows = max(_PROBE_ROWS, batch_sizes[0])
-                later.append(_Trial(first, _ROWS_WORTH_BFLOAT16, probe_rows=probe_rows))
+                rows = _PROBE_ROWS if compare else max(_PROBE_ROWS, batch_sizes[0])
+                later.append(_Trial(first, _PROBES_WORTH_BFLOAT16 * rows, probe_rows=rows))
             first, similarity = [], similarity if averaged else (1 + similarity) / 2
         has_linears = any(isinstance(m, nn.Linear) for m in network.modules())
         first += [FUSING] if convolutions or (has_linears and profile.kernels == "onednn") else []

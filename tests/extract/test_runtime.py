@@ -276,6 +276,20 @@ def test_a_cpu_with_bfloat16_units_uses_them_for_much_work(monkeypatch, width, p
     assert runner.fast.precision == precision
 
 
+@pytest.mark.parametrize(("offset", "precision"), [(0, "bfloat16"), (2000, "float32")])
+def test_texts_of_several_lengths_are_checked_for_bfloat16(monkeypatch, offset, precision):
+    monkeypatch.setattr(device, "CPU_PROFILE", replace(device.CPU_PROFILE, precision="bfloat16"))
+    monkeypatch.setattr("reelcache.extract.engine.runtime._SMALLEST_WORTH_BFLOAT16", 0)
+
+    def network(inputs):  # only the second most common length is upset
+        shift = offset * (inputs.shape[1] == 2)
+        return (inputs + shift) @ torch.eye(inputs.shape[1]) - shift
+
+    runner = Runtime("stage", CPU).place(Function(network), (64, 64))
+    runner([uniform("texts", (30 - n, n)).astype(np.float32) for n in range(1, 16)])
+    assert runner.fast.precision == precision
+
+
 @pytest.mark.parametrize("widths", [[8, 4], [4, 8]], ids=["at once", "later"])
 def test_half_precision_that_raises_is_dropped_but_not_for_an_items_fault(gpu, capsys, widths):
     def masks_as_deberta_does(inputs):
