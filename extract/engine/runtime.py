@@ -177,8 +177,8 @@ class Runner:
         count = 1 if COMPILING in self.fast.speedups else count_lanes(self._max_lanes)
         cuts = [(g, self._batches(g, count if len(groups) < count else 1)) for g in groups]
         if 1 < count <= sum(len(own) for _, own in cuts):
-            state, start = _attributes(self.network), partial(lanes(count).submit, self._run_batch)
-            passes = [[start(group, keep, rows) for rows in own] for group, own in cuts]
+            state, start = _attributes(self.network), lanes(count).submit
+            passes = [[start(self._run_batch, g, keep, rows) for rows in own] for g, own in cuts]
             try:
                 futures.wait(chain.from_iterable(passes))
             finally:  # after Ctrl-C

@@ -74,18 +74,20 @@ class FastNetwork:
         self._float32 = {}
         if FUSING in speedups and self._fused is None:
             self._fused = fused_parts(self.network, *self._fusing)
-        # The parts themselves stay, since their parents may read their attributes.
-        for part, fused in (self._fused or {}).items():
-            vars(part).pop("forward", None)
-            if FUSING in speedups:
-                part.forward = fused.forward
         parts = (self._fused or {}) if FUSING in speedups else {}
+        if COMPILING in speedups:  # the compiler cannot trace them, and has products of its own
+            parts = {part: fused for part, fused in parts.items() if not _has_fused_linear(fused)}
+        # The parts themselves stay, since their parents may read their attributes.
+        for part in self._fused or ():
+            vars(part).pop("forward", None)
+        for part, fused in parts.items():
+            part.forward = fused.forward
         if half := HALVES.get(self.precision):  # autocast alone would convert them at every call
             exact = 0 if half == torch.float16 else _FIRST_BLOCK if CAREFUL in speedups else 1
             for weight in _weights_to_halve(self.network, parts, exact):
                 self._float32[weight], weight.data = weight.data, weight.data.to(half)
-        has_linears = any(isinstance(fused, FusedLinear) for fused in parts.values())
-        self._reroutes_attention = has_linears and {COMPILING, CAREFUL}.isdisjoint(speedups)
+        has_linears = any(map(_has_fused_linear, parts.values()))
+        self._reroutes_attention = has_linears and CAREFUL not in speedups
         self._forward = torch.compile(self.network) if COMPILING in speedups else self.network
 
     def validate_speedups(self, added: Sequence[str], run: Callable[[], Outputs]) -> bool:
@@ -138,6 +140,10 @@ def notify_dropped(stage: str, speedups: Sequence[str], fault: str) -> None:
 
 def _is_finite(outputs: Outputs) -> bool:
     return all(np.isfinite(array).all() for array in outputs.values())
+
+
+def _has_fused_linear(part: nn.Module) -> bool:
+    return any(isinstance(module, FusedLinear) for module in part.modules())
 
 
 def _weights_to_halve(
