@@ -12,7 +12,7 @@ from reelcache.features.clips import follows_the_video
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.progress import notify
 from reelcache.features.common.user_code import code_digest
-from reelcache.features.datasets import task_of
+from reelcache.features.datasets import dataset_kind, task_of
 from reelcache.features.gaps import Gaps
 from reelcache.features.store import Store
 from reelcache.train import leakage, registry
@@ -203,7 +203,7 @@ class Experiment:
         return splits
 
     def _complete(self, questions: Sequence[Question], report_split: str) -> list[Question]:
-        """The questions that have all their features. Gaps stop the run unless told otherwise."""
+        """The questions that have all their features. Gaps that nobody expects stop the run."""
         settings, plan, kept, can_skip = self.settings, self._plan, [], True
         for split, rows in by_split(questions).items():
             inputs = plan.inputs if split == settings.train_split else plan.scoring
@@ -218,7 +218,9 @@ class Experiment:
                 for stage, reasons in gaps.items():
                     self._missing.setdefault(stage, {}).update(reasons)
         if self._dropped:
-            if not (can_skip and settings.skip_missing):
+            data, lacking = self._data.annotations, set().union(*self._missing.values())
+            known = filter(dataset_kind(data.kind).is_unreleased, data.media.values())
+            if not (can_skip and (settings.skip_missing or lacking <= {m.id for m in known})):
                 raise gaps_error(self._dropped, self._missing, can_skip)
             self.warnings.append(dropped_warning(self._dropped, self._missing))
         return kept

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reelcache.features.annotations import Question, Source
+from reelcache.features.annotations import Media, Question, Source
 from reelcache.features.common.documents import read_json
 from reelcache.features.common.rows import Array
 from reelcache.features.datasets.files import find_by_path
@@ -71,6 +71,10 @@ class DatasetKind:
     def defaults(self, method: str | None, backbone: str = "") -> dict[str, Any]:
         """The training settings that a model was published with on this dataset."""
         return {}
+
+    def is_unreleased(self, item: Media) -> bool:
+        """Whether the release itself has no video for it, so that its absence is no mistake."""
+        return False
 
     def units(self, questions: Sequence[Question]) -> list[Unit]:
         return [Unit((q,), (q.type,) if q.type else ()) for q in questions]

@@ -30,6 +30,9 @@ class _Pacs(DatasetKind):
                 return _read(folder, request.labels)
         return None
 
+    def is_unreleased(self, item: Media) -> bool:
+        return not item.path
+
     def prediction_document(self, scores: Scores, classes: Sequence[str]) -> dict[str, Any]:
         """The official format has two scores a row, so rows with choices take the usual one."""
         if any(question.choices for question, _ in scores):
@@ -85,7 +88,9 @@ def _read(folder: Path, labels: Path | None) -> Source:
     objects = read_json(objects_file)
     ids = sorted({id for question in questions.values() for id in question.media})
     media, box_notes = fit_boxes({id: _object(objects_file, id, objects.get(id)) for id in ids})
-    notes += box_notes + _sourceless_notes(sourceless_objects(folder, ids), questions)
+    sourceless = _sourceless_objects(folder, ids)
+    media |= {id: media[id]._replace(path="") for id in sourceless}  # unless a file is found
+    notes += box_notes + _sourceless_notes(sourceless, questions)
     root = folder.parent if folder.name == "json" else folder
     return Source(Annotations(PACS.name, media, questions), {}, root, tuple(notes))
 
@@ -151,13 +156,12 @@ def _object(file: Path, id: str, entry: Any) -> Media:
     return Media(id, f"{id}.mp4", box, tuple(plain_text(name).lower() for name in materials))
 
 
-def sourceless_objects(path: Path, ids: Iterable[str]) -> set[str]:
-    """Those for which the release at `path` names no video to cut them from."""
-    for file in (path / "json" / _SOURCES, path / _SOURCES):
-        if file.exists():
-            clips = read_json(file).values()
-            return set(ids).difference(*(clip for clip in clips if isinstance(clip, dict)))
-    return set()
+def _sourceless_objects(folder: Path, ids: Iterable[str]) -> set[str]:
+    """Those for which the release names no video to cut them from."""
+    if not (folder / _SOURCES).exists():
+        return set()
+    clips = read_json(folder / _SOURCES).values()
+    return set(ids).difference(*(clip for clip in clips if isinstance(clip, dict)))
 
 
 def _sourceless_notes(sourceless: set[str], questions: Mapping[str, Question]) -> list[str]:

@@ -10,6 +10,7 @@ from reelcache.extract.items import span_of
 from reelcache.extract.stages import Job, MediaItem, Stage
 from reelcache.features.annotations import Media, Source, Text
 from reelcache.features.common.errors import UsageError
+from reelcache.features.datasets import dataset_kind
 from reelcache.features.store import StageRecord, Store
 from reelcache.features.store.catalog import keys_of_media, keys_of_texts
 from reelcache.features.store.records import SourceRecord, Version
@@ -118,7 +119,8 @@ def recorded_revisions(stages: Iterable[Stage | StageRecord]) -> dict[str, str]:
 def _plan_media(
     plan: Plan, source: Source, hashed: Hashed, record: SourceRecord, media: list[Media]
 ) -> None:
-    digests = record.digests
+    digests, kind = record.digests, dataset_kind(source.annotations.kind)
+    media = [item for item in media if item.id in digests or not kind.is_unreleased(item)]
     for item in media:
         if item.id in hashed.unreadable:
             plan.unreadable[item.id] = hashed.unreadable[item.id]

@@ -72,7 +72,7 @@ def reproduce(
     found, unread = _read(paper, path, videos)
     kind = found.annotations.kind if found else _likeliest_kind(paper, asked)
     plan = make_plan(kind, path, asked, seeds, settings or {})
-    plan = with_questions(plan, found, path, items) if found else plan
+    plan = with_questions(plan, found, items) if found else plan
     if plan.tuning and (plan.encoder(out) / TUNING_FILE).exists():
         plan = plan.with_encoder(plan.encoder(out))
     downloads = needs.check(plan, target, out, not ignore_disk, unread)

@@ -12,7 +12,6 @@ from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.settings import Settings
 from reelcache.features.datasets import dataset_kind, task_of
-from reelcache.features.datasets.pacs import sourceless_objects
 from reelcache.features.weights.library import RANDOM
 from reelcache.pipelines import recipes
 from reelcache.pipelines.sweep.file import Sweep, Trial, folder_name, read_sweep
@@ -208,14 +207,14 @@ def make_plan(
     )
 
 
-def with_questions(plan: Plan, source: Source, path: Path, items: int | None) -> Plan:
+def with_questions(plan: Plan, source: Source, items: int | None) -> Plan:
     """The plan for those of the source's questions that are used. Each table says which not."""
     whole, caveats, note = source.annotations, [], ""
     lacking = {id for id in whole.media if not (id in source.files and source.files[id].video)}
     if (count := len(whole.questions)) != (published := BENCHMARKS[plan.kind].questions):
         caveats.append(f"The source has {count:,} questions, and the published one {published:,}.")
     used = whole
-    if known := sourceless_objects(path, lacking) if plan.kind == "pacs" else set():
+    if known := {id for id in lacking if dataset_kind(whole.kind).is_unreleased(whole.media[id])}:
         used = _on_media(whole, whole.media.keys() - known)
         note = (
             f" PACS names no video for {len(known):,} of its objects, so the questions on them "

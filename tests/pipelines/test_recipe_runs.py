@@ -15,9 +15,11 @@ from PIL import Image
 
 import reelcache
 from reelcache.features.common.documents import write_csv
+from reelcache.features.common.errors import UsageError
 from reelcache.pipelines.text_embedding import embed_texts
 from tests.extract import models
 from tests.extract.seeded import assert_close, cosine, pictures, seeded, write_media
+from tests.pipelines import rehearsal
 
 MANUAL = (Path(__file__).parents[2] / "docs/how-to/own-extractor.md").read_text()
 
@@ -177,3 +179,18 @@ def test_mcr_at_full_size(shared, tmp_path):
     assert data["objects.mask"][clip.name][0].all()
     resnet.fc = torch.nn.Identity()
     assert cosine(data["appearance"][clip.name][:, 8], resnet(plain_inputs(clip, centres))) >= 0.999
+
+
+def test_only_the_videos_that_pacs_never_released_may_be_missing(tmp_path):
+    root = rehearsal.invented_pacs(tmp_path / "pacs", 4)
+    options = {"stages": ["audio"], "settings": {"audio.model": "log-mel"}}
+    assert not reelcache.extract_features(root, tmp_path / "a", **options)["failures"]
+    result = reelcache.train_model("probe", tmp_path / "a", "pacs", tmp_path / "run", report=False)
+    [dropped] = [warning for warning in result["warnings"] if "Dropped" in warning]
+    assert "6 train" in dropped and "object1000" in dropped
+
+    (root / "videos" / "object1001.mp4").unlink()
+    [failure] = reelcache.extract_features(root, tmp_path / "b", **options)["failures"]
+    assert failure["id"] == "object1001"
+    with pytest.raises(UsageError, match="skip_missing"):
+        reelcache.train_model("probe", tmp_path / "b", "pacs", tmp_path / "other", report=False)

@@ -207,9 +207,7 @@ def test_the_whole_of_pacs_is_no_limited_run(shared, tmp_path):
     filmed = set().union(*json.loads((root / "json" / "youtube_info.json").read_text()).values())
     touch(root / "videos", *(f"{id}.mp4" for id in filmed))
     settings = {"motion.weights": "best8.pth.tar", "motion.batch_size": 2, "memory_gb": 1}
-    plan = with_questions(
-        make_plan("pacs", root, [], None, settings), read_source(root), root, None
-    )
+    plan = with_questions(make_plan("pacs", root, [], None, settings), read_source(root), None)
     assert not plan.lacking and len(plan.source.files) == 1503
     assert [sweep.caveats for sweep in plan.sweeps.values()] == [()] * 4
     asked = Counter(q.split for q in plan.source.annotations.questions.values() if q.type == "qa")

@@ -28,7 +28,7 @@ def pair_annotations(kind="pacs", sizes=(40, 12, 6)):
     media, questions = {}, {}
     for split, size in zip(("train", "val", "test"), sizes, strict=True):
         ids = [f"object{len(media) + number:04d}" for number in range(size)]
-        media |= {id: Media(id, labels=(MATERIALS[n % 3],)) for n, id in enumerate(ids)}
+        media |= {id: Media(id, id, labels=(MATERIALS[n % 3],)) for n, id in enumerate(ids)}
         for pair in zip(ids, ids[1:] + ids[:1], strict=True):
             materials = [media[id].labels[0] for id in pair]
             for answer, material in enumerate(materials if len(set(materials)) > 1 else ()):
