@@ -11,9 +11,9 @@ from reelcache.features.common.media_files import is_media, is_picture
 from reelcache.features.datasets.files import find_by_id
 from reelcache.features.datasets.interface import DatasetKind, Request, Unit
 from reelcache.features.datasets.splitting import given_splits, split_files, split_in_name
-from reelcache.features.tables.answers import read_answers, repeated_answer_notes
+from reelcache.features.tables.answers import read_answers, read_labels, repeated_answer_notes
 from reelcache.features.tables.files import NoHeaderError
-from reelcache.features.tables.table import Record, Table, plain_heading
+from reelcache.features.tables.table import TIME_COLUMNS, Record, Table, plain_heading
 from reelcache.features.tasks import TASKS
 
 _TYPES = ("CW", "CH", "TN", "TP", "TC", "DC", "DL", "DO")
@@ -73,7 +73,7 @@ def _recognises(table: Table) -> bool:
     if not (table.has_choices and columns >= {"qid", "type"}):
         return False
     has_extensions = any(is_media(record.cells["video"]) for record in table.records)
-    if has_extensions or columns & {"video2", "start", "end"}:
+    if has_extensions or columns & {"video2", *TIME_COLUMNS}:
         return False
     return "framecount" in map(plain_heading, table.header) or all(
         record.cells["type"].upper() in _TYPES and len(record.choices) == _CHOICES
@@ -90,11 +90,11 @@ def _read(tables: Sequence[Table], root: Path, stated: str | None) -> Source:
             _check(table, record)
         videos = [(_id(table, record, "video"),) for record in table.records]
         splits = given_splits(table, split_in_name(table.path), stated)
-        answers = read_answers(table, counts_from=0)
+        answers, folds = read_answers(table, counts_from=0), read_labels(table, "fold")
         notes += repeated_answer_notes(table)
         origin = table.path.name
-        for record, video, split, answer, other in zip(
-            table.records, videos, splits, answers, table.other_rows(), strict=True
+        for record, video, split, answer, fold, other in zip(
+            table.records, videos, splits, answers, folds, table.other_rows(), strict=True
         ):
             if split is None:
                 continue
@@ -105,7 +105,7 @@ def _read(tables: Sequence[Table], root: Path, stated: str | None) -> Source:
             text, type = record.cells["question"], record.cells["type"].upper()
             group = record.cells.get("group", "")
             questions[id] = Question(
-                id, split, text, video, record.choices, answer, type, origin, group
+                id, split, text, video, record.choices, answer, type, origin, group, fold=fold
             )
             others[id] = other
     map_file = tables[0].path.with_name(_MAP)

@@ -46,8 +46,8 @@ def read_answers(table: Table, counts_from: int | None = None) -> list[int | Non
         answers = [_required(table, cell, _as_text(cell)) for cell in labelled]
     else:
         answers = _as_whatever_fits(table, labelled, counts_from)
-    by_line = {cell.record.line: answer for cell, answer in zip(labelled, answers, strict=True)}
-    return [by_line.get(record.line) for record in table.records]
+    waiting = iter(answers)
+    return [next(waiting) if _is_labelled(cell) else None for cell in cells]
 
 
 def _options(record: Record) -> Sequence[str]:
@@ -125,7 +125,7 @@ def _could_be_index(cell: _Cell) -> bool:
 
 def _row_by_row(table: Table, cells: list[_Cell], counts_from: int | None) -> list[int]:
     """Where rows give their answers in different ways, each must be clear by itself."""
-    answers: dict[int, int] = {}
+    answers: list[int | None] = []  # None for an index, as those are read together
     numbered = []
     for cell in cells:
         text, label, number = _as_text(cell), _as_label(table, cell), whole_number(cell.written)
@@ -133,13 +133,13 @@ def _row_by_row(table: Table, cells: list[_Cell], counts_from: int | None) -> li
             if any(whole_number(option) is not None for option in cell.options):
                 raise _two_readings(table, cell)
             numbered.append(cell)
+            answers.append(None)
         elif text is not None and (number if _could_be_index(cell) else label) not in (None, text):
             raise _two_readings(table, cell)
         else:
-            answers[cell.record.line] = _required(table, cell, label if text is None else text)
-    indices = _as_indices(table, numbered, counts_from)
-    answers.update(zip((cell.record.line for cell in numbered), indices, strict=True))
-    return [answers[cell.record.line] for cell in cells]
+            answers.append(_required(table, cell, label if text is None else text))
+    indices = iter(_as_indices(table, numbered, counts_from))
+    return [next(indices) if answer is None else answer for answer in answers]
 
 
 def _as_indices(table: Table, cells: list[_Cell], counts_from: int | None) -> list[int]:

@@ -183,7 +183,7 @@ def sort_columns(
 
 
 class Record(NamedTuple):
-    line: int
+    line: int  # for messages only: the rows of one JSON key or one list of segments share it
     cells: dict[str, str]  # by column, for the columns that mean something here
     choices: tuple[str, ...]
     keys: tuple[str, ...]  # the choices' own letters or numbers, if they have any
@@ -360,8 +360,9 @@ class _Grid:
         values = {}
         for at, column in self.values.items():
             lists = list(map(as_list, column))
-            counts = [None if items is None else len(items) for items in lists]
+            counts = [len(items or ()) for items in lists]
             if at == segments or (at not in fixed and counts == list(map(len, spans))):
+                lists = [[c] if own is None else own for c, own in zip(column, lists, strict=True)]
                 values[at] = [(lists[row] or [None])[n] for row, n in rows]
             else:
                 values[at] = [column[row] for row, _ in rows]

@@ -334,6 +334,33 @@ def test_ways_to_state_a_segment(read, text, columns):
     assert list(read(text, **columns).annotations.media) == ["a#t=0.5,61.5"]
 
 
+@pytest.mark.parametrize(
+    "answers", [[0, 2, None, 1], [0, "z", None, "B"]], ids=["indices", "mixed"]
+)
+def test_questions_that_share_a_row_of_the_file_keep_their_own_answers(read, answers):
+    choices, texts = ["x", "y", "z"], list("pqrs")
+    rows = [
+        {"question": text, "choices": choices, "answer": answer}
+        for text, answer in zip(texts, answers, strict=True)
+    ]
+    spans = [[n, n + 1] for n in range(4)]
+    timed = {"video": "a", "at": spans, "question": texts, "choices": choices, "answer": answers}
+    for source in (read(json.dumps({"a": rows}), "t.json"), read([timed], "t.json", segment="at")):
+        assert [q.answer for q in questions(source)] == [0, 2, None, 1]
+
+
+def test_a_video_without_segments_does_not_change_how_the_others_are_read(read):
+    document = {"a": {"at": [[0, 1], [1, 2]], "labels": ["x", "y"]}, "b": {"labels": "z"}}
+    source = read(json.dumps(document | {"c": {"at": []}}), "t.json", segment="at")
+    assert [q.labels for q in questions(source)] == [("x",), ("y",), ("z",), None]
+
+
+def test_a_table_of_nextqa_keeps_added_folds_and_segments(read):
+    text = "video,question,a0,a1,a2,a3,a4,answer,qid,type,at,fold\n7,why,a,b,c,d,e,0,1,CW,1-2,3"
+    assert (read(text).annotations.kind, questions(read(text))[0].fold) == ("nextqa", "3")
+    assert list(read(text, segment="at").annotations.media) == ["7#t=1,2"]
+
+
 def test_an_object_keyed_by_video_has_rows_segments_or_values(read):
     document = {"a": {"at": [[0, 1], [1, 2.5]], "label": ["x", "y"], "fps": 30}}
     source = read(json.dumps(document), "t.json", segment="at")
