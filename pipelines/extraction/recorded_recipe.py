@@ -14,7 +14,6 @@ from typing import Any
 
 from reelcache.extract.registry import find_extractor, with_old_defaults
 from reelcache.extract.stages import Stage, resolve_stages
-from reelcache.features.clips import AUTO_CLIPS, is_auto
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.hashing import digest_json
@@ -49,6 +48,9 @@ def choose_stages(
     recorded = {n: r.recipe for n, r in before.stages.items() if r.origin == "extracted"}
     was_whole = not is_fresh and bool(before.call.get("whole"))
     is_whole = was_whole or (not stages and bool(recipe or not recorded))
+    # What a later release changed in a recipe reaches a dataset only if it is told to start anew.
+    starts_anew = replace and earlier not in (None, name)
+    fixed_clips = not starts_anew and _has_fixed_clips(recorded, {**inherited, **typed})
 
     # A recipe file that is given again is read again. Otherwise the dataset's stages stand.
     if is_fresh or (recipe and name not in BUILT_IN):
@@ -59,9 +61,11 @@ def choose_stages(
                 f"If you trust them, give them yourself: {_words(inherited)}."
             )
     try:
-        specs, foreign = _specs(name, bool(recipe), recorded, trusted, typed, earlier is None)
+        specs, foreign = _specs(
+            name, bool(recipe), recorded, trusted, typed, earlier is None, fixed_clips
+        )
         named = {key.partition(".")[0] for key in typed if "." in key}
-        in_use = named | (set() if is_fresh else before.stages.keys())
+        in_use = named | (set() if starts_anew else before.stages.keys())
         wanted = list(stages or ()) or [
             *(n for n in recorded if task.has_text or before.stages[n].per != "text"),
             *(n for n in recipes.scheduled(specs, task, in_use) if is_whole or n in named),
@@ -70,8 +74,6 @@ def choose_stages(
             wanted += [n for n in recorded.get(stage, {}).get("inputs", ()) if n not in wanted]
             if stage in recorded and stage not in specs:
                 find_extractor(stage, recorded[stage], own_code=False)
-        if not is_fresh and _has_fixed_clips(recorded, {**inherited, **typed}):
-            specs = {n: s | {"clips": AUTO_CLIPS} if is_auto(s) else s for n, s in specs.items()}
         chosen = recipes.select(specs, task, wanted, name)
         for stage in () if is_fresh else chosen.keys() & before.stages.keys():
             chosen[stage] = with_old_defaults(
@@ -101,12 +103,13 @@ def _specs(
     inherited: Mapping[str, Any],
     typed: Mapping[str, Any],
     is_unknown: bool,
+    fixed_clips: bool,
 ) -> tuple[dict[str, Spec], set[str]]:
     """Every stage that may run, and those of them that this user has never given."""
     specs: dict[str, Spec] = {}
     if is_typed or name in BUILT_IN or _was_given(name):
         with suppress(*[UsageError] * bool(recorded and not is_typed)):  # the file may be gone
-            specs = recipes.read_recipe(name)
+            specs = recipes.read_recipe(name, fixed_clips)
     specs = recipes.with_settings(specs, {**inherited, **typed})
     foreign = set()
     for stage, spec in recorded.items():
@@ -129,7 +132,7 @@ def _specs(
 
 
 def _has_fixed_clips(recorded: Mapping[str, Spec], settings: Mapping[str, Any]) -> bool:
-    """Then a stage that is added does not take `clips=auto` from the recipe, as they must match."""
+    """Then no stage takes `clips=auto` from a built-in recipe, so that rows last and match."""
     counts = [spec["clips"] for spec in recorded.values() if "clips" in spec]
     given = [value for key, value in settings.items() if key.rpartition(".")[2] == "clips"]
     return bool(counts) and "auto" not in [*counts, *given]

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from reelcache.extract.registry import BUILT_IN as EXTRACTORS
 from reelcache.extract.registry import build_extractor, find_extractor
-from reelcache.features.clips import is_auto
+from reelcache.features.clips import AUTO_CLIPS, is_auto
 from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.settings import Settings, read_yaml
@@ -64,8 +64,9 @@ def load_for_any_source(
     return load_recipe(name_or_file, "choices", needed, settings)
 
 
-def read_recipe(name_or_file: str | Path) -> dict[str, Spec]:
-    return _read(str(name_or_file), Path(), ())
+def read_recipe(name_or_file: str | Path, fixed_clips: bool = False) -> dict[str, Spec]:
+    """With `fixed_clips`, a `clips: auto` counts only where one's own file says so."""
+    return _read(str(name_or_file), Path(), (), fixed_clips)
 
 
 def with_settings(specs: Mapping[str, Spec], settings: Mapping[str, Any]) -> dict[str, Spec]:
@@ -152,20 +153,25 @@ def _is_runnable(name: str, spec: Spec, task: Task) -> bool:
     return task.has_text or find_extractor(name, spec).extractor.reads != "text"
 
 
-def _read(name: str, folder: Path, extending: tuple[Path, ...]) -> dict[str, Spec]:
+def _read(
+    name: str, folder: Path, extending: tuple[Path, ...], fixed_clips: bool
+) -> dict[str, Spec]:
     path = BUILT_IN.get(name) or (folder / user_path(name)).resolve()
     if not path.suffix and not path.is_file():
         raise unknown("recipe", name, BUILT_IN)
     if path in extending:
         raise UsageError(f"{path} extends itself.")
     recipe = _RecipeFile.parse(read_yaml(path), str(path))
-    specs = _read(recipe.extends, path.parent, (*extending, path)) if recipe.extends else {}
+    base = recipe.extends
+    specs = _read(base, path.parent, (*extending, path), fixed_clips) if base else {}
     for stage, spec in recipe.stages.items():
         if spec is None:
             if stage not in specs:
                 raise UsageError(f"{path}: the stage {stage} has no settings; check their indent.")
             del specs[stage]
         else:
+            if fixed_clips and name in BUILT_IN and is_auto(spec):
+                spec = spec | {"clips": AUTO_CLIPS}
             inherited = specs.get(stage, {"extractor": stage})
             specs[stage] = _changed(inherited, _anchored(spec, path.parent))
     return specs

@@ -137,7 +137,7 @@ def test_mcr_trains_and_answers_on_videos_of_differing_lengths(tmp_path):
     assert reelcache.ask(out, tmp_path / "5.mkv", **asked)["explanation"]["objects"]
 
 
-def modern(tmp_path, stages=None, **settings):
+def modern(tmp_path, stages=None, recipe="modern", replace=False, **settings):
     """Extracts videos of 0.3, 16 and 41 seconds, and a folder of frames that has no clock."""
     rows = ["video,question,a0,a1,answer,split"]
     for n, count in enumerate([3, 160, 410]):
@@ -152,7 +152,8 @@ def modern(tmp_path, stages=None, **settings):
     settings |= {f"{stage}.model": models.timm_folder() for stage in ("appearance", "motion")}
     settings |= {"motion.extractor": "differences", "text.model": models.bert()}
     settings |= {"detections.model": models.detector(), "min_score": 0.1, "size": 64, "frames": 2}
-    options = {"recipe": "modern", "stages": stages, "settings": settings, "gpus": "none"}
+    options = {"recipe": recipe, "stages": stages, "settings": settings, "gpus": "none"}
+    options |= {"replace": replace}
     assert not reelcache.extract_features(tmp_path / "q.csv", tmp_path / "s", **options)["failures"]
     return reelcache.open(tmp_path / "s").dataset("q")
 
@@ -182,21 +183,35 @@ def test_modern_follows_long_videos_and_all_that_reads_it_goes_on_working(tmp_pa
     assert reelcache.ask(tmp_path / "run", tmp_path / "2.mkv", **asked)["explanation"]["objects"]
     assert "No frames" not in asked["out"].read_text()
     reelcache.train_model("probe", store, "q", tmp_path / "probe", report=False)
+    settings = {"lm": models.bert(), "epochs": 1, "probe": False}
+    reelcache.train_model("lm", store, "q", tmp_path / "lm", settings=settings, report=False)
+    scored = Run.open(tmp_path / "lm").scored()
+    for question, scores in zip(scored.questions, scored.scores, strict=True):
+        if question.media[0] in ("0.mkv", "2.mkv"):  # alone, as in a batch of mixed lengths
+            posed = {"question": question.text, "choices": question.choices}
+            answer = reelcache.ask(tmp_path / "lm", tmp_path / question.media[0], **posed)
+            assert answer["scores"] == pytest.approx(scores, abs=1e-3)
     reelcache.export_features(store, "q", "hcrn", tmp_path / "out")
     with h5py.File(tmp_path / "out" / "q_appearance_feat.h5") as file:
         assert file["resnet_features"].shape[:3] == (4, 8, 2)
         np.testing.assert_array_equal(file["resnet_features"][1], data["appearance"]["1.mkv"])
 
 
-def test_a_dataset_from_before_clips_auto_keeps_its_clips_also_in_new_stages(tmp_path, monkeypatch):
-    read = recipes.read_recipe
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_dataset_from_before_clips_auto_keeps_its_clips_until_told(tmp_path, monkeypatch, is_own):
+    (own := tmp_path / "own.yaml").write_text("extends: modern")
+    recipe, read = own if is_own else "modern", recipes.read_recipe
     with monkeypatch.context() as patch:
         old = {n: s | {"clips": 8} if "clips" in s else s for n, s in read("modern").items()}
-        patch.setattr(recipes, "read_recipe", lambda name: old)
-        before = modern(tmp_path, ["appearance"]).stages["appearance"].fingerprint
-    data = modern(tmp_path, ["objects"])
-    assert data.stages["appearance"].fingerprint == before
-    assert [data[stage].shape[0] for stage in ("appearance", "motion")] == [8, 8]
+        patch.setattr(recipes, "read_recipe", lambda *_: old)
+        before = modern(tmp_path, ["appearance"], recipe).stages["appearance"].fingerprint
+    for replace in (False, True):  # as it is given to change some other stage
+        data = modern(tmp_path, ["appearance", "motion"], recipe, replace)
+        assert data.stages["appearance"].fingerprint == before
+        assert [data[stage].shape[0] for stage in ("appearance", "motion")] == [8, 8]
+    own.write_text("{extends: modern, stages: {appearance: {clips: auto}}}")
+    told = {} if is_own else {"clips": "auto"}
+    assert modern(tmp_path, ["appearance"], recipe, True, **told)["appearance"].shape[0] is None
 
 
 def test_clips_auto_gives_way_to_a_rate_and_to_a_model_without_clips():
