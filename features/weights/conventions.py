@@ -87,7 +87,7 @@ def _declared_prefix(weights: Weights, model: str) -> str:
     if tuning := weights.json(TUNING_FILE):
         return str(tuning.get("settings", {}).get("prefix") or "")
     folder = weights.folder or Path()
-    found = {path.name: path for path in folder.glob(PROMPTS_FILE)}
+    found = {path.name: path for path in folder.glob(PROMPTS_FILE) if weights.folder}
     declared = Weights(files=found).json(PROMPTS_FILE)
     prompts = {name.lower(): text for name, text in (declared.get("prompts") or {}).items()}
     if default := declared.get("default_prompt_name"):

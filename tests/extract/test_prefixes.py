@@ -91,10 +91,17 @@ def test_rows_that_lack_their_prefix_are_mended_and_their_runs_keep_their_encode
         old, count = extract({"text.model": as_released["model"]})
     assert "prefix" not in old.recipe and count == 5
     assert rebuild_stages("q", {"text": old}, ["text"], {}, ())["text"].recipe["prefix"] == ""
+    [warning] = reelcache.open(store).dataset("q").check_rows(["text"])
+    assert "lacks the prefix 'query: '" in warning
+    shutil.copytree(store, kept := tmp_path / "kept")
+    reelcache.extract_features(table, kept, stages=["text"], settings={"text.prefix": "none"})
+    data = reelcache.open(kept).dataset("q")
+    assert data.stages["text"].fingerprint == old.fingerprint and not data.check_rows(["text"])
     with pytest.raises(UsageError, match=r"prefix.*--replace"):
         extract({"text.prefix": "passage:"})
     mended, count = extract()
     assert mended.recipe["prefix"] == "query: " and count == 7
+    assert not reelcache.open(store).dataset("q").check_rows(["text"])
     tuned = copied(tmp_path / "tuned", {"tuning.json": {"settings": {"prefix": "why"}}})
     assert extract({"text.weights": tuned}, replace=True)[1] == 6
 

@@ -93,6 +93,12 @@ def check_models(
     for name in names:  # grows by the inputs of each stage
         record = stages[name]
         names += [each for each in record.inputs if each in stages and each not in names]
+        if prefix := _lacking_prefix(record):
+            warnings.append(
+                f"The stage {name} of {dataset} lacks the prefix {prefix!r} that "
+                f"{_model_name(record)} expects. Run the same `reelcache extract` again, which "
+                f"mends this stage alone, and train anew. With --set {name}.prefix=none it stays."
+            )
         if not _may_be_wrong(record):
             continue
         model, weights = _model_name(record), _model_files(record)
@@ -149,6 +155,17 @@ def _may_be_wrong(record: StageRecord) -> bool:
     )
 
 
+def _lacking_prefix(record: StageRecord) -> str:
+    """Such rows are only somewhat worse, and their runs predict as they did."""
+    is_text = record.origin == "extracted" and record.identity.get("extractor") == "text"
+    if not is_text or "prefix" in record.recipe or "source" in record.identity:
+        return ""
+    if TUNING_FILE in record.identity["weights"]["files"]:  # it was tuned without one
+        return ""
+    model = str(record.recipe.get("model"))
+    return conventions.text_prefix(_model_files(record) or Weights(), model)
+
+
 def _wrong_pooling(record: StageRecord, read: ReadJson) -> str | None:
     if record.identity["extractor"] != "text":
         return None
@@ -171,7 +188,7 @@ def _model_files(record: StageRecord) -> Weights | None:
     for folder in folders:
         files = {name: folder / name for name in _JSON_FILES if name in digests}
         if all(p.is_file() and remembered_digest(p) == digests[n] for n, p in files.items()):
-            return Weights(files=files)
+            return Weights(files=files, folder=folder)
     return None
 
 
