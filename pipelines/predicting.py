@@ -20,6 +20,7 @@ from reelcache.features.common.progress import notify
 from reelcache.features.common.rows import Absent, Failure, Row
 from reelcache.features.datasets import read_source, task_of
 from reelcache.features.exchange.captions import read as read_captions
+from reelcache.features.exchange.subtitles import find as find_subtitles
 from reelcache.features.gaps import ids_read
 from reelcache.features.store import Feature, Store
 from reelcache.features.store.layout import DamageError
@@ -62,7 +63,7 @@ def predict(
     videos: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
     header: str | Sequence[str] | None = None,
-    captions: str | Path | None = None,
+    captions: str | Path | Sequence[str | Path] | None = None,
     settings: Mapping[str, Any] | None = None,
     code: Sequence[str | Path] = (),
     gpus: str | None = None,
@@ -74,9 +75,10 @@ def predict(
     runs of one answer in their place, and `page` draws both.
 
     Rows are cached in `store`, by default one in the cache folder. An item that fails is returned
-    under "failures", and does not stop the others. A run that was trained on imported captions
-    takes the new items' from the table `captions`. `settings` may give `batch_size`, `precision`
-    and `device`, and where `lm` or an extractor's weights lie if they have moved.
+    under "failures", and does not stop the others. A run that was trained on imported words
+    takes the new items' from `captions`: tables, and subtitles' files or folders. `settings` may
+    give `batch_size`, `precision` and `device`, and where `lm` or an extractor's weights lie if
+    they have moved.
     """
     file = _checked(user_path(out)) if out else None
     if window is None and (hop is not None or events or page):
@@ -96,7 +98,8 @@ def predict(
     else:
         answerer = Trained(run, settings or {}, code, gpus)
     questions = _questions(answerer, found.annotations, source)
-    captioned = _captions(answerer, captions, columns, found)
+    words = [captions] if isinstance(captions, str | Path) else captions or ()
+    captioned = _captions(answerer, list(map(user_path, words)), columns, found)
     extraction = answerer.extraction([n for n in answerer.stages if n not in captioned])
     annotations = Annotations(answerer.kind, found.annotations.media, {q.id: q for q in questions})
     asked, timeline = replace(found, annotations=annotations), None
@@ -272,29 +275,33 @@ def _is_prediction_file(path: Path) -> bool:
 
 
 def _captions(
-    answerer: Answerer,
-    table: str | Path | None,
-    columns: Mapping[str, str] | None,
-    found: Source,
+    answerer: Answerer, paths: Sequence[Path], columns: Mapping[str, str] | None, found: Source
 ) -> dict[str, Mapping[str, Row | Absent | Failure]]:
-    """The new items' rows of the imported stage of words that the run reads, if any."""
-    imported = (name for name, record in answerer.stages.items() if record.origin == "imported")
-    stage = next((name for name in imported if name in (CAPTIONS, TRANSCRIPT)), None)
-    if not stage and table:
-        raise UsageError(f"{answerer.name} reads no imported captions, so --captions has no use.")
-    if not stage:
-        return {}
-    if not table:
-        what = "captions. Give a table of" if stage == CAPTIONS else "subtitles. Give"
-        raise UsageError(f"This run reads imported {what} the new items' with --captions.")
-    if stage == CAPTIONS:
-        incoming = read_captions([read_table(user_path(table), columns)], found.annotations)
-    else:
-        incoming = read_subtitles([user_path(table)], found, None)
-    rows = {id: row for _, id, row in incoming.arrivals}
-    if lacking := sorted(id for id, row in rows.items() if isinstance(row, Absent)):
-        notify(f"{table} has no captions for {len(lacking):,} items: {some(lacking, 3)}.")
-    return {stage: rows}
+    """The new items' rows of the imported stages of words that the run reads."""
+    imported = {name for name, record in answerer.stages.items() if record.origin == "imported"}
+    spoken = [path for path in paths if find_subtitles([path])]
+    given = {CAPTIONS: [path for path in paths if path not in spoken], TRANSCRIPT: spoken}
+    if len(read := imported & given.keys()) == 1:  # its reader says what is wrong with a file
+        given = {read.pop(): list(paths)}
+    words: dict[str, Mapping[str, Row | Absent | Failure]] = {}
+    for stage, own in given.items():
+        if own and stage not in imported:
+            raise UsageError(
+                f"{answerer.name} reads no imported captions, so --captions has no use."
+            )
+        if stage not in imported:
+            continue
+        if not own:
+            what = "captions. Give a table of" if stage == CAPTIONS else "subtitles. Give"
+            raise UsageError(f"This run reads imported {what} the new items' with --captions.")
+        if stage == CAPTIONS:
+            incoming = read_captions([read_table(p, columns) for p in own], found.annotations)
+        else:
+            incoming = read_subtitles(own, found, None)
+        words[stage] = rows = {id: row for _, id, row in incoming.arrivals}
+        if lacking := sorted(id for id, row in rows.items() if isinstance(row, Absent)):
+            notify(f"{own[0]} has no captions for {len(lacking):,} items: {some(lacking, 3)}.")
+    return words
 
 
 def _questions(answerer: Answerer, found: Annotations, source: object) -> list[Question]:

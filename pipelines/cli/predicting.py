@@ -114,7 +114,7 @@ def predict(
     column: Columns = None,
     header: Header = None,
     captions: Annotated[
-        Path | None,
+        list[Path] | None,
         typer.Option(
             help="For a run on imported words: a table of captions, or subtitles' file or folder."
         ),

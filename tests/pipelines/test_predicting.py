@@ -209,23 +209,25 @@ def test_a_run_on_imported_captions_takes_those_of_the_new_items(trained, eviden
         assert np.allclose(row["probabilities"], scores / scores.sum(), 0, 1e-5) == is_same
 
 
-def test_a_run_on_subtitles_takes_those_of_the_new_items(trained):
+@pytest.mark.parametrize("tables", [[], ["words.csv"]], ids=["alone", "with captions"])
+def test_a_run_on_subtitles_takes_those_of_the_new_items(trained, tables):
     trained("classification")
     cue = "1\n00:00:00,000 --> 00:00:00,500\n{}\n".format
     for folder in ("old", "fresh", "bert"):
         Path(folder).mkdir()
     for name, words in [("old/0", "a ball"), ("old/10", "the dog runs"), ("old/1", "")]:
         Path(f"{name}.srt").write_text(cue(words))
-    reelcache.import_features("table.csv", "old", "store", "table")
+    Path("words.csv").write_text("video,caption\n0.mp4,a boy\n10.mp4,the ball\na.mp4,the ball\n")
+    reelcache.import_features("table.csv", ["old", *tables], "store", "table")
     settings = {"lm": str(write_text_model(Path("bert").resolve())), "epochs": 1, "probe": False}
     reelcache.train_model("lm", "store", "table", "lm", settings=settings, report=False)
     with pytest.raises(UsageError, match=r"subtitles.*--captions"):
-        predict("lm", "new", code=["own.py"])
+        predict("lm", "new", captions=tables, code=["own.py"])
     scored = Run.open("lm").scored()
     scores = np.exp(scored.scores[[q.id for q in scored.questions].index("10.mp4")])
     for words, is_same in (("the dog runs", True), ("a ball", False)):
         Path("fresh/a.srt").write_text(cue(words))
-        row = predict("lm", "new", captions="fresh", code=["own.py"])["predictions"][1]
+        row = predict("lm", "new", captions=["fresh", *tables], code=["own.py"])["predictions"][1]
         assert np.allclose(row["probabilities"], scores / scores.sum(), 0, 1e-5) == is_same
 
 
