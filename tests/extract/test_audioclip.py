@@ -99,6 +99,9 @@ def test_a_dataset_with_clap_grows_without_audioclip_until_that_is_named(tmp_pat
     as_before = {"recipe": tmp_path / "recipe.yaml", "settings": {"clap.model": models.clap()}}
     assert computed(1, **as_before) == {"clap": 1}
     assert computed(2) == computed(3, recipe=tmp_path / "recipe.yaml") == {"clap": 1}
+    recipe["stages"]["clap"] = {"model": models.clap()}
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    assert computed(3, recipe=tmp_path / "recipe.yaml", replace=True) == {"clap": 0}
     settings = {"audioclip.weights": models.audioclip(), "audioclip.seconds": 0.1}
     assert computed(3, settings=settings) == {"clap": 0, "audioclip": 3}
     assert computed(4, recipe=tmp_path / "recipe.yaml") == {"clap": 1, "audioclip": 1}
