@@ -16,13 +16,13 @@ from reelcache.pipelines.pages.rendering import page_path, write_page
 from reelcache.pipelines.text_embedding import embed_texts
 from reelcache.train import leakage
 from reelcache.train.data.plan import InputPlan, dropped_warning
-from reelcache.train.data.splits import by_split, counted, labelled
+from reelcache.train.data.splits import OUT_OF_FOLD, by_split, counted, labelled
 from reelcache.train.folds import cross_validation, fold_count, out_of_fold
 from reelcache.train.model import Model
 from reelcache.train.probe.model import PROBE
 from reelcache.train.probe.zero_shot import ZERO_SHOT, zero_shot_rival
 from reelcache.train.registry import create_model
-from reelcache.train.results import baselines, near_copies_line, without_near_copies
+from reelcache.train.results import baselines, leaks, near_copies_line, overlap_warnings
 from reelcache.train.scored import Scored, paired_gain
 
 
@@ -43,8 +43,8 @@ def compare(
     probes = {name: create_model(PROBE, {"stages": [name]}, kind) for name in _stages(data, stages)}
     plans = {name: InputPlan.of(probe, data) for name, probe in probes.items()}
     rows = labelled(next(iter(probes.values())).questions(data.annotations))
-    kept_back = sum(row.split == "test" and not row.fold for row in rows)
-    rows = [row for row in rows if row.split != "test" or row.fold]
+    kept_back = sum(row.split == "test" for row in rows)
+    rows = [row for row in rows if row.split != "test"]
     rows, warnings = _complete(rows, probes, plans, data, str(store))
     classes = task.classes(rows)
     rows = task.numbered(rows, classes)
@@ -74,9 +74,10 @@ def compare(
         + f" The {kept_back:,} of the test split are left out." * bool(kept_back),
         "verdict": _verdict(table),
     }
-    if copies := leakage.near_copies({name: data.stages[name] for name in ranked}, data, parts):
-        result["near_copies"] = without_near_copies(best, copies)
-        result["protocol"] += f" {near_copies_line(result) or ''}".rstrip()
+    copies = leakage.near_copies({name: data.stages[name] for name in ranked}, data, parts)
+    result |= leaks(best, parts, data.split_groups, copies)
+    result["protocol"] += f" {near_copies_line(result) or ''}".rstrip()
+    warnings += overlap_warnings(result, OUT_OF_FOLD)
     result |= {"warnings": list(dict.fromkeys(warnings)), "page": str(page) if page else None}
     if page:
         _write(page, result)
@@ -109,7 +110,7 @@ def _complete(
             leakage.refuse_tuned_split(plan.stages, data.annotations, split)
         warnings += data.check_rows(plan.stages)
         warnings += leakage.feature_warnings(
-            plan.stages, data.annotations, probes[name].settings, "val"
+            plan.stages, data.annotations, probes[name].settings, OUT_OF_FOLD
         )
         complete, gaps = plan.gaps(rows, plan.inputs, data)
         if gaps:

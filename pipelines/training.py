@@ -42,7 +42,7 @@ def train_model(
     settings = {**(settings or {}), **({} if folds is None else {"folds": folds})}
     if seeds < 1:
         raise UsageError(f"--seeds is a count of runs and must be at least 1, not {seeds}.")
-    runs = train_runs(model, store, dataset, Path(out), settings, seeds)
+    runs = train_runs(*prepare(model, Store.open(store), dataset, Path(out), settings, seeds))
     if report:
         from reelcache.pipelines.pages import report as write_report
 
@@ -53,9 +53,18 @@ def train_model(
 
 
 def prepare(
-    model: str, store: Store, dataset: str, out: Path, values: Mapping[str, Any], seeds: int = 1
+    model: str,
+    store: Store,
+    dataset: str,
+    out: Path,
+    values: Mapping[str, Any],
+    seeds: int = 1,
+    like: RunRecord | None = None,
 ) -> tuple["Experiment", list[Run]]:
-    """The runs to train or resume. This raises if the call is wrong, and writes nothing."""
+    """The runs to train or resume. This raises if the call is wrong, and writes nothing.
+
+    A new run takes the settings that no one named from `like`, which is another seed of it.
+    """
     earlier = Run.open_all(out) if run_folders(out) else []
     refuse_linked_folders(out)
     if not earlier:
@@ -67,7 +76,7 @@ def prepare(
     from reelcache.train.experiment import Experiment
 
     embed = partial(embed_texts, device=str(values.get("device", "auto")))
-    before = earlier[0].record if earlier else None
+    before = earlier[0].record if earlier else like
     experiment = Experiment(model, store, dataset, values, None, before, embed)
     first = experiment.settings.seed
     record = experiment.record(first)
@@ -82,10 +91,7 @@ def prepare(
     ]
 
 
-def train_runs(
-    model: str, store: str | Path, dataset: str, out: Path, values: Mapping[str, Any], seeds: int
-) -> list[Run]:
-    experiment, runs = prepare(model, Store.open(store), dataset, out, values, seeds)
+def train_runs(experiment: "Experiment", runs: list[Run]) -> list[Run]:
     for warning in experiment.warnings:
         notify(f"WARNING: {warning}")
     for run in runs:

@@ -19,6 +19,7 @@ from reelcache.features.common.errors import UsageError
 from reelcache.features.common.hashing import canonical_json, digest_bytes
 from reelcache.features.common.rows import Absent, Failure
 from reelcache.features.store import DatasetWriter, Store
+from reelcache.pipelines.sweep.file import read_sweep
 from reelcache.train.inference import predict
 from reelcache.train.runs.folder import Run
 from tests.conftest import ROOT
@@ -170,3 +171,17 @@ def test_a_released_run_gives_its_old_scores_and_a_report(released, name):
         found = predict(run, question, rows)["scores"]
         np.testing.assert_allclose(found, scores[: len(found)], atol=1e-4)
     assert reelcache.report(run.folder, store=store)["pages"]
+
+
+@pytest.mark.parametrize("released", [2], indirect=True)
+def test_further_seeds_of_a_released_sweep_are_of_the_same_model(released):
+    """Blends were the default then. A row's mean must not mix them with plain networks."""
+    row = {"name": "old", "model": "cfpacr+late-fusion", "settings": {"epochs": 2, "width": 8}}
+    (released / "plan.yaml").write_text(json.dumps({"dataset": "pairs", "rows": [row]}))
+    folder = released / "out/runs" / read_sweep(released / "plan.yaml").rows[0].folder
+    shutil.copytree(released / "runs/cfpacr", folder / "seed-0")
+    reelcache.sweep(
+        released / "plan.yaml", released / "store", released / "out", seeds=2, report=False
+    )
+    old, new = Run.open_all(folder)
+    assert new.names == old.names and "blended" in new.names["model"]

@@ -231,7 +231,9 @@ def _probe_predictions(model: Model, data: Dataset, folds: Sequence[Fold]) -> Pr
     if not probe.suffice(inputs):
         return {}
     groups = list(map(data.split_groups, training))
-    key = str([data.pin(), plan.digest(questions, data), list(inputs), groups])
+    key = str(
+        [data.pin(), plan.digest(questions, data), list(inputs), groups, probe.settings.clips]
+    )
     if key not in _latest:
         _latest.clear()
         _latest[key] = out_of_fold(probe, data, plan.with_inputs(inputs), folds, "cpu").predictions

@@ -73,6 +73,8 @@ class Experiment:
         answered = list(by_split(labelled(questions)))
         if not earlier:
             self._settle_folds(labelled(questions))
+        if self.settings.folds and "holdout" not in self._named:
+            self._change({"holdout": 0})
         questions = pooled(questions, self.settings)
         self._model.classes = task.classes(by_split(questions).get(self.settings.train_split, ()))
         questions = task.numbered(questions, self._model.classes)
@@ -167,8 +169,6 @@ class Experiment:
             self._change({"folds": default_fold_count(rows, self._data)})
         if not self.settings.folds and (published := {row.fold for row in rows} - {""}):
             notify(f"The dataset's fold column goes unused without --folds {len(published)}.")
-        if self.settings.folds and "holdout" not in self._named:
-            self._change({"holdout": 0})
 
     def _settled_plan(self) -> InputPlan:
         """A backbone pairs appearance and motion clip by clip, so a fixed one sets the other's."""

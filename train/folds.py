@@ -26,7 +26,7 @@ _SMALL = 2000  # labelled rows; of more, a fifth gives an interval of under five
 
 def fold_count(rows: Sequence[Question], data: Dataset) -> int:
     """As many as are published, or else five, or as many as there are groups."""
-    return len({row.fold for row in rows} - {""}) or min(_FOLDS, len(_groups(rows, data)))
+    return len({row.fold for row in rows} - {""}) or max(2, min(_FOLDS, len(_groups(rows, data))))
 
 
 def default_fold_count(rows: Sequence[Question], data: Dataset) -> int:
@@ -47,6 +47,8 @@ def cross_validation(
     rows: Sequence[Question], count: int, data: Dataset, seed: int = 0
 ) -> list[Fold]:
     """The folds of labelled rows: those of a `fold` column, or else made ones."""
+    if count < 2:
+        raise UsageError(f"Cross-validation takes 2 or more folds, not {count}.")
     task, folds = task_of(data.annotations.kind), []
     fold_of = _published(rows, count) or _made(_groups(rows, data), count, data, seed)
     for name in sorted(set(fold_of.values()), key=lambda name: (len(name), name)):
@@ -85,9 +87,9 @@ def _groups(rows: Sequence[Question], data: Dataset) -> list[list[Question]]:
 
 def _made(groups: list[list[Question]], count: int, data: Dataset, seed: int) -> dict[str, str]:
     """Largest first, each group joins the fold with least of its classes, and then the smallest."""
-    if not 2 <= count <= len(groups):
+    if count > len(groups):
         raise UsageError(
-            f"{max(2, count)} folds need as many sets of rows that share no video or group, and "
+            f"{count} folds need as many sets of rows that share no video or group, and "
             f"this dataset has {len(groups)}. Give fewer --folds, or splits of your own."
         )
 

@@ -4,7 +4,6 @@ import re
 import statistics
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import compress
 from typing import Any, NamedTuple, cast
 
@@ -70,21 +69,13 @@ class Evaluator:
             figures["by_fold"] = {name: part.accuracy() for name, part in parts.items()}
         if scored.questions[0].split == self.run.settings["train_split"]:
             return figures
-        if (overlap := _without(scored, self._overlapping))["count"]:
-            figures["overlap"] = overlap
-        if self.copies:
-            figures["near_copies"] = without_near_copies(scored, self.copies)
-        return figures
+        return figures | leaks(scored, self.folds, self.split_groups, self.copies)
 
     def result(
         self, split: str, figures: Result, dropped: Mapping[str, int], warnings: Sequence[str]
     ) -> Result:
-        warnings, shared = list(warnings), figures.get("overlap", {}).get("count", 0)
-        if shared:
-            warnings.append(
-                f"{shared:,} of the {figures['count']:,} {split} questions share a video or a "
-                f"group with the training questions. {_rest(figures, figures['overlap'])}"
-            )
+        warnings = [*warnings, *overlap_warnings(figures, split)]
+        shared = figures.get("overlap", {}).get("count", 0)
         copied = figures.get("near_copies", {}).get("count", 0)
         # Without classes, clips of one rare kind cannot be told from clips of one recording.
         if "balanced_accuracy" in figures and copied - shared >= _MANY_COPIES * figures["count"]:
@@ -102,14 +93,6 @@ class Evaluator:
             "dropped": dict(dropped),
             "warnings": warnings,
         }
-
-    @cached_property
-    def _overlapping(self) -> set[str]:
-        ids: set[str] = set()
-        for _, training, held in self.folds:
-            trained = {group for question in training for group in self.split_groups(question)}
-            ids |= {q.id for q in held if not trained.isdisjoint(self.split_groups(q))}
-        return ids
 
 
 def baselines(
@@ -138,12 +121,33 @@ def _without(scored: Scored, ids: Container[str]) -> Overlap:
     return cast(Overlap, found)
 
 
-def without_near_copies(scored: Scored, copies: NearCopies) -> Overlap:
-    stage, originals = copies
-    copied = {q.id for q in scored.questions if not originals.keys().isdisjoint(q.media)}
-    shown = [id for q in scored.questions for id in q.media if id in originals][:_EXAMPLES]
-    examples = {id: originals[id] for id in shown}
-    return {**_without(scored, copied), "stage": stage, "examples": examples}
+def leaks(
+    scored: Scored, folds: Sequence[Fold], split_groups: SplitGroupsOf, copies: NearCopies | None
+) -> Result:
+    """The reported rows that their fold's training has seen in some way."""
+    found: Result = {}
+    shared: set[str] = set()
+    for _, training, held in folds:
+        trained = {group for question in training for group in split_groups(question)}
+        shared |= {q.id for q in held if not trained.isdisjoint(split_groups(q))}
+    if (overlap := _without(scored, shared))["count"]:
+        found["overlap"] = overlap
+    if copies:
+        stage, originals = copies
+        copied = {q.id for q in scored.questions if not originals.keys().isdisjoint(q.media)}
+        shown = [id for q in scored.questions for id in q.media if id in originals][:_EXAMPLES]
+        examples = {id: originals[id] for id in shown}
+        found["near_copies"] = {**_without(scored, copied), "stage": stage, "examples": examples}
+    return found
+
+
+def overlap_warnings(result: Mapping[str, Any], split: str) -> list[str]:
+    if not (overlap := result.get("overlap")):
+        return []
+    return [
+        f"{overlap['count']:,} of the {result['count']:,} {split} questions share a video or a "
+        f"group with the training questions. {_rest(result, overlap)}"
+    ]
 
 
 def _rest(result: Mapping[str, Any], overlap: Mapping[str, Any]) -> str:

@@ -146,10 +146,13 @@ def _likeliest_kind(paper: str, tables: Sequence[str]) -> Kind:
 
 def _check_settings(plan: Plan, gpus: str | None, scheduler: str | None) -> None:
     """A mistyped setting of training should not wait for the extraction."""
+    from reelcache.train.lm.tuning import named_settings
     from reelcache.train.registry import create_model
 
     if not scheduler:
         local_devices(gpus)
+    if values := dict(plan.tuning or {}):
+        named_settings(values.pop("model"), plan.kind, values)
     for row in {row.folder: row for row, _ in plan.runs}.values():
         create_model(row.model, row.settings, plan.kind)
 

@@ -170,6 +170,8 @@ def make_plan(
             f"--set {TUNE}.{min(tuning)} has no use: only NExT-QA's text encoder is tuned, and "
             "only if text.weights names none."
         )
+    if "model" in tuning:
+        raise UsageError(f"To tune another text encoder, give text.model in place of {TUNE}.model.")
     told = {key: training[key] for key in training.keys() & _Switches.model_fields}
     switches = _Switches.parse(told, "training")
     reads_parses = "parses" in specs and not switches.link_all_words

@@ -31,6 +31,7 @@ class _Job:
     store: str
     folder: Path
     baseline: Path | None
+    sibling: Path | None  # a seed of an earlier call, whose defaults may have changed since
 
 
 def sweep(
@@ -82,7 +83,8 @@ def train_sweeps(
         rows = {row.name: row for row in plan.rows}
         for seed, row in product(plan.seeds, plan.rows):
             baseline = folder_of(rows[row.baseline], seed) if row.baseline else None
-            job = _Job(row, seed, store.location, folder_of(row, seed), baseline)
+            sibling = next(iter(run_folders(out / RUNS / row.folder)), None)
+            job = _Job(row, seed, store.location, folder_of(row, seed), baseline, sibling)
             jobs.setdefault(job.folder, job)
     waiting = [job for job in jobs.values() if not _is_finished(job.folder)]
     failures: dict[Path, str] = {}
@@ -157,9 +159,11 @@ def _train(job: _Job, device: str) -> str | None:
     """Why the run failed, if it did. One diverged setting does not stop a search."""
     from reelcache.train.loop.fitting import NonFiniteError
 
-    values = {"device": device, **_ONE_SPLIT, **job.row.settings, "seed": job.seed}
+    row, store = job.row, Store.open(job.store)
+    values = {"device": device, **_ONE_SPLIT, **row.settings, "seed": job.seed}
+    like = Run.open(job.sibling).record if job.sibling else None
     try:
-        train_runs(job.row.model, job.store, job.row.dataset, job.folder, values, seeds=1)
+        train_runs(*prepare(row.model, store, row.dataset, job.folder, values, like=like))
     except NonFiniteError as error:
         return str(error)
     return None

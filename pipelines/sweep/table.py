@@ -38,7 +38,8 @@ def summarise(plan: Sweep, runs: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
         unchosen |= not entrants
     warnings = dict.fromkeys(line for figures in rows for line in figures.get("warnings", ()))
     if unchosen:
-        warnings["No rows were held out to choose within a grid. Give --set holdout=0.2."] = None
+        way_out = "Give --set holdout=0.2, without folds."
+        warnings[f"No rows were held out to choose within a grid. {way_out}"] = None
     known = {group for figures in rows for group in figures.get("groups", ())}
     warnings |= {
         str(unknown("group", name, known)): None for name in plan.groups if name not in known
@@ -68,7 +69,7 @@ def _figures(row: Trial, runs: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
     best = [run.history[r["epoch"] - 1]["accuracy"] for run, r in zip(own, results, strict=True)]
     figures["selection_accuracy"] = (
         None
-        if best[0] is None
+        if best[0] is None or "folds" in combined  # the probe's own folds are of reported rows
         else metric_of(combined).rounded(statistics.fmean(x or 0 for x in best))
     )
     if theirs := runs.get(row.baseline or ""):
@@ -123,8 +124,11 @@ def _cells(
 
 
 def protocol_lines(result: Mapping[str, Any]) -> list[str]:
+    def reported(row: Mapping[str, Any]) -> str:
+        return f"all rows, in {row['folds']} folds" if "folds" in row else str(row["split"])
+
     protocols = dict.fromkeys(
-        f"{row['dataset']}: reported on {row['split']} ({row['count']:,} questions), selected on "
+        f"{row['dataset']}: reported on {reported(row)} ({row['count']:,} questions), selected on "
         f"{row['selected_on']}."
         for row in result["rows"]
         if row["seeds"]

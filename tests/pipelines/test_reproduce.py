@@ -190,6 +190,8 @@ def test_without_annotations_the_rest_is_named_too(tmp_path):
         ("mcr", {"settings": {"moton.size": 1}}, "Did you mean 'motion'"),
         ("mcr", {"settings": {"motion.precision": "half"}}, "precision='half'"),
         ("mcr", {"settings": {"tune.lr": 1, "text.weights": "random"}}, "tune.lr has no use"),
+        ("mcr", {"settings": {"tune.model": "roberta-base"}}, "give text.model"),
+        ("mcr", {"settings": {"tune.epoch": 1}, "dry_run": True}, "Did you mean 'epochs'"),
     ],
 )
 def test_a_wrong_call_is_refused_before_any_work(paper, options, message, tmp_path):

@@ -1,6 +1,7 @@
 """Cross-validation, near copies, and the comparison of stages."""
 
 import csv
+import json
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import reelcache
 from reelcache.features.annotations import Annotations, Media, Question
 from reelcache.features.common.errors import UsageError
+from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.cli.training import print_result
 from reelcache.train.runs import Run
 from tests.extract import models
@@ -128,6 +130,45 @@ def test_compare_ranks_the_stages_on_the_same_folds(tmp_path):
     assert (tmp_path / "page.html").read_text().count("image/svg+xml") == 2
     with pytest.raises(UsageError, match="sharp"):
         reelcache.compare(store, "clips", stages=["shrap"])
+    with pytest.raises(UsageError, match="2 or more"):
+        reelcache.compare(store, "clips", folds=1)
+
+
+def test_compare_leaves_test_out_of_published_folds_and_says_when_they_split_a_group(tmp_path):
+    fields = {"fold": lambda n: str(n // 15), "group": lambda n: f"r{n % 44}"}
+    store = store_of(tmp_path, clips(split=lambda n: "train" if n < 45 else "test", **fields))
+    result = reelcache.compare(store, "clips")
+    assert (result["count"], result["folds"], result["overlap"]["count"]) == (45, 3, 2)
+    assert result["warnings"][0].startswith("2 of the 45 val questions share a video or a group")
+
+
+def test_a_sweep_in_folds_chooses_nothing_since_it_reports_every_row(tmp_path):
+    store = store_of(tmp_path, clips(), noise=stage(0), sharp=stage(8))
+    rows = [{"model": "probe", "settings": {"folds": 3}, "grid": {"stages": ["noise", "sharp"]}}]
+    (tmp_path / "plan.yaml").write_text(json.dumps({"dataset": "clips", "rows": rows}))
+    result = reelcache.sweep(tmp_path / "plan.yaml", store, tmp_path / "out", report=False)
+    assert [row.get("chosen") for row in result["rows"]] == [None, None]
+    assert "without folds" in result["warnings"][0]
+    assert "reported on all rows, in 3 folds" in (tmp_path / "out/table.md").read_text()
+
+
+def test_the_probe_beside_a_network_reads_as_many_clips_as_it_does(tmp_path):
+    """The class is the middle of three clips, which two clips average away."""
+
+    def frames(question):
+        bump_C11 = np.array([-1, 2, -1], "f2")[:, None, None]
+        return {"features": bump_C11 * stage()(question)["features"]}
+
+    store, annotations = tmp_path / "store", clips(split=lambda n: "train" if n < 42 else "val")
+    with DatasetWriter(Store.create(store), "clips", annotations) as writer:
+        writer.add_stage("appearance", {}, info={"fps": 1})
+        for id, question in annotations.questions.items():
+            writer.add("appearance", id, frames(question))
+    beside = [
+        train(store, tmp_path / f"blind{n}", "blind", epochs=1, clips=n)["baselines"]["probe"]
+        for n in (3, 2)
+    ]
+    assert beside[0] > 90 > beside[1]
 
 
 @pytest.mark.parametrize("column", ["label", "labels", "target"])

@@ -47,9 +47,7 @@ class Splits:
     report_split: str = ""
     trained_on: str = ""  # these two are worded for results
     selected_on: str = ""
-    folds: Sequence[
-        Fold
-    ] = ()  # with them, `train` is all labelled rows, for the model that is kept
+    folds: Sequence[Fold] = ()  # with them, `train` is all labelled rows, for the kept model
 
 
 def can_choose(select: Sequence[Question], split_groups: SplitGroupsOf) -> bool:
@@ -83,9 +81,9 @@ def check_roles(questions: Sequence[Question], settings: TrainSettings) -> str:
     """Refuse splits that cannot play the roles given to them. Returns the one to report."""
     usable = list(by_split(labelled(questions)))
     if settings.folds and usable:
-        if settings.folds < 2 or settings.select_split or settings.report_split or settings.holdout:
+        if settings.select_split or settings.report_split or settings.holdout:
             raise UsageError(
-                "--folds takes 2 or more. It reports every labelled row and keeps the last epoch, "
+                "--folds reports every labelled row and keeps the last epoch, "
                 "so it takes no select_split, report_split or holdout."
             )
         return OUT_OF_FOLD

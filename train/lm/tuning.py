@@ -26,18 +26,23 @@ RECORDED = (*_SCHEDULE, "max_tokens", "lora", "seed", "prefix")
 SETTABLE = (*RECORDED, "dropout_scale", "device", "precision")
 
 
+def named_settings(name: str, kind: Kind, values: Mapping[str, Any]) -> LMSettings:
+    """Without those that follow the model and the data, and so without any download."""
+    if stray := next((key for key in values if key not in SETTABLE), None):
+        raise unknown("tune-text setting", stray, SETTABLE)
+    given = LM.defaults(kind, None) | DEFAULTS | _FIXED | {"lm": name} | dict(values)
+    return LMSettings.parse(given, "tune-text")
+
+
 class TextTuning:
     """Making one checks the call, and trains nothing."""
 
     def __init__(
         self, name: str, kind: Kind, training: Sequence[Question], values: Mapping[str, Any]
     ) -> None:
-        if stray := next((key for key in values if key not in SETTABLE), None):
-            raise unknown("tune-text setting", stray, SETTABLE)
-        given = LM.defaults(kind, None) | DEFAULTS | _FIXED | {"lm": name} | dict(values)
-        named = LMSettings.parse(given, "tune-text")
+        named = named_settings(name, kind, values)
         derived = pretrained.derived_settings(named, len(training), named.batch_size)
-        self.settings = LMSettings.parse(derived | given, "tune-text")
+        self.settings = named.parse(derived | named.model_dump(exclude_unset=True), "tune-text")
         self._weights = pretrained.locate(self.settings)
         config = self._weights.json("config.json")
         if config.get("is_encoder_decoder") or "text_config" in config:
