@@ -42,8 +42,9 @@ class StageRows:
         folders: list[str],
         pinned: Collection[str] = (),
         is_wrong: Callable[[Part], bool] = lambda part: False,
+        is_rough: Callable[[Part], bool] = lambda part: False,
     ) -> None:
-        self._storage = storage
+        self._storage, self._is_rough = storage, is_rough
         self.parts: list[Part] = []
         self.numbers: dict[str, int] = {}  # key -> row number
         self.absent: dict[str, str] = {}  # key -> reason
@@ -71,7 +72,8 @@ class StageRows:
     ) -> Self:
         """A stage's rows. Imported ones lie under its own name: their fingerprint says little."""
         folders = stage_folders(storage, stage, record.fingerprint, record.origin == "extracted")
-        return cls(storage, folders, pinned, partial(legacy.is_wrong, record))
+        is_wrong, is_rough = partial(legacy.is_wrong, record), partial(legacy.is_rough, record)
+        return cls(storage, folders, pinned, is_wrong, is_rough)
 
     def __contains__(self, key: object) -> bool:
         """Whether the key is cached, as a row or as absent."""
@@ -80,6 +82,12 @@ class StageRows:
     def lacking(self, keys: Iterable[str]) -> set[str]:
         """Those of the keys that are not cached."""
         return set(filterfalse(self.numbers.__contains__, keys)).difference(self.absent)
+
+    def due(self, keys: Collection[str]) -> set[str]:
+        """Those of the keys that are not cached, or that an earlier release computed roughly."""
+        parts = filter(self._is_rough, self.parts)
+        rough = {key for part in parts for key in part.keys if self.serves(part, key)}
+        return self.lacking(keys) | rough.intersection(keys if rough else ())
 
     def require_present(self) -> None:
         """Raise if the folders that were listed have been removed since."""

@@ -158,7 +158,7 @@ def _plan_jobs(plan: Plan, per: str, items: Iterable[MediaItem | Text]) -> None:
     stages = {name: stage for name, stage in plan.stages.items() if stage.per == per}
     # By fingerprint, so that neither an equal item nor an equal stage is computed twice.
     lacking = {
-        stage.fingerprint: plan.stored[name].lacking(plan.keys[name].values())
+        stage.fingerprint: plan.stored[name].due(plan.keys[name].values())
         for name, stage in stages.items()
     }
     plan.complete |= {name for name, stage in stages.items() if not lacking[stage.fingerprint]}

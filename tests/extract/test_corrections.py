@@ -3,9 +3,11 @@
 import json
 import shutil
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+import transformers as hf
 
 import reelcache
 from reelcache.extract.stages import resolve_stages
@@ -17,6 +19,7 @@ from reelcache.features.store.copying import copy
 from reelcache.features.store.legacy.models import check_models, is_correction
 from reelcache.pipelines.extraction.plan import stage_records
 from reelcache.pipelines.recipes import load_recipe
+from tests.extract import models
 
 TEXT = {"vocab_size": 9}
 # Of each model's config and processor, what decides whether its rows were right.
@@ -220,6 +223,31 @@ def test_without_the_models_files_its_name_decides_or_a_caution_is_given(tmp_pat
     assert "files are not here" in check("/home/gpt/my-model")[0]
     with pytest.raises(UsageError, match="as its makers do"):
         check("Qwen/Qwen3-Embedding-0.6B")
+
+
+@pytest.mark.parametrize(
+    ("is_modern", "precision", "again"),
+    [(True, "bfloat16", 2), (True, "float32", 0), (False, "bfloat16", 0)],
+)
+def test_modernberts_rows_in_bfloat16_are_served_until_they_are_computed_once_more(
+    tmp_path, is_modern, precision, again
+):
+    def computed():
+        options = {"stages": ["text"], "settings": {"text.model": str(folder)}, "gpus": "none"}
+        result = reelcache.extract_features(tmp_path / "q.csv", tmp_path / "store", **options)
+        return result["stages"]["text"]["computed"]
+
+    folder = shutil.copytree(models.bert(), tmp_path / "model")
+    if is_modern:
+        ids = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
+        config = hf.ModernBertConfig(vocab_size=200, **ids, **models.SMALL)
+        hf.ModernBertModel(config).save_pretrained(folder)
+    (tmp_path / "q.csv").write_text("video,question,a0,a1,answer\na.mp4,why,dog,ball,0")
+    as_released = {"device": "cpu", "precision": precision, "written": ""}
+    with patch("reelcache.extract.engine.pipeline.Engine.provenance", return_value=as_released):
+        assert computed() == 2
+    assert len(reelcache.open(tmp_path / "store").dataset("q")["text"]) == 2
+    assert [computed(), computed()] == [again, 0]
 
 
 def test_debertas_rows_from_an_early_transformers_5_are_neither_served_nor_preferred(tmp_path):

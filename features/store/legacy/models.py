@@ -141,6 +141,19 @@ def is_wrong(record: StageRecord, part: Part) -> bool:
     return bool(re.search("deberta-v[23]", str(record.recipe.get("model")), re.IGNORECASE))
 
 
+def is_rough(record: StageRecord, part: Part) -> bool:
+    """Whether the rows are ModernBERT's from a CPU's bfloat16, which 0.2 checked on too few texts.
+
+    Most of them are right, so they are served until the next extraction.
+    """
+    way = (part.provenance.get("device"), part.provenance.get("precision"))
+    if not doubt(part) or way != ("cpu", "bfloat16") or record.identity.get("extractor") != "text":
+        return False
+    if weights := _model_files(record):
+        return weights.json("config.json").get("model_type") == "modernbert"
+    return "modernbert" in str(record.recipe.get("model")).lower()
+
+
 def _is_of_first_release(record: StageRecord) -> bool:
     return record.origin == "extracted" and not record.modalities
 
