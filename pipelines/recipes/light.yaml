@@ -22,3 +22,9 @@ stages:
     tasks: [pairs, media]
   parses:
     tasks: []
+  captions:
+    model: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+    tasks: []
+  transcript:
+    model: openai/whisper-base
+    tasks: []

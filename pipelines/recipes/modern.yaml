@@ -15,9 +15,3 @@ stages:
     model: answerdotai/ModernBERT-base
   image:
     model: google/siglip2-base-patch16-224
-  captions:
-    model: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
-    tasks: []
-  transcript:
-    model: openai/whisper-base
-    tasks: []
