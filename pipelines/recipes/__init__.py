@@ -137,7 +137,9 @@ def select(
     chosen = list(stages)
     for name in chosen:  # grows by the inputs of each stage
         if name not in specs:
-            raise unknown("stage", name, specs)
+            owner = next((each for each in BUILT_IN if name in read_recipe(each)), None)
+            way_out = f" The recipe {owner} has it: give --recipe {owner}." if owner else ""
+            raise UsageError(f"{unknown('stage', name, specs)}{way_out}")
         if not _is_runnable(name, specs[name], task):
             raise UsageError(f"The stage {name} reads questions, and this source has none.")
         inputs = build_extractor(name, specs[name])[1].inputs

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from reelcache.features.common.errors import Error
+from reelcache.features.common.errors import Error, UsageError
 from reelcache.pipelines.recipes import load_recipe
 
 MANUAL = (Path(__file__).parents[2] / "docs/how-to/choose-encoders.md").read_text()
@@ -115,3 +115,8 @@ def test_mistakes_in_a_file(tmp_path, text, message):
     (tmp_path / "own.yaml").write_text(text)
     with pytest.raises(Error, match=message):
         load_recipe(tmp_path / "own.yaml", "media")
+
+
+def test_a_stage_that_the_recipe_lacks_is_traced_to_one_that_has_it():
+    with pytest.raises(UsageError, match=r"give --recipe modern\.$"):
+        load_recipe("light", "media", ["transcript"])
