@@ -54,6 +54,11 @@ def import_features(
     mapped = {ours for t in tables.values() for ours in mapped_columns(t.header, columns or {})}
     if isinstance(source, Source):  # read already, and perhaps cut down
         found, source = source, source.videos
+    elif user_path(source).is_file() and subtitles.find([user_path(source)]):
+        raise UsageError(
+            f"{source} holds subtitles. Name the videos first, or their folder or table, and the "
+            "subtitles after them. Those that lie beside the videos need not be named."
+        )
     else:
         found = read_annotations(
             source, labels, columns, spare_columns=mapped, header=header or (), split=split

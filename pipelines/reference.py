@@ -42,6 +42,8 @@ def settings(name: str | None = None) -> dict[str, list[Section]]:
     sections = [*_stages(), *_models(), *_recipes(), *_commands()]
     if name is None:
         return {"sections": sections}
+    if name == "zero-shot":  # it runs one of these stages
+        return {"sections": [s for s in sections if {"appearance", "audio"} & {*s["names"]}]}
     known, parts = {each for section in sections for each in section["names"]}, name.split("+")
     if stray := [part for part in parts if part not in known]:
         raise unknown("stage, model or recipe", stray[0], known)
@@ -55,7 +57,8 @@ def _stages() -> Iterator[Section]:
         title="Every stage",
         group="stages",
         names=list(registry.BUILT_IN),
-        about="Rows stay cached whatever the batch size, the precision and the compiling are.",
+        about="A default holds unless the recipe gives another value. Rows stay cached whatever "
+        "the batch size, the precision and the compiling are.",
         tables=[Table(header=_SETTING, rows=_rows(Pretrained) + _rows(EngineSettings))],
     )
     for kind, patterns in registry.BUILT_IN.items():

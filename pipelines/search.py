@@ -180,8 +180,8 @@ def _nearest(
     ids = [id for id, length in zip(feature.ids, lengths, strict=True) if length and id != hidden]
     if moments and ids:
         _needed_times(data, feature, ids[0])
-    if data.stages[stage].per == "media" and (left_out := len(data.catalog.media) - len(feature)):
-        notify(f"{left_out:,} items have no {stage}, and were not searched.")
+    if data.stages[stage].per == "media":
+        _note_unsearched(data, len(feature), stage)
     also_whole, scores, cosines = bool(example) and not moments, [np.zeros(0, np.float32)], []
     with progress("Searching", len(ids), "items", transient=True) as advance:
         for means_BD, starts_B, cosines_M in scan(feature, ids, query_D, also_whole):
@@ -199,6 +199,13 @@ def _nearest(
         {"id": ids[n], "score": float(scores_N[n]), "time": _time(data, feature, ids[n], query_D)}
         for n in order[:top]
     ], len(ids)
+
+
+def _note_unsearched(data: Dataset, searched: int, needed: str) -> None:
+    if (left_out := len(data.catalog.media) - searched) > 0:
+        notify(
+            f"Not searched, for lack of {needed}: {left_out:,} of {left_out + searched:,} items."
+        )
 
 
 def _best_stretches(
@@ -271,6 +278,7 @@ def _saying(
                 start, end = own[0].start or item.start or 0.0, own[-1].end or item.end
                 when = {"start": start, "end": end} if moments else {"time": start}
                 matches.append({"id": id, "score": score, **when, "text": text})
+    _note_unsearched(data, len(searched), " or ".join(stages))
     distinct: dict[object, Match] = {}
     for match in sorted(matches, key=lambda match: -match["score"]):
         distinct.setdefault((match["id"], match.get("start")), match)
@@ -312,9 +320,15 @@ def _stage_for_text(data: Dataset) -> str:
     for stage in _by_preference(data):
         if has_text_tower(data.stages[stage]) and len(data[stage]):
             return stage
+    paths = [item.path or item.id for item in data.annotations.media.values()]
+    is_sound = AUDIO_EXTENSIONS.issuperset(map(extension, paths))
+    recipe, stage = ("pacs", "clap") if is_sound else ("modern", "appearance")
+    where = "under another --name" if stage in data.stages else "under the same --name"
+    has_words = any(holds_captions(data.arrays(name)) for name in data.stages)
     raise UsageError(
         f"No stage of {data.name!r} is from a model that also reads text, as SigLIP, CLIP and "
-        "CLAP do. Extract it with --recipe modern under another --name, or search with --like."
+        f"CLAP do. Extract it with --recipe {recipe} --stages {stage} {where}, or search "
+        f"{'its words with --said' if has_words else 'with --like'}."
     )
 
 

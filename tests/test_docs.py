@@ -89,6 +89,7 @@ def test_settings_gives_what_a_new_run_takes(run):
     assert "recipe" not in printed and "tau" not in printed
     assert "siglip2" in run("reelcache", "settings", "modern")
     assert "late-fusion" in run("reelcache", "settings")
+    assert "fps" in run("reelcache", "settings", "zero-shot")
     with pytest.raises(reelcache.Error, match="Did you mean 'appearance'"):
         reelcache.settings("apperance")
 

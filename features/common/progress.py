@@ -72,7 +72,7 @@ def progress(label: str, total: int, unit: str, transient: bool = False) -> Iter
             return
         shown_at = now
         bar.update(task, completed=done)
-        if now - logged_at > _LOG_EVERY_SECONDS and not _console.is_terminal:
+        if done < total and now - logged_at > _LOG_EVERY_SECONDS and not _console.is_terminal:
             logged_at = now
             _console.print(bar.get_renderable())
 

@@ -208,6 +208,8 @@ def split_notes(annotations: Annotations, digests: Digests) -> list[str]:
             notes[0] += f" {counts['']:,} more link the two sides, and are left out."
         elif not counts["val"]:
             notes[0] += " Its rows share too many videos or groups to hold any out."
+        elif not any(stated):
+            notes[0] += " Cross-validation, the probe's default on few rows, uses them all instead."
         if (named_as := split_in_name(Path(free[0].origin))) in ("val", "test"):
             notes[0] += f" If all of {free[0].origin} is {named_as}, give --split {named_as}."
     splits_of, shown = defaultdict(set), {}

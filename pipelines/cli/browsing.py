@@ -77,7 +77,13 @@ def search(
         )
         for match in result["matches"]
     ]
-    print_table(["id", f"{result['stage']}{'' if said else ' cosine'}", *times.values()], rows)
+    if said and not rows:
+        say(
+            f'No line has "{said}". Only whole words count, so try their other forms too, such as '
+            "plurals, or digits for numbers."
+        )
+    else:
+        print_table(["id", f"{result['stage']}{'' if said else ' cosine'}", *times.values()], rows)
     if out:
         say(f"Wrote {out}.")
 

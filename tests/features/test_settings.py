@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from reelcache.features.common import progress
 from reelcache.features.common.errors import UsageError
 from reelcache.features.common.folders import user_path
 from reelcache.features.common.progress import printable
@@ -59,3 +60,12 @@ def test_an_unknown_users_home_is_named():
     assert user_path("~/a") == Path.home() / "a"
     with pytest.raises(UsageError, match="unknown user"):
         user_path("~no-such-user/a")
+
+
+def test_a_log_gets_a_finished_bar_once(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_LOG_EVERY_SECONDS", -1)
+    with progress.progress("Work", 2, "files") as advance:
+        advance(1)
+        advance(1)
+    logged = capsys.readouterr().err
+    assert (logged.count("1/2"), logged.count("2/2")) == (1, 1)

@@ -35,6 +35,12 @@ def test_a_given_split_that_shares_bytes_or_a_group_says_so(tmp_path):
     assert notes[-1].endswith("(2): b.mp4, group ann.")
 
 
+def test_a_made_split_says_that_folds_take_its_place(tmp_path):
+    rows = [["video", "label"], *([f"{n}.mp4", "xy"[n % 2]] for n in range(10))]
+    [note] = split_notes(read_annotations(write_rows(tmp_path / "t.csv", rows)).annotations, {})
+    assert "to val. Cross-validation" in note
+
+
 @given(st.lists(st.tuples(st.integers(0, 12), st.sampled_from(["", "", "g", "h", "i"]))))
 def test_no_file_and_no_group_is_on_both_sides(rows):
     """Each row is a box or a segment of its file."""

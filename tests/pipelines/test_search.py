@@ -215,6 +215,27 @@ def test_the_command_prints_a_table_or_json(tmp_path):
     assert "1:05:" in CliRunner().invoke(app, command).stdout
 
 
+def test_words_that_are_not_found_and_items_without_words_are_mentioned(tmp_path):
+    rows = {"a": captions_to_row([Caption("two dogs")]), "b": Absent("it has no subtitles")}
+    store = write(tmp_path, transcript=rows)
+    said = CliRunner().invoke(app, ["search", str(store), "--dataset", "d", "--said", "dog"]).output
+    assert 'No line has "dog"' in said and "lack of transcript: 1 of 2 items" in said
+
+
+@pytest.mark.parametrize(
+    ("id", "stage", "advice"),
+    [
+        ("a.mp4", "appearance", "modern --stages appearance under another --name"),
+        ("a.mp4", "motion", "modern --stages appearance under the same --name"),
+        ("a.ogg", "audio", "pacs --stages clap under the same --name"),
+    ],
+)
+def test_a_text_without_a_model_for_it_names_the_stage_to_add(tmp_path, id, stage, advice):
+    store = write(tmp_path, **{stage: {id: videos(1)["0.mp4"]}})
+    with pytest.raises(UsageError, match=advice):
+        search(store, "d", text="a dog")
+
+
 def test_segments_at_a_fixed_rate_are_searched_on_their_files_clock(tmp_path):
     write_media(tmp_path / "a.mp4", pictures(0))
     (tmp_path / "d.csv").write_text("video,start,end\na.mp4,0,0.5\na.mp4,0.5,1\n")

@@ -152,6 +152,11 @@ def test_several_languages_need_a_choice():
         }
 
 
+def test_subtitles_in_the_videos_place_are_not_read_as_a_table():
+    with pytest.raises(UsageError, match="Name the videos first"):
+        imported({"v/film.srt": cue("first")}, "v/film.srt")
+
+
 def test_a_folder_of_subtitles_adds_to_those_that_are_there():
     imported({"v/film.srt": cue("first")})
     files = {"subs/b/mute.srt": cue("second"), "subs/other/film.srt": cue("not this film's")}
