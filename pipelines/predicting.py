@@ -86,6 +86,8 @@ def predict(
     windows = None if window is None else checked_windows(window, hop)
     drawing = page_path(page) if page else None
     found = read_source(source, videos, None, columns, needs_answers=False, header=header or ())
+    for note in found.notes:
+        notify(note)
     check_times(found)
     answerer: Answerer
     if is_zero_shot(run):

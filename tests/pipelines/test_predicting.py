@@ -172,6 +172,13 @@ def test_all_predictions_for_a_table_without_splits_are_scored(trained):
     assert (scored["count"], scored["accuracy"]) == (2, 50)
 
 
+def test_files_that_get_no_prediction_are_named(trained, capsys):
+    trained("classification")
+    Path("new/still.jpg").write_text("a dog")
+    predict("run", "new", code=["own.py"])
+    assert "skipped: still.jpg" in capsys.readouterr().err
+
+
 def test_ask_takes_a_folder_of_frames_and_no_other(trained):
     trained("classification")
     with pytest.raises(UsageError, match="`reelcache predict` takes it"):
