@@ -1,7 +1,7 @@
 """`train probe` from the store to a scored run, against scikit-learn. The classes are generated."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -27,11 +27,13 @@ def run(device: str, quick: bool = False) -> Iterator[Comparison]:
         return
     for videos, classes in [(100, 2)] if quick else [(500, 10), (5000, 20), (20_000, 100)]:
         with tempfile.TemporaryDirectory() as folder:
-            _write(Path(folder, "store"), videos, classes)
+            write_store(Path(folder, "store"), videos, classes)
             yield _compare(Path(folder), f"`train probe`, {videos:,} videos in {classes} classes")
 
 
-def _write(store: Path, videos: int, classes: int) -> None:
+def write_store(
+    store: Path, videos: int, classes: int, stages: Sequence[str] = ("appearance",)
+) -> None:
     """The classes lie in a few directions and overlap, and the features are correlated."""
     rng = np.random.default_rng(0)
     centres_KL, mixing_LD = rng.normal(size=(classes, 64)), rng.normal(size=(64, _ROW[-1])) / 8
@@ -43,11 +45,12 @@ def _write(store: Path, videos: int, classes: int) -> None:
     }
     annotations = Annotations("classification", {id: Media(id) for id in questions}, questions)
     with DatasetWriter(Store.create(store), "clips", annotations) as writer:
-        writer.add_stage("appearance", {})
-        for id, question in questions.items():
-            video_D = (0.4 * centres_KL[int(question.label)] + rng.normal(size=64)) @ mixing_LD
-            frames_CFD = video_D + rng.standard_normal(_ROW, np.float32)
-            writer.add("appearance", id, {"features": frames_CFD.astype(np.float16)})
+        for stage in stages:
+            writer.add_stage(stage, {})
+            for id, question in questions.items():
+                video_D = (0.4 * centres_KL[int(question.label)] + rng.normal(size=64)) @ mixing_LD
+                frames_CFD = video_D + rng.standard_normal(_ROW, np.float32)
+                writer.add(stage, id, {"features": frames_CFD.astype(np.float16)})
 
 
 def _compare(folder: Path, work: str) -> Comparison:
