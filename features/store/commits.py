@@ -97,7 +97,12 @@ class Draft:
                 new.name = old.name
             new.key, new.path = old.key, new.path or old.path
             if new.is_listing and (self._add or not self._prune):
-                sources.keep_absent_files(new, old)
+                kept = sources.keep_absent_files(new, old)
+                if kept and not self._add:
+                    self._notes.append(
+                        f"Gone from the folder, and kept until you give --prune ({len(kept):,}): "
+                        f"{some(kept, 3)}."
+                    )
             sources.carry_over(old, new, self.before)
             self._notes += format_1.split_notes(old, new)
             if gone := len(old.questions.keys() - new.questions.keys()):

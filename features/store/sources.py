@@ -144,13 +144,15 @@ def carry_by_content(olds: Sequence[SourceRecord], new: SourceRecord, version: V
     new.take_outcomes(earlier, version)
 
 
-def keep_absent_files(folder: SourceRecord, old: SourceRecord) -> None:
+def keep_absent_files(folder: SourceRecord, old: SourceRecord) -> list[str]:
     """A folder's listing does not unsay a file that is gone, unless the file has a new name."""
     arrived = {f.get("video") for id, f in folder.digests.items() if id not in old.media}
     stay = [id for id in old.media if old.digests.get(id, {}).get("video", "") not in arrived]
+    listed = set(folder.table(MEDIA))
     for name in (MEDIA, PATHS):
         earlier = old.table(name)
         folder.tables[name] = {id: earlier[id] for id in stay if id in earlier} | folder.table(name)
+    return [id for id in stay if id not in listed]
 
 
 def new_key(source: SourceRecord, version: Version) -> str:

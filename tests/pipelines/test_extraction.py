@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -60,7 +61,7 @@ def test_a_rerun_reads_no_video_and_imports_no_torch(job):
     subprocess.run([sys.executable, "-c", program, job.videos, job.store, job.recipe], check=True)
 
 
-def test_moves_batch_sizes_and_other_datasets_recompute_nothing(job):
+def test_moves_batch_sizes_and_other_datasets_recompute_nothing(job, capsys):
     job.extract()
     moved = job.videos.rename(job.folder / "moved")
     (moved / "a.mp4").rename(moved / "renamed.mp4")
@@ -70,6 +71,7 @@ def test_moves_batch_sizes_and_other_datasets_recompute_nothing(job):
     (moved / "b.mp4").unlink()
     job.extract(moved)
     assert job.data["bytes"].ids == ["b.mp4", "c.mp4", "renamed.mp4"]
+    assert re.findall(r"give --prune \((.*)", capsys.readouterr().err) == ["1): b.mp4."]
     job.extract(moved, prune=True)
     assert job.data.ids == ["c.mp4", "renamed.mp4"]
 
