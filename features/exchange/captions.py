@@ -1,4 +1,4 @@
-"""Reads tables of captions: `video`, `caption`, and optionally `start` and `end`."""
+"""Reads and writes tables of captions: `video`, `caption`, and optionally `start` and `end`."""
 
 import math
 from collections import defaultdict
@@ -8,11 +8,19 @@ from unicodedata import normalize
 import numpy as np
 
 from reelcache.features.annotations import Annotations, Media
-from reelcache.features.captions import STAGE, Caption, captions_to_row
+from reelcache.features.captions import (
+    STAGE,
+    Caption,
+    captions_from_row,
+    captions_to_row,
+    holds_captions,
+)
+from reelcache.features.common.documents import write_csv
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.media_files import stem, without_extension
 from reelcache.features.common.rows import Absent
 from reelcache.features.exchange.incoming import Arrival, Incoming, StagePlan
+from reelcache.features.exchange.outgoing import Export
 from reelcache.features.tables.table import Table
 
 
@@ -65,6 +73,24 @@ def read(tables: Sequence[Table], annotations: Annotations) -> Incoming:
     ]
     plan = StagePlan("media", {"imported": "captions"}, {}, ids)
     return Incoming(tables[0].path, {STAGE: plan}, arrivals(), list(ignored), notes)
+
+
+def write(export: Export) -> None:
+    """A table for each stage of words, as `read` takes it."""
+    data = export.data
+    if not (stages := [stage for stage in data.stages if holds_captions(data.arrays(stage))]):
+        raise UsageError(
+            f"The layout csv is for a transcript or captions, and {data.name!r} has neither. For "
+            "features, use --layout npy or zarr."
+        )
+    for stage in stages:
+        arrays = {array: data[name] for array, name in export.array_names(stage).items()}
+        rows = (
+            (id, *line)
+            for id in export.stored(data.annotations.media, stage)
+            for line in captions_from_row({name: array[id] for name, array in arrays.items()})
+        )
+        write_csv(export.folder / f"{stage}.csv", ["video", "caption", "start", "end"], rows)
 
 
 def file_of(item: Media) -> str:

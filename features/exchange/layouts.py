@@ -9,11 +9,17 @@ import h5py
 from reelcache.features.annotations import Source
 from reelcache.features.common.errors import UsageError, some, unknown
 from reelcache.features.datasets import split_by_content
-from reelcache.features.exchange import causal_vidqa, hcrn, hdf5, nextqa, npy
+from reelcache.features.exchange import captions, causal_vidqa, hcrn, hdf5, nextqa, npy
 from reelcache.features.exchange.incoming import Incoming
 from reelcache.features.exchange.outgoing import Export
 
-_WRITERS = {"nextqa": nextqa, "hcrn": hcrn, "causal-vidqa": causal_vidqa, "npy": npy}
+_WRITERS = {
+    "nextqa": nextqa,
+    "hcrn": hcrn,
+    "causal-vidqa": causal_vidqa,
+    "npy": npy,
+    "csv": captions,
+}
 # Published beside the features, so `import SOURCE folder/*` names them too.
 _WORD_TABLES = (
     "vocab.pkl",

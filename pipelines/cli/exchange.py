@@ -165,11 +165,16 @@ def import_(
 def export(
     store: StoreArgument,
     dataset: DatasetOption,
-    layout: Annotated[str, typer.Option(help="nextqa, hcrn, causal-vidqa, zarr or npy.")],
+    layout: Annotated[
+        str,
+        typer.Option(
+            help="nextqa, hcrn, causal-vidqa, zarr or npy; or csv for transcripts and captions."
+        ),
+    ],
     out: Out,
     json: Json = False,
 ) -> None:
-    """Write a dataset as the papers' own code reads it, or as plain zarr or .npy arrays."""
+    """Write a dataset for the papers' own code or as plain arrays, or its words as a table."""
     from reelcache.pipelines.exchange import export_features
 
     result = export_features(store, dataset, layout, out)

@@ -152,6 +152,18 @@ def test_several_languages_need_a_choice():
         }
 
 
+def test_the_words_are_exported_as_a_table_that_import_reads():
+    imported({"v/film.srt": SRT + "\n" + cue("=1+1", 7)})
+    result = reelcache.export_features("store", "d", "csv", "out")
+    assert "b/mute.mkv" in result["notes"][0]
+    rows = Path("out/transcript.csv").read_text("utf-8-sig").splitlines()
+    assert rows[:2] == ["video,caption,start,end", 'film.mkv,"Zoë & Tom, R&D",1.0,2.5']
+    assert rows[3:] == ["film.mkv,'=1+1,7.0,8.0"]
+    reelcache.import_features("v", "out/transcript.csv", "store", "again")
+    found = reelcache.search("store", "again", said="Zoë", moments=True)["matches"]
+    assert [(match["text"], match["start"], match["end"]) for match in found] == LINES[:1]
+
+
 def test_subtitles_in_the_videos_place_are_not_read_as_a_table():
     with pytest.raises(UsageError, match="Name the videos first"):
         imported({"v/film.srt": cue("first")}, "v/film.srt")
