@@ -143,6 +143,8 @@ def _verdict(table: Sequence[Mapping[str, Any]]) -> str:
     if not others:
         return f"{best['stage']} is the only stage."
     close = [row["stage"] for row in others if row["gain"]["interval"][1] >= 0]
+    if equal := [row["stage"] for row in others if not row["gain"]["points"]]:
+        return f"{best['stage']} is level with {some(equal)}."
     if close:
         return f"{best['stage']} is ahead, but its lead over {some(close)} may be luck."
     return f"{best['stage']} beats every other stage."

@@ -185,3 +185,4 @@ def test_further_seeds_of_a_released_sweep_are_of_the_same_model(released):
     )
     old, new = Run.open_all(folder)
     assert new.names == old.names and "blended" in new.names["model"]
+    assert old.result["verdict"].startswith("cfpacr+late-fusion (form=apart) blended with a probe ")

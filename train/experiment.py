@@ -189,11 +189,10 @@ class Experiment:
         if count := self.settings.folds:
             rows = [row._replace(split=report_split) for row in splits.training]
             folds = cross_validation(rows, count, self._data, self.settings.holdout_seed)
-            named = f"the other {count - 1} of {count} {'published ' * bool(rows[0].fold)}folds"
-            splits = self._model.adapt_splits(replace(splits, folds=folds, trained_on=named))
-            return replace(
-                splits, trained_on=f"{named}; the model that is kept, on all {counted(rows)}"
-            )
+            splits = replace(splits, folds=folds, trained_on="the training folds")
+            named = f"{count - 1} of {count} {'published ' * bool(rows[0].fold)}folds"
+            trained_on = f"{named} at a time to measure it, and on all {counted(rows)} for use"
+            return replace(self._model.adapt_splits(splits), trained_on=trained_on)
         splits = self._model.adapt_splits(splits)
         if splits.select and not can_choose(splits.select, split_groups):
             if is_new and not (self.settings.select_split or "holdout" in self._named):

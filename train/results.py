@@ -100,6 +100,9 @@ def baselines(
 ) -> dict[str, float]:
     task, metric = scored.task, scored.task.metric
     guesses: dict[str, dict[str, Any]] = {}
+    if len(folds) > 1 and task.target == "class":
+        # What most of a fold's training has is what its held rows lack, so that falls below chance.
+        folds = [Fold("", list(scored.questions), list(scored.questions))]
     for _, training, held in folds:
         for name, said in task.guesses(training, held).items():
             guesses.setdefault(name, {}).update(said)

@@ -66,6 +66,11 @@ def test_small_data_reports_every_row_once_and_finds_the_wrong_labels(tmp_path, 
     assert train(store, tmp_path / "one", folds=0)["count"] < 30
 
 
+def test_the_majority_class_of_folds_is_never_below_chance(tmp_path):
+    result = train(store_of(tmp_path, clips(12)), tmp_path / "run")
+    assert result["baselines"] == {"chance": 33.33, "majority": 33.33}
+
+
 def test_given_splits_are_kept_unless_folds_are_asked_for(tmp_path):
     store = store_of(tmp_path, clips(split=lambda n: "train" if n < 45 else "test"))
     assert train(store, tmp_path / "one")["count"] == 15
@@ -126,7 +131,9 @@ def test_compare_ranks_the_stages_on_the_same_folds(tmp_path):
     assert result["count"] == 60 and [row["accuracy"] for row in best] == [100, 100]
     assert worst["stage"] == "noise" and worst["gain"]["interval"][1] < 0
     assert worst["gain"]["points"] == pytest.approx(worst["accuracy"] - 100)
-    assert result["verdict"] == "sharp is ahead, but its lead over twin may be luck."
+    assert result["verdict"] == "sharp is level with twin."
+    close = store_of(tmp_path / "close", clips(), first=stage(3), second=stage(2.5))
+    assert reelcache.compare(close, "clips")["verdict"].endswith("over second may be luck.")
     assert (tmp_path / "page.html").read_text().count("image/svg+xml") == 2
     with pytest.raises(UsageError, match="sharp"):
         reelcache.compare(store, "clips", stages=["shrap"])
@@ -191,6 +198,9 @@ def test_from_videos_to_folds_beside_zero_shot_and_on_to_predictions(tmp_path, m
     assert reelcache.score("t.csv", "run/predictions/predictions-val.json")[
         metric
     ] == pytest.approx(result[metric], rel=1e-4)
+    [compared] = reelcache.compare("store", "clips", folds=3)["stages"]
+    assert compared[metric] == result[metric]
+    assert compared.get("zero-shot") == result["baselines"].get("zero-shot")
     if column == "target":
         assert list(result["baselines"]) == ["median"]
     else:

@@ -247,7 +247,11 @@ class Run:
     def result(self) -> Result:
         if not self.is_finished:
             raise UsageError(f"{self.folder} is unfinished. Its `train` command resumes it.")
-        return cast(Result, read_json(self.folder / RESULT)) | self.names
+        stored = cast(Result, read_json(self.folder / RESULT))
+        result = stored | self.names
+        if "verdict" in stored:  # before version 0.3, it named neither a blend nor a form
+            result["verdict"] = stored["verdict"].replace(title(stored), title(result), 1)
+        return result
 
     @cached_property
     def analysis(self) -> dict[str, Any]:
