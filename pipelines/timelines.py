@@ -20,7 +20,7 @@ from reelcache.extract.media.packets import NoStreamError, PacketIndex
 from reelcache.extract.media.pool import usable_cores
 from reelcache.extract.media.readers.opening import open_reader
 from reelcache.extract.media.requests import Span
-from reelcache.extract.media.sampling import Shared, Windows
+from reelcache.extract.media.sampling import WINDOW_SLACK, Shared, Windows
 from reelcache.extract.media.spans import shared_clips
 from reelcache.extract.stages import Stage, resolve_stages
 from reelcache.features.annotations import Media, MediaFiles, Source
@@ -94,8 +94,11 @@ class Timeline:
         if not isinstance(clock, _Clock):
             return clock or "is not there"
         start, end, windows = item.start or 0.0, min(item.end or math.inf, clock.end), self._windows
-        if (seconds := end - start) < _SHORTEST:
-            return "lasts no time, and so has no window. Leave out --window to label it whole"
+        if (seconds := end - start) < (1 - WINDOW_SLACK) * windows.length:
+            return (
+                f"lasts {max(seconds, 0):.2f} s, less than a window of {windows.length:g} s. Give "
+                "a shorter --window, or none to label it whole"
+            )
         if seconds / windows.hop > _MAX_WINDOWS:
             return f"would have over {_MAX_WINDOWS:,} windows. Give a longer --hop"
         return windows.spans(start, end)

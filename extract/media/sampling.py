@@ -13,7 +13,7 @@ from reelcache.features.clips import AUTO_CLIPS, AUTO_FPS
 from reelcache.features.common.rows import Array
 
 ROUNDING = 6e-4  # seconds: Matroska rounds its timestamps to milliseconds
-_WINDOW_SLACK = 0.1  # of a window: a rest that is shorter gets none of its own
+WINDOW_SLACK = 0.1  # of a window: a rest that is shorter gets none of its own
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Windows:
 
     def spans(self, start: float, end: float) -> list[tuple[float, float]]:
         """The last ends with the recording, and may be shorter."""
-        last = end - _WINDOW_SLACK * self.length
+        last = end - WINDOW_SLACK * self.length
         count = min(last - start - self.length + self.hop, last - start) / self.hop
         return [
             (round(begins, 6), round(min(begins + self.length, end), 6))

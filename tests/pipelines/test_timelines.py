@@ -128,17 +128,18 @@ def test_a_frame_that_fails_costs_only_its_own_windows(long, monkeypatch):
     assert [failure["id"] for failure in found["failures"]] == ["a b.mkv#t=8,10.6"]
 
 
-def test_zero_shot_writes_events_and_a_page_and_takes_a_short_file_whole(long):
+def test_zero_shot_writes_events_and_a_page_and_names_a_short_file(long):
     film("new/short.mkv", (1, "red"))
     command = ["predict", "zero-shot", "new", "--classes", "red,<b>blue", "--gpus", "none"]
     command += ["--set", f"appearance.model={models.clip()}", "--out", "said.json", "--json"]
     command += ["--window", "2", "--hop", "1", "--events", "--page", "pages/t.html"]
-    found = json.loads(in_process(*command))
-    assert (len(found["predictions"]), found["stages"]["appearance"]["computed"]) == (11, 2)
+    found = json.loads(in_process(*command, status=1))
+    assert (len(found["predictions"]), found["stages"]["appearance"]["computed"]) == (10, 1)
     assert json.loads(Path("said.json").read_text()) == found["events"] != []
-    assert [row["id"] for row in found["events"] if "short" in row["id"]] == ["short.mkv#t=0,1"]
+    [failure] = found["failures"]
+    assert "short.mkv lasts 1.00 s, less than a window of 2 s" in failure["reason"]
     page = Path("pages/t.html").read_text()
-    assert page.count("<img") > 8 and page.count("<polygon") == 4
+    assert page.count("<img") == 8 and page.count("<polygon") == 2
     assert 'href="./../new/a%20b.mkv#t=0.0"' in page and "<b>blue" not in page
 
 
@@ -179,6 +180,7 @@ def test_each_of_several_labels_has_its_own_events_and_none_crosses_a_gap():
 def test_wrong_windows_are_refused(long):
     options = {"classes": "a,b", "settings": {"appearance.model": models.clip()}, "gpus": "none"}
     for windows, message in [
+        ({"window": 60}, "lasts 10.60 s, less than a window of 60 s"),
         ({"window": 0}, "at least"),
         ({"window": 2, "hop": float("nan")}, "at least"),
         ({"hop": 1}, "need --window"),
