@@ -104,22 +104,31 @@ def _attention(
     scale: float | None = None,
     **options: Any,
 ) -> Tensor:
-    """Of (B, H, L, D) tensors. Masks and other precisions are left to torch."""
+    """Of (B, H, L, D) tensors. Masks, and short sequences in float32, are left to torch."""
     is_plain = attn_mask is None and not (dropout_p or is_causal)
     is_aligned = query.ndim > 2 and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
-    if not (is_plain and is_aligned and _precision(query) == torch.bfloat16):
+    precision, is_long = _precision(query), query.shape[-2] * key.shape[-2] > _MAX_SCORES // 2
+    is_faster = precision == torch.bfloat16 or (
+        precision == torch.float32 and is_long and onednn_wins_in_float32()
+    )
+    if not (is_plain and is_aligned and is_faster):
         return functional.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, **options
         )
-    dense = partial(torch.empty, dtype=torch.bfloat16)
+    dense = partial(torch.empty, dtype=precision)
     query = torch.mul(query, scale or query.shape[-1] ** -0.5, out=dense(query.shape))
     # Scores are rounded to bfloat16. Centred keys keep them small, and give the same softmax.
     key = torch.sub(key, key.mean(-2, keepdim=True), out=dense(key.shape))
-    value = value.bfloat16().contiguous()
-    queries_NLD, keys_NSD, values_NSD = (each.flatten(0, -3) for each in (query, key, value))
-    mixed_NLD = values_NSD.new_empty(*queries_NLD.shape[:2], value.shape[-1])
-    rows = max(_MAX_SCORES // key.shape[-2], 1)
-    heads = max(rows // query.shape[-2], 1)
+    value = value.to(precision).contiguous()
+    heads = [each.flatten(0, -3) for each in (query, key, value)]
+    mixed_NLD = _mix_by_sigmoid(*heads) if is_long else None
+    return (_mix(*heads) if mixed_NLD is None else mixed_NLD).view(*query.shape[:-1], -1)
+
+
+def _mix(queries_NLD: Tensor, keys_NSD: Tensor, values_NSD: Tensor) -> Tensor:
+    mixed_NLD = values_NSD.new_empty(*queries_NLD.shape[:2], values_NSD.shape[2])
+    rows = max(_MAX_SCORES // keys_NSD.shape[1], 1)
+    heads = max(rows // queries_NLD.shape[1], 1)
     for first in range(0, len(mixed_NLD), heads):
         some = slice(first, first + heads)
         keys_NDS = keys_NSD[some].mT
@@ -127,4 +136,25 @@ def _attention(
         for queries, mixed in zip(*parts, strict=True):
             shares_NLS = torch.bmm(queries, keys_NDS).to_mkldnn().softmax(-1).to_dense()
             torch.bmm(shares_NLS, values_NSD[some], out=mixed)
-    return mixed_NLD.view(*query.shape[:-1], -1)
+    return mixed_NLD
+
+
+_SHIFT = 64.0  # the best score of centred keys is at least 0, and exp(-64) is far from underflow
+
+
+def _mix_by_sigmoid(queries_NLD: Tensor, keys_NSD: Tensor, values_NSD: Tensor) -> Tensor | None:
+    """The same without a pass for the softmax, or None if a score is too high for that.
+
+    oneDNN can end a product with a sigmoid, which far below zero is the exponential.
+    A row of ones under the values gives each query's total.
+    """
+    shift_S = torch.full([keys_NSD.shape[1]], -_SHIFT)
+    values_NDS, sums = functional.pad(values_NSD.mT, (0, 0, 0, 1), value=1), []
+    for queries_LD, keys_SD, values_DS in zip(queries_NLD, keys_NSD, values_NDS, strict=True):
+        for queries in queries_LD.split(max(4 * _MAX_SCORES // len(keys_SD), 1)):
+            shares_LS = _onednn_linear(queries, keys_SD, shift_S, Activation("sigmoid"))
+            sums.append(_onednn_linear(values_DS, shares_LS, None, Activation()))
+    sums_DNL = torch.cat(sums, 1).unflatten(1, queries_NLD.shape[:2])
+    # Below this total, no sigmoid is further from the exponential than its rounding.
+    is_exact = sums_DNL[-1].max() < torch.finfo(sums_DNL.dtype).eps / 2
+    return (sums_DNL[:-1] / sums_DNL[-1]).permute(1, 2, 0).contiguous() if is_exact else None
