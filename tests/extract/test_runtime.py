@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -481,6 +482,37 @@ def test_attention_in_bfloat16_is_torchs_in_pieces_of_any_size(monkeypatch, most
     with torch.autocast("cpu", torch.bfloat16), products.FastAttention():
         found = nn.functional.scaled_dot_product_attention(**inputs, **options)
     assert_close(found.float(), expected, 2e-2)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 2e-2)])
+@pytest.mark.parametrize("best_score", [0.0, 45.0, 63.0, 200.0])
+def test_long_attention_is_torchs_however_high_its_scores(
+    monkeypatch, precision, tolerance, best_score
+):
+    monkeypatch.setattr(products, "_MAX_SCORES", 4)
+    monkeypatch.setattr(products, "onednn_wins_in_float32", lambda: True)
+    query, value = torch.ones(1, 2, 5, 1), torch.eye(4).expand(1, 2, 4, 4)
+    key = torch.tensor([best_score, best_score - 1, 1 - best_score, -best_score]).repeat(1, 2, 1)
+    expected = nn.functional.scaled_dot_product_attention(query, key[..., None], value)
+    with torch.autocast("cpu", enabled=precision == "bfloat16"), products.FastAttention():
+        found = nn.functional.scaled_dot_product_attention(query, key[..., None], value)
+    assert_close(found.float(), expected, tolerance)
+
+
+def test_modernbert_rounds_only_after_the_layer_that_makes_huge_states(tmp_path):
+    folder = shutil.copytree(models.bert(), tmp_path / "model")
+    ids = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
+    sizes = models.SMALL | {"num_hidden_layers": 4}
+    model = hf.ModernBertModel(hf.ModernBertConfig(vocab_size=200, **ids, **sizes))
+    model.layers[1].mlp.Wo.weight.data *= 1e6
+    model.save_pretrained(folder)
+    stage = resolve_stages({"text": {"extractor": "text", "model": str(folder)}})["text"]
+    runtime = Runtime("text", CPU, EngineSettings(precision="bfloat16"))
+    runner, types = stage.extractor().load(stage.weights, runtime).run, []
+    for layer in runner.network.model.layers:
+        layer.mlp.register_forward_hook(lambda _layer, _inputs, out: types.append(out.dtype))
+    features(runner, np.arange(12).reshape(1, 2, 6))
+    assert types[-4:] == [torch.float32] * 2 + [torch.bfloat16] * 2
 
 
 @pytest.mark.parametrize("layers", [(), (1, 2)])

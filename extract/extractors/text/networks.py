@@ -1,5 +1,7 @@
 """Text models and text towers, on batches of (ids, type ids) whose rows are equally long."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,12 +59,27 @@ def build_text_network(
         states_2LD = network(batch_22L[..., :max_tokens])
         cut_inputs = {name: each[:, :max_tokens] for name, each in own_inputs.items()}
         check_same(states_2LD[:1], model(**cut_inputs).last_hidden_state)
+        if model.config.model_type == "modernbert" and device.type == "cpu":
+            _keep_early_layers_exact(model, cut_inputs)
     looks_ahead = not torch.allclose(states_2LD[0, 0], states_2LD[1, 0], rtol=1e-5, atol=1e-6)
     if inferred_pooling == "first" and not (tokenize.has_class_token and looks_ahead):
         raise _no_pooling("its first token is no class token that sees the whole text")
     if inferred_pooling == "last" and looks_ahead and not as_pairs:
         raise _no_pooling("it is not the decoder that its config suggests")
     return network, tokenize, max_tokens
+
+
+def _keep_early_layers_exact(model: Any, inputs: dict[str, Tensor]) -> None:
+    """ModernBERT makes a few tokens' states huge, and any rounding before that can change which."""
+    *states, _normed = model(**inputs, output_hidden_states=True).hidden_states
+    peaks = torch.stack([state.abs().max() for state in states])  # of each layer's input
+    for layer in model.layers[: int((peaks < peaks.max() / 2).sum())]:
+        layer.forward = partial(_in_float32, layer.forward)
+
+
+def _in_float32(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast("cpu", enabled=False):
+        return forward(*args, **kwargs)
 
 
 def _no_pooling(because: str) -> UsageError:
