@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from reelcache.features.annotations import Annotations, Question, Source
-from reelcache.features.captions import TRANSCRIPT
 from reelcache.features.common.errors import Error, MediaError, UsageError, some
 from reelcache.features.common.folders import new_folder, user_path
 from reelcache.features.common.progress import notify, progress
@@ -71,7 +70,7 @@ def import_features(
         data = _opened(store, name)
         found, digests = _with_digests(found, user_path(source), videos, data)
         if spoken or not paths:
-            incoming.append(read_subtitles(spoken or [found.videos], found, language, data))
+            incoming.append(read_subtitles(spoken or [found.videos], found, language))
         plans = _merged_plans(incoming)
         annotations = _covered(found.annotations, plans, data.annotations.questions if data else {})
         with DatasetWriter(
@@ -105,19 +104,14 @@ def _has_subtitles(path: Path) -> bool:
     return not holds_features and bool(subtitles.find([path]))
 
 
-def read_subtitles(
-    paths: Sequence[Path], source: Source, language: str | None, data: Dataset | None = None
-) -> Incoming:
-    """Of these files and folders. What `data` has of other videos' subtitles stays."""
+def read_subtitles(paths: Sequence[Path], source: Source, language: str | None) -> Incoming:
+    """Of these files and folders."""
     if not (files := subtitles.find(paths)):
         raise UsageError(
             f"No features were named, and {paths[0]} holds no .srt or .vtt files. Give the files "
             "of features or subtitles, or a table of captions."
         )
-    record = data.stages.get(TRANSCRIPT) if data else None
-    has_some = record and record.identity == subtitles.IDENTITY
-    kept = set(data[TRANSCRIPT].ids if data and has_some else ())
-    return subtitles.read(files, source, language, _file_end, kept)
+    return subtitles.read(files, source, language, _file_end)
 
 
 def _file_end(path: Path) -> float | None:
@@ -209,12 +203,14 @@ def _write(
         identity = plan.identity | ({"info": dict(plan.info)} if plan.info else {})
         writer.add_stage(stage, identity, plan.per, plan.info)
     outcomes: dict[str, dict[str, str]] = {stage: {} for stage in plans}
-    failures = []
+    earlier, failures = {stage: writer.earlier_ids(stage) for stage in plans}, []
     for file in incoming:
         total = sum(len(plan.ids) for plan in file.stages.values())
         with progress(file.path.name, total, "rows") as advance:
             for stage, id, result in file.arrivals:
                 if id not in wanted[plans[stage].per]:
+                    continue
+                if file.is_partial and isinstance(result, Absent) and id in earlier[stage]:
                     continue
                 if isinstance(result, Failure):
                     writer.fail(stage, id, result.reason)
@@ -232,7 +228,8 @@ def _write(
                 outcomes[stage][id] = "absent" if isinstance(result, Absent) else kind
                 advance(not isinstance(result, Absent))
     stages = {}
-    for stage, by_id in outcomes.items():
+    for stage, arrived in outcomes.items():
+        by_id = dict.fromkeys(earlier[stage] & wanted[plans[stage].per], "cached") | arrived
         counts = dict.fromkeys(("imported", "cached", "absent", "failed"), 0)
         counts |= Counter(by_id.values())
         stages[stage] = {**counts, "missing": len(wanted[plans[stage].per]) - len(by_id)}

@@ -15,7 +15,7 @@ from reelcache.features.captions import (
     captions_to_row,
     holds_captions,
 )
-from reelcache.features.common.documents import write_csv
+from reelcache.features.common.documents import as_written, write_csv
 from reelcache.features.common.errors import UsageError, some
 from reelcache.features.common.media_files import stem, without_extension
 from reelcache.features.common.rows import Absent
@@ -40,8 +40,9 @@ def read(tables: Sequence[Table], annotations: Annotations) -> Incoming:
                 f"{table.path} has no caption column (it has {some(table.header, 12)}). "
                 "Name it with --column caption=HEADING."
             )
+        text = as_written if table.path.suffix.lower() == ".csv" else str  # as `write` guards it
         for record in table.records:
-            name, span = table.video(record), table.span(record)
+            name, span = text(table.video(record)), table.span(record)
             matches = files.named(name)
             is_segment = name in annotations.media and annotations.media[name].start is not None
             if len(matches) > 1:
@@ -50,7 +51,7 @@ def read(tables: Sequence[Table], annotations: Annotations) -> Incoming:
                 ignored[name] = None
             elif record.cells["caption"]:
                 listed = by_segment[name] if is_segment else by_file[min(matches)]
-                listed.append(Caption(record.cells["caption"], *span))
+                listed.append(Caption(text(record.cells["caption"]), *span))
         if unused := table.unused(*table.columns.keys() - {"video", "caption", "start", "end"}):
             notes.append(f"{table.path.name}: these columns are not used: {some(unused, 20)}.")
     if not (by_file or by_segment):

@@ -42,6 +42,7 @@ class Incoming:
     arrivals: Iterator[Arrival]
     ignored: list[str] = field(default_factory=list)  # its ids that the annotations lack
     notes: list[str] = field(default_factory=list)  # complete once the rows have been read
+    is_partial: bool = False  # an item that is absent from it keeps an earlier row
 
 
 def imported(layout: str, **shapes: Iterable[int | None]) -> dict[str, Any]:

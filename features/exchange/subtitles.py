@@ -5,7 +5,7 @@ import io
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from unicodedata import normalize
@@ -26,7 +26,7 @@ from reelcache.features.datasets.files import walk
 from reelcache.features.exchange.captions import FileNames, file_of, segment_picker
 from reelcache.features.exchange.incoming import Arrival, Incoming, StagePlan
 
-IDENTITY = {"imported": "subtitles"}
+_IDENTITY = {"imported": "subtitles"}
 
 _CLOCK = r"\d+:\d\d?[:.]\d[\d:.,]*"
 _TIMING = re.compile(rf"\s*-?{_CLOCK}\s*(?:-->|\S{{0,3}}\s*{_CLOCK})|.*-->\s*{_CLOCK}")
@@ -56,9 +56,8 @@ def read(
     source: Source,
     language: str | None,
     end_of: Callable[[Path], float | None],
-    kept: Container[str] = (),
 ) -> Incoming:
-    """A segment gets the lines that overlap it. Items in `kept` without a file stay as they are."""
+    """A segment gets the lines that overlap it. An item without a file keeps what it has."""
     owned, ignored = _by_video(files, source, language)
     if not owned:
         raise UsageError(
@@ -76,7 +75,7 @@ def read(
         for file, own in items.items():
             if file not in chosen:
                 lack = Absent("it has no subtitles")
-                yield from (Arrival(TRANSCRIPT, id, lack) for id, _ in own if id not in kept)
+                yield from (Arrival(TRANSCRIPT, id, lack) for id, _ in own)
                 continue
             video = source.files[own[0][0]].video if own[0][0] in source.files else None
             try:
@@ -86,9 +85,10 @@ def read(
             else:
                 yield from (Arrival(TRANSCRIPT, id, captions_to_row(pick(m))) for id, m in own)
 
-    plan = StagePlan("media", IDENTITY, {}, list(source.annotations.media))
-    notes = [f"Subtitles of no video of the source are left out: {some(ignored, 3)}."]
-    return Incoming(Path("subtitles"), {TRANSCRIPT: plan}, arrivals(), [], notes * bool(ignored))
+    plan = StagePlan("media", _IDENTITY, {}, list(source.annotations.media))
+    left_out = f"Subtitles of no video of the source are left out: {some(ignored, 3)}."
+    notes = [left_out] if ignored else []
+    return Incoming(Path("subtitles"), {TRANSCRIPT: plan}, arrivals(), [], notes, is_partial=True)
 
 
 def _by_video(

@@ -1,6 +1,6 @@
 """Storing rows that were computed elsewhere, such as published feature files."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 
@@ -48,6 +48,7 @@ class DatasetWriter:
         record.others = dict(others or {})
         self._draft.set_source(record)
         self._writers: dict[str, PartWriter] = {}
+        self._rows: dict[str, Container[str]] = {}  # the keys that had a row before
         self._stored: dict[str, set[str]] = {}
         self._keys: dict[str, dict[str, str]] = {}  # stage -> id -> key
         self._failures: dict[str, dict[str, str]] = {}  # stage -> id -> reason
@@ -81,8 +82,14 @@ class DatasetWriter:
         self._writers[stage] = self._store.part_writer(
             stage, record.fingerprint, schema=rows.schema
         )
-        self._stored[stage] = {*rows.numbers, *rows.absent}
+        self._rows[stage], self._stored[stage] = rows.numbers, {*rows.numbers, *rows.absent}
         self._keys[stage], self._failures[stage] = {}, {}
+
+    def earlier_ids(self, stage: str) -> set[str]:
+        """The source's ids that have a row from an earlier import. It stays unless they get one."""
+        record = self._draft.version.stages[stage]
+        keys = self._draft.source.table(record.tables(stage).stored)
+        return {id for id, key in keys.items() if key in self._rows[stage]}
 
     def add(self, stage: str, id: str, result: Row | Absent) -> bool:
         """Returns whether the row was new to the store."""

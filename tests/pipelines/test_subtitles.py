@@ -172,7 +172,29 @@ def test_subtitles_in_the_videos_place_are_not_read_as_a_table():
 def test_a_folder_of_subtitles_adds_to_those_that_are_there():
     imported({"v/film.srt": cue("first")})
     files = {"subs/b/mute.srt": cue("second"), "subs/other/film.srt": cue("not this film's")}
-    assert imported(files, named="subs")[0] == {"b/mute.mkv": ["second"], "film.mkv": ["first"]}
+    said, result = imported(files, named="subs")
+    assert said == {"b/mute.mkv": ["second"], "film.mkv": ["first"]}
+    assert result["stages"]["transcript"].items() >= {"cached": 1, "missing": 0}.items()
+
+
+def test_a_video_keeps_its_subtitles_where_another_source_has_its_name():
+    imported({"v/b/mute.srt": cue("of the first source")})
+    Path("w").mkdir()
+    for seed, name in enumerate(["film", "new"], 2):
+        write_media(f"w/{name}.mkv", pictures(seed, 30))
+    imported({"w/film.srt": cue("first")}, "w", add=True)
+    said, _ = imported({"new.srt": cue("second")}, "w", named="new.srt")
+    assert sorted(said.values()) == [["first"], ["of the first source"], ["second"]]
+
+
+def test_an_exported_table_comes_back_without_its_guards_for_spreadsheets():
+    Path("v/film.mkv").rename("v/-film.mkv")
+    imported({"v/-film.srt": cue("- Hello"), "v/b/mute.srt": cue("'Tis so")})
+    reelcache.export_features("store", "d", "csv", "out")
+    reelcache.import_features("v", "out/transcript.csv", "store", "again")
+    texts = reelcache.open("store").dataset("again")["captions.utf8"]
+    found = {id: bytes(texts[id]) for id in texts.ids}
+    assert found == {"-film.mkv": b"- Hello", "b/mute.mkv": b"'Tis so"}
 
 
 def test_subtitles_past_the_end_fail_their_video_alone_and_cost_it_nothing():
