@@ -1,8 +1,10 @@
 """The `transcript` stage, with Whisper tiny on generated speech."""
 
+import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -141,7 +143,8 @@ def test_lines_end_at_sentences_and_pauses_also_in_a_script_without_spaces(model
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.load")
 def test_the_detector_gives_what_the_librarys_model_gives():
-    detector, samples = VoiceDetector(), np.tile(np.pad(spoken(SENTENCES[0]), 9000), 10)
+    detector = VoiceDetector(transcriber.detector_file())
+    samples = np.tile(np.pad(spoken(SENTENCES[0]), 9000), 10)
     import silero_vad
 
     own = silero_vad.load_silero_vad().audio_forward(torch.tensor(samples)[None], RATE)[0]
@@ -151,8 +154,27 @@ def test_the_detector_gives_what_the_librarys_model_gives():
 @pytest.mark.long
 def test_loading_the_detector_leaves_torch_its_threads():
     code = f"import torch, {VoiceDetector.__module__} as voice; torch.set_num_threads(2); "
-    code += "voice.VoiceDetector(); assert torch.get_num_threads() == 2"
+    code += f"from {transcriber.__name__} import detector_file; "
+    code += "voice.VoiceDetector(detector_file()); assert torch.get_num_threads() == 2"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_detectors_weights_are_in_the_fingerprint(tmp_path, monkeypatch):
+    before = resolve_stages(TINY)["transcript"].fingerprint
+    (tmp_path / "silero_vad/data").mkdir(parents=True)
+    (tmp_path / "silero_vad/__init__.py").touch()
+    (tmp_path / "silero_vad/data/silero_vad_16k.safetensors").write_text("another release's")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "silero_vad", raising=False)
+    assert resolve_stages(TINY)["transcript"].fingerprint != before
+
+
+def test_a_language_is_used_where_a_tuned_model_only_lists_its_languages(tmp_path):
+    weights, path = resolve_stages(TINY)["transcript"].weights, tmp_path / "generation_config.json"
+    path.write_text(json.dumps({"lang_to_id": (ids := weights.json(path.name)["lang_to_id"])}))
+    tuned = replace(weights, files={**weights.files, path.name: path})
+    model = whisper.Whisper(tuned, Runtime("transcript", torch.device("cpu")), "de")
+    assert ids["<|de|>"] in model.decode([np.zeros(1000, np.float32)])[0].prompt
 
 
 def test_a_wrong_language_or_model_is_refused_before_any_work():

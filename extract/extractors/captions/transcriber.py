@@ -1,7 +1,10 @@
 """Timed lines of what is said: a detector finds the speech, and Whisper hears nothing else."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
 from itertools import groupby, pairwise
+from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
@@ -25,6 +28,14 @@ RATE = 16_000
 _PIECE_SECONDS, _SLACK_SECONDS = 240, 15
 _PAUSE_SECONDS = 0.5  # between stretches of speech, beyond their margins; it ends a line
 _LONGEST_LINE_SECONDS = 12
+_DETECTOR = "speech detector"  # the role of its weights
+
+
+def detector_file() -> Path:
+    """Silero's weights come with its package, whose import would load torch."""
+    if not ((spec := find_spec("silero_vad")) and spec.origin):
+        raise UsageError("A transcript needs silero-vad: pip install silero-vad.")
+    return Path(spec.origin).parent / "data" / "silero_vad_16k.safetensors"
 
 
 class _Models(NamedTuple):
@@ -53,13 +64,14 @@ class Transcriber(Pretrained):
         if self.language is not None and self.language not in known:
             problem = unknown("language", self.language, known)
             raise UsageError(f"{library.stage}: {problem} Give a code, such as en.")
-        return weights
+        return replace(weights, files={**weights.files, _DETECTOR: detector_file()})
 
     def load(self, weights: Weights, runtime: "Runtime") -> _Models:
         from reelcache.extract.extractors.captions.voice import VoiceDetector
         from reelcache.extract.extractors.captions.whisper import Whisper
 
-        return _Models(VoiceDetector(), Whisper(weights, runtime, self.language))
+        detector = VoiceDetector(weights.files[_DETECTOR])
+        return _Models(detector, Whisper(weights, runtime, self.language))
 
     def request(self, model: _Models) -> SoundRequest:
         return SoundRequest(RATE, _PIECE_SECONDS, streamed=True, slack=_SLACK_SECONDS)

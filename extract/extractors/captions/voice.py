@@ -1,6 +1,6 @@
 """Finds speech with Silero's voice activity detector, on the CPU."""
 
-from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,13 +19,13 @@ _MARGIN_MS, _SHORTEST_PAUSE_MS, _SHORTEST_SPEECH_MS = 200, 300, 150
 class VoiceDetector:
     """The library's own model takes one step at a call, which is eight times as slow."""
 
-    def __init__(self) -> None:
+    def __init__(self, weights: Path) -> None:
         threads = torch.get_num_threads()
         import silero_vad
 
         torch.set_num_threads(threads)  # the import sets it to one
         self._from_probabilities = silero_vad.get_speech_timestamps_from_probs
-        self._weights = load((files(silero_vad) / "data/silero_vad_16k.safetensors").read_bytes())
+        self._weights = load(weights.read_bytes())
         self._lstm = nn.LSTM(*[self._weights["lstm_cell.weight_hh"].shape[1]] * 2)
         names = self._lstm.state_dict()
         self._lstm.load_state_dict(

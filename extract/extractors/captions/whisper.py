@@ -66,7 +66,7 @@ class Whisper:
         config, told = self._model.config, weights.json("generation_config.json")
         token = self._tokenizer.convert_tokens_to_ids
         self._start, self._end = token("<|startoftranscript|>"), token("<|endoftext|>")
-        languages = told.get("lang_to_id", {}) if told.get("is_multilingual") else {}
+        languages = told.get("lang_to_id", {}) if told.get("is_multilingual", True) else {}
         self._languages = [id for name, id in languages.items() if language in (None, name[2:-2])]
         self._task = [token("<|transcribe|>")] * bool(languages) + [token("<|notimestamps|>")]
         self._no_speech = self._task[-1] - 1  # its name differs between releases
