@@ -34,7 +34,7 @@ from reelcache.features.common.rows import Array
 __all__ = ["Outputs", "Runner", "Runtime"]
 
 Stack: TypeAlias = Array | Tensor
-Picks: TypeAlias = Mapping[str, Sequence[Sequence[int]]]  # by output and stack, ascending rows
+Picks: TypeAlias = Mapping[str, Sequence[Sequence[int]]]  # by output and stack, the rows to keep
 
 _PROBE_ROWS = 8
 _MIN_SIMILARITY = 0.999  # the cosine between the fast outputs and plain float32's
@@ -53,7 +53,8 @@ class _Group:
 
     def add(self, member: int, stack: Stack, picks: Picks) -> None:
         for name, rows in picks.items():
-            self.picked.setdefault(name, []).extend(self.starts[-1] + row for row in rows[member])
+            ascending = sorted(self.starts[-1] + row for row in rows[member])
+            self.picked.setdefault(name, []).extend(ascending)
         self.members.append(member)
         self.stacks.append(stack)
         self.starts.append(self.starts[-1] + stack.shape[0])
@@ -131,7 +132,12 @@ class Runner:
     ) -> list[Tensors]:
         """The same, as tensors that stay on the device. An extractor may put them into its rows."""
         groups = _grouped(stacks, picks or {})
-        return _by_stack(len(stacks), groups, self._run(groups, keep))
+        results = _by_stack(len(stacks), groups, self._run(groups, keep))
+        for name, picked in (picks or {}).items():
+            for own, rows in zip(results, picked, strict=True):
+                if list(rows) != sorted(rows):  # batches give them in ascending order
+                    own[name] = own[name][to_device(np.argsort(rows).argsort(), own[name].device)]
+        return results
 
     @torch.inference_mode()
     def _run(self, groups: list[_Group], keep: Collection[str]) -> list[Tensors]:

@@ -95,7 +95,7 @@ def test_every_stack_gets_its_own_rows_back(shapes, batch_size, data):
     rows = [
         st.lists(st.sampled_from(range(n)), min_size=1) if n else st.just([]) for n, _ in shapes
     ]
-    picks = [sorted(data.draw(choice)) for choice in rows]
+    picks = [data.draw(choice) for choice in rows]
     runner = placed(lambda inputs: {"all": -inputs, "some": 2 * inputs}, batch_size=batch_size)
     on_host, on_device = (
         runner(stacks, keep=["all"]),
@@ -118,7 +118,7 @@ def test_ones_own_network_may_write_into_its_input_and_get_any_view():
 def test_picked_rows_do_not_keep_the_others_in_memory(gpu):
     runner = placed(lambda inputs: inputs.repeat(1, 2**13), gpu, precision="float32")
     before = torch.cuda.memory_allocated()
-    [outputs] = runner.on_device([INPUTS], picks={"features": [[2]]})
+    [outputs] = runner.on_device([INPUTS], picks={"features": [[2, 0]]})
     assert torch.cuda.memory_allocated() - before < 2 * outputs["features"].nbytes
 
 
