@@ -4,6 +4,7 @@ They are plain subprocesses: `multiprocessing` would rerun the user's script, or
 that holds CUDA, and refuses to start inside a dask worker.
 """
 
+import math
 import os
 import signal
 import socket
@@ -12,6 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,12 +29,16 @@ _ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**27),
 }
+_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # a container's time and its period; "max" is no limit
 
 
 def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """A container sees all its host's cores, though it may have the time and memory for few."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError, ValueError):
+        time, period = map(int, _QUOTA.read_text().split())
+        count = min(count or 1, math.ceil(time / period))
+    return count or 1
 
 
 class DecoderPool:

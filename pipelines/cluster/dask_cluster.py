@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,7 +17,7 @@ from distributed import Client, Future, KilledWorker, LocalCluster, get_worker, 
 from reelcache.extract.media.pool import usable_cores
 from reelcache.features.common.errors import Error, UsageError
 from reelcache.features.common.progress import notify
-from reelcache.pipelines.cluster.local import Done, Parcel, local_devices, stopping
+from reelcache.pipelines.cluster.local import Done, Parcel, local_devices, own_cores, stopping
 
 _CONNECT_SECONDS = 15
 _POLL_SECONDS = 1
@@ -140,23 +141,25 @@ def _call(
 ) -> Done:
     with _one_at_a_time:
         stopping.clear()
+        # A queue gives each job cores of its own, which are then fewer than the host's.
+        cores = max(min(usable_cores(), (os.cpu_count() or 1) // sharing), 1)
         if (device := choose_device()) == "cpu":
-            _use_share_of_cores(sharing)
+            _use_cores(cores)
         else:  # or every worker would also hold memory on GPU 0
             import torch
 
             torch.cuda.set_device(device)
-        return function(parcel, device)
+        context = copy_context()
+        context.run(own_cores.set, cores)
+        return context.run(function, parcel, device)
 
 
-def _use_share_of_cores(workers_on_this_host: int) -> None:
+def _use_cores(count: int) -> None:
     """dask starts its workers with OMP_NUM_THREADS=1, unless the user has set another number."""
     if os.environ.get("OMP_NUM_THREADS", "1") == "1":
         import torch
 
-        # A queue gives each job cores of its own, which are then fewer than the host's.
-        share = min(usable_cores(), (os.cpu_count() or 1) // workers_on_this_host)
-        torch.set_num_threads(max(share, 1))
+        torch.set_num_threads(count)
 
 
 def _device_by_name(devices: Sequence[str]) -> str:

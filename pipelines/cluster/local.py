@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Protocol, TypeVar
 
 from reelcache.features.common.errors import UsageError
@@ -40,6 +41,8 @@ Done = TypeVar("Done")
 
 # Set in a dask worker when the run is being stopped, so that a parcel can keep what it has.
 stopping = threading.Event()
+# In a dask worker, its share of the cores of a machine that it may share with others.
+own_cores: ContextVar[int | None] = ContextVar("own_cores", default=None)
 
 
 class Cluster(Protocol):

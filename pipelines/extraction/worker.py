@@ -17,7 +17,7 @@ from reelcache.features.common.rows import Absent, Failure
 from reelcache.features.store import Store
 from reelcache.features.store.layout import DamageError
 from reelcache.features.store.part_writer import BadRowError, PartWriter
-from reelcache.pipelines.cluster.local import stopping
+from reelcache.pipelines.cluster.local import own_cores, stopping
 from reelcache.pipelines.extraction.hashing import files_by_role
 from reelcache.pipelines.extraction.plan import recorded_revisions
 
@@ -135,7 +135,8 @@ class _Worker:
         from reelcache.extract.engine.pipeline import Engine
 
         self._stages = _resolve_here(assignment.stages)
-        engine = Engine(self._stages, device, assignment.decoders, **assignment.settings)
+        decoders = assignment.decoders or own_cores.get()
+        engine = Engine(self._stages, device, decoders, **assignment.settings)
         self._engine = _open_engines.enter_context(engine)
         self._store = Store.open(assignment.store)
         self._rows = cache(lambda name: self._store.rows(name, self._stages[name].fingerprint))

@@ -12,8 +12,11 @@ import psutil
 import pytest
 
 import reelcache
+from reelcache.extract.media import pool
+from reelcache.features.store import Store
 from reelcache.pipelines.cluster import dask_cluster
 from reelcache.pipelines.extraction import command as extraction
+from reelcache.pipelines.extraction import worker
 from tests.conftest import ROOT
 from tests.pipelines.toy import check_rows, write_files, write_recipe
 
@@ -112,6 +115,27 @@ def test_a_cpu_worker_uses_its_share_of_the_cores(monkeypatch, variable, usable,
     monkeypatch.setattr("torch.set_num_threads", chosen.append)
     assert dask_cluster._call(lambda _, device: device, None, lambda: "cpu", workers) == "cpu"
     assert chosen == threads
+
+
+@pytest.mark.parametrize(("quota", "cores"), [("max", 64), ("750000", 8), ("9900000", 64)])
+def test_decoders_are_as_many_as_a_containers_cores_and_workers_share_them(
+    tmp_path, monkeypatch, quota, cores
+):
+    (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
+    monkeypatch.setattr(pool, "_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    store = Store.create(tmp_path / "store")
+
+    def decoders(_, device):
+        with ExitStack() as stack:
+            stack.callback(worker.release_models)
+            made = worker._worker(worker.Assignment("run", store.location, {}, {}, None), device)
+            return made._engine._pool.processes
+
+    assert decoders(None, "cpu") == cores
+    assert dask_cluster._call(decoders, None, lambda: "cpu", 16) == 4
 
 
 def test_our_own_cluster_listens_on_loopback_only_and_shares_the_work(tmp_path, monkeypatch, log):
