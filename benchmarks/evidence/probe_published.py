@@ -31,6 +31,13 @@ BENCHMARKS = {
     "jhmdb": Benchmark(
         "split?.csv", "accuracy", {"appearance.clips": 4, "appearance.frames": 1}, draws=3
     ),
+    "jhmdb-two-encoders": Benchmark(
+        "split?.csv",
+        "accuracy",
+        {"appearance.clips": 8, "appearance.frames": 1, "appearance.layers": [6, 9, 11]}
+        | {"dino.extractor": "appearance", "dino.model": "facebook/dinov2-small"}
+        | {"dino.clips": 8, "dino.frames": 1},
+    ),
     "ravdess": Benchmark(
         "fold?.csv",
         "balanced_accuracy",
@@ -62,6 +69,7 @@ def write_draws(table: Path, draws: int, folder: Path) -> Iterator[Path]:
 def figures(name: str, folder: Path, store: Path, work: Path) -> dict[str, list[float]]:
     """In percent, for each table or draw."""
     benchmark, found = BENCHMARKS[name], defaultdict(list)
+    stages = list(dict.fromkeys(key.split(".")[0] for key in benchmark.settings))
 
     def measure(table: Path, title: str) -> None:
         dataset = f"{name}-{table.stem}"
@@ -72,13 +80,18 @@ def figures(name: str, folder: Path, store: Path, work: Path) -> dict[str, list[
             name=dataset,
             source_name=table.stem,
             videos=folder,
-            stages=list(dict.fromkeys(key.split(".")[0] for key in benchmark.settings)),
+            stages=stages,
             settings=benchmark.settings,
         )
         for model, plain in (("probe", False), ("plain probe", True)):
             out = work / f"{dataset} {model}"
             result = reelcache.train_model(
-                "probe", store, dataset, out, settings={"plain": plain}, report=False
+                "probe",
+                store,
+                dataset,
+                out,
+                settings={"stages": stages, "plain": plain},
+                report=False,
             )
             found[model + title].append(result[benchmark.figure])
         if "zero-shot" in result["baselines"]:

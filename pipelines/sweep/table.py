@@ -36,6 +36,9 @@ def summarise(plan: Sweep, runs: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
         if entrants:
             max(entrants, key=lambda figures: figures["selection_accuracy"])["chosen"] = True
         unchosen |= not entrants
+    for figures in rows:
+        if figures.get("selection_accuracy"):  # an MAE was negated, so that the highest wins
+            figures["selection_accuracy"] = abs(figures["selection_accuracy"])
     warnings = dict.fromkeys(line for figures in rows for line in figures.get("warnings", ()))
     if unchosen:
         way_out = "Give --set holdout=0.2, without folds."
@@ -96,8 +99,7 @@ def _cells(
     metric = metric_of(row)
 
     def number(value: float | None) -> str:
-        """A selection's MAE is kept negated."""
-        return "" if value is None else metric.text(abs(value))
+        return "" if value is None else metric.text(value)
 
     accuracy = number(row[metric.name]) or "failed"
     if row.get("deviation") is not None:

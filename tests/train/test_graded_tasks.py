@@ -126,6 +126,7 @@ def test_a_sweep_ranks_by_their_metric(tmp_path, kind, metric, sign):
     result = reelcache.sweep(tmp_path / "plan.yaml", store, tmp_path / "out", report=False)
     untrained, trained = result["rows"]
     assert sign * trained[metric] > sign * untrained[metric]
+    assert trained["selection_accuracy"] > 0
     assert trained["chosen"] and "chosen" not in untrained
     assert "ccuracy" not in (tmp_path / "out/table.md").read_text()
 
