@@ -39,20 +39,25 @@ class FusedLinear(nn.Module):
         super().__init__()
         self._weight, self._bias = layer.weight.detach(), layer.bias
         self.activation = activation or Activation()
-        self._packed: Tensor | None = None  # the weight in bfloat16, as oneDNN wants it
+        self._packed: Tensor | None = None  # the weight, as oneDNN wants it
+        self._calls = 0
 
     def forward(self, input: Tensor) -> Tensor:
         weight, precision = self._weight, _precision(input)
-        if precision == torch.bfloat16:
-            if self._packed is None:
-                self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16(), _ROWS)
-            weight = self._packed
-        elif precision != torch.float32 or not onednn_wins_in_float32():
+        is_half = precision == torch.bfloat16
+        if not (is_half or (precision == torch.float32 and onednn_wins_in_float32())):
             return self.activation(functional.linear(input, weight, self._bias))
+        self._calls += 1
+        if is_half or (self._calls > _CALLS_WORTH_PACKING and weight.numel() <= _LARGEST_PACKED):
+            if self._packed is None or self._packed.dtype != precision:
+                self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(precision), _ROWS)
+            weight = self._packed
         return _onednn_linear(input.to(precision), weight, self._bias, self.activation)
 
 
 _ROWS = 512  # of a usual product
+# In float32, where packing gains less and doubles the weight's memory.
+_CALLS_WORTH_PACKING, _LARGEST_PACKED = 16, 2**21
 
 
 def _precision(inputs: Tensor) -> torch.dtype:
@@ -92,6 +97,7 @@ class FastAttention(TorchFunctionMode):
 
 
 _MAX_SCORES = 2**20  # at once, so that they stay in the cache
+_FEW_KEYS = 64
 
 
 def _attention(
@@ -115,8 +121,13 @@ def _attention(
         return functional.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, **options
         )
+    scale = scale or query.shape[-1] ** -0.5
+    if (
+        key.shape[-2] <= _FEW_KEYS and not is_long
+    ):  # the copies below would cost more than they save
+        return (key @ query.mT).float().mul_(scale).softmax(-2).to(precision).mT @ value
     dense = partial(torch.empty, dtype=precision)
-    query = torch.mul(query, scale or query.shape[-1] ** -0.5, out=dense(query.shape))
+    query = torch.mul(query, scale, out=dense(query.shape))
     # Scores are rounded to bfloat16. Centred keys keep them small, and give the same softmax.
     key = torch.sub(key, key.mean(-2, keepdim=True), out=dense(key.shape))
     value = value.to(precision).contiguous()

@@ -430,6 +430,16 @@ def test_a_linear_layer_in_bfloat16_does_not_round_its_bias():
         assert FusedLinear(layer)(torch.full((1, 1), 1024.0)).item() == 1
 
 
+def test_a_linear_layer_follows_the_precision_however_long_it_has_worked(monkeypatch):
+    monkeypatch.setattr(products, "onednn_wins_in_float32", lambda: True)
+    layer, inputs = nn.Linear(8, 8).requires_grad_(False), torch.tensor(INPUTS)
+    fused = FusedLinear(layer)
+    for halved in [False] * 20 + [True, False]:
+        with torch.autocast("cpu", enabled=halved):
+            found = fused(inputs)
+        assert_close(found.float(), layer(inputs), 2e-2 if halved else 1e-5)
+
+
 class Block(nn.Module):
     """Two kinds of attention, and activations that a linear layer may and may not absorb."""
 
@@ -469,12 +479,16 @@ def test_a_cpu_fuses_transformers_too(monkeypatch, activation, absorbed):
 
 
 @pytest.mark.parametrize("most_scores", [1, 50, 200, 2**19])
+@pytest.mark.parametrize("few_keys", [0, 64])
 @pytest.mark.parametrize(
     "options",
     [{}, {"scale": 0.1}, {"is_causal": True}, {"attn_mask": torch.ones(7, 9).triu() > 0}],
     ids=str,
 )
-def test_attention_in_bfloat16_is_torchs_in_pieces_of_any_size(monkeypatch, most_scores, options):
+def test_attention_in_bfloat16_is_torchs_in_pieces_of_any_size(
+    monkeypatch, most_scores, few_keys, options
+):
+    monkeypatch.setattr(products, "_FEW_KEYS", few_keys)
     monkeypatch.setattr(products, "_MAX_SCORES", most_scores)
     shapes = {"query": (2, 5, 7, 16), "key": (2, 5, 9, 16), "value": (2, 5, 9, 8)}
     inputs = {name: torch.tensor(uniform(name, shape)).float() for name, shape in shapes.items()}
