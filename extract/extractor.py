@@ -105,7 +105,7 @@ class Extractor(Settings):
         return None
 
     def prepare(self, model: Any, sample: Sample) -> Any:
-        """The host's work on one sample. Beside a GPU, it runs ahead and on several threads."""
+        """The host's work on one sample. It may run ahead, and on several threads."""
 
     def prepared(self, model: Any, sample: Sample) -> Any:
         """What `prepare` gives, for `extract` to call."""

@@ -1,6 +1,8 @@
 """A device: what suits it, and copies to and from it. One code path serves CPUs and GPUs."""
 
+import ctypes
 import os
+import platform
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -130,6 +132,14 @@ def kernel_choices(device: torch.device, tf32: bool = False) -> Iterator[None]:
             for each in operators:
                 each.fp32_precision = "ieee"
         yield
+
+
+def keep_freed_memory() -> None:
+    """Otherwise glibc hands a pass's tensors back to the system, and the next faults them in."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
+        for option, size in ((trim_threshold, 2**28), (top_pad, 2**26), (mmap_threshold, 2**25)):
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 def count_lanes(most: int) -> int:

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -15,7 +15,15 @@ from typing import Any, NamedTuple, NotRequired, Self, TypeAlias, TypedDict
 
 import torch
 
-from reelcache.extract.engine.device import Transfers, as_current, check_device, profile_of
+from reelcache.extract.engine.device import (
+    Transfers,
+    as_current,
+    check_device,
+    count_lanes,
+    keep_freed_memory,
+    lanes,
+    profile_of,
+)
 from reelcache.extract.engine.loaded_stage import LoadedStage
 from reelcache.extract.engine.runtime import Runtime
 from reelcache.extract.engine.settings import settings_by_stage
@@ -177,6 +185,8 @@ class Engine:
         self.waits = {"decoding": 0.0, "models": 0.0}  # seconds
         self._settings, self._profile = settings_by_stage(settings, stages), profile_of(self.device)
         check_device(self.device)
+        if not self._profile.asynchronous:
+            keep_freed_memory()
         self._pool = DecoderPool(decoders, allocate=Transfers(self.device).host_buffer)
         self._threads = ThreadPoolExecutor(self._pool.processes, thread_name_prefix="prepare")
         self._loaded: dict[str, LoadedStage] = {}
@@ -283,21 +293,21 @@ class Engine:
             needed = {name for step in batch for name in step.work.stages}
             tasks = [_Task(name, batch) for name in self.stages if name in needed]
             if self._profile.asynchronous:
-                first = [self._begun(t) for t in tasks if not self.stages[t.stage].inputs]
+                first = [
+                    self._begun(t, self._threads) for t in tasks if not self.stages[t.stage].inputs
+                ]
                 readers = [task for task in tasks if self.stages[task.stage].inputs]
                 tasks, postponed = [*first[:1], *postponed, *first[1:]], readers
             yield from tasks
             del batch, tasks  # their frames' memory serves the next
         yield from postponed
 
-    def _begun(self, task: _Task) -> _Task:
+    def _begun(self, task: _Task, threads: Executor) -> _Task:
         """With its samples made, and other threads preparing them."""
         loaded = self._loaded[task.stage]
         return task._replace(
             samples={
-                number: loaded.prepare_ahead(each, self._threads)
-                if isinstance(each, Sample)
-                else each
+                number: loaded.prepare_ahead(each, threads) if isinstance(each, Sample) else each
                 for number, each in self._samples(task).items()
             }
         )
@@ -329,6 +339,9 @@ class Engine:
 
     def _launch(self, task: _Task) -> Callable[[], list[Outcome]]:
         name, loaded = task.stage, self._loaded[task.stage]
+        if not self._profile.asynchronous and not loaded.runtime.own_code:
+            # A lane has a core's threads. With all of them, each step would wait for a decoder.
+            task = self._begun(task, lanes(count_lanes(self._profile.max_lanes)))
         samples = self._samples(task) if task.samples is None else task.samples
         pending = loaded.start([s for s in samples.values() if isinstance(s, Sample)])
 
