@@ -38,12 +38,12 @@ class Encoder(NamedTuple):
 _RESNET18, _DETR = "timm/resnet18.a1_in1k", "facebook/detr-resnet-50"
 _SIGLIP = "google/siglip2-base-patch16-224"
 ENCODERS = {
-    "siglip2": Encoder("appearance", Pictures(_SIGLIP, 2), 20, (("frames", 2),)),
+    "siglip2": Encoder("appearance", Pictures(_SIGLIP, 2), 14, (("frames", 2),)),
     "resnet18": Encoder("appearance", Pictures(_RESNET18), 32),
     "resnet50": Encoder("appearance", Pictures("timm/resnet50.a1_in1k"), 12),
     "motion": Encoder("motion", Pictures(_RESNET18, differences=True), 32),
     "dinov2": Encoder("image", Pictures("facebook/dinov2-small", 0), 200),
-    "detr400": Encoder("detections", Detections(_DETR, 400), 24, (("size", 400),)),
+    "detr400": Encoder("detections", Detections(_DETR, 400), 16, (("size", 400),)),
     "detr600": Encoder("detections", Detections(_DETR, 600), 16, (("size", 600),)),
     "whisper": Encoder("audio", Sounds("openai/whisper-tiny"), 96),
     "minilm": Encoder("text", Texts("sentence-transformers/all-MiniLM-L6-v2"), 1200),
