@@ -150,6 +150,8 @@ def run(device: str, quick: bool = False) -> Iterator[Comparison]:
     epochs = 3 if quick else _EPOCHS
     settings = {"epochs": epochs, "select_split": "val", "device": device}
     settings |= {"form": "paper", "probe": False}  # the work that the plain loop does
+    is_exact = quick and device == "cpu"
+    settings |= {"precision": "float32"} if is_exact else {}
     with tempfile.TemporaryDirectory() as scratch:
         store, folders = Path(scratch, "store"), []
         _write(store, 20 if quick else 1)
@@ -162,10 +164,9 @@ def run(device: str, quick: bool = False) -> Iterator[Comparison]:
             return [epoch["loss"] for epoch in Run.open(folders[-1]).history]
 
         def agree(expected: list[float], found: list[float]) -> None:
-            # Rounding differences grow over thousands of steps, and CUDA trains in bfloat16.
-            exact = quick and device == "cpu"
-            np.testing.assert_allclose(found[0], expected[0], rtol=1e-3 if exact else 0.05)
-            np.testing.assert_allclose(found, expected, rtol=0.01 if exact else 0.3)
+            # Rounding differences grow over thousands of steps, and the default may be bfloat16.
+            np.testing.assert_allclose(found[0], expected[0], rtol=1e-3 if is_exact else 0.05)
+            np.testing.assert_allclose(found, expected, rtol=0.01 if is_exact else 0.3)
 
         comparison = compare(
             f"CF-PACR, {epochs} epochs at PACS's size, from the store to scores",

@@ -118,5 +118,5 @@ def test_mistakes_in_a_file(tmp_path, text, message):
 
 
 def test_a_stage_that_the_recipe_lacks_is_traced_to_one_that_has_it():
-    with pytest.raises(UsageError, match=r"give --recipe modern\.$"):
-        load_recipe("light", "media", ["transcript"])
+    with pytest.raises(UsageError, match=r"give --recipe pacs\.$"):
+        load_recipe("light", "media", ["audioclip"])
