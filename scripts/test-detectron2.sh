@@ -10,8 +10,8 @@ if [ ! -e "$environment/.complete" ]; then
     micromamba create --yes --quiet --prefix "$environment" --override-channels --channel conda-forge \
         --file docker/conda-cpu.txt
     "$environment/bin/python" -m pip install --quiet \
-        av hypothesis platformdirs pydantic pytest pyyaml rich safetensors scipy soxr timm \
-        transformers
+        av fastcrc hypothesis platformdirs pydantic pytest pyyaml rich safetensors scipy soxr \
+        timm transformers
     touch "$environment/.complete"
 fi
 # Set so that a missing library fails the tests, which would otherwise skip.
