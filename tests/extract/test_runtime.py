@@ -25,12 +25,22 @@ from reelcache.extract.extractor import Extractor
 from reelcache.extract.extractors.pixels import ClipEncoder, Normalize
 from reelcache.extract.stages import resolve_stages
 from reelcache.features.annotations import Text
+from reelcache.features.common.processor import has_bfloat16_units
 from reelcache.features.common.rows import Failure
 from tests.extract import models
 from tests.extract.seeded import assert_close, results_of, seeded, uniform
 
 CPU = torch.device("cpu")
 INPUTS = uniform("inputs", (5, 8)).astype(np.float32)
+# Without them, oneDNN may have no bfloat16 kernels at all.
+needs_bfloat16 = pytest.mark.skipif(not has_bfloat16_units(), reason="needs bfloat16 units")
+in_both_precisions = pytest.mark.parametrize(
+    ("precision", "tolerance", "speedups"),
+    [
+        ("float32", 1e-4, [FUSING]),
+        pytest.param("bfloat16", 3e-2, ["bfloat16", FUSING], marks=needs_bfloat16),
+    ],
+)
 
 
 class Function(nn.Module):
@@ -267,9 +277,9 @@ def test_half_precision_that_disagrees_is_never_used(precision, capsys):
     assert runner.fast.precision == "float32" and "cosine similarity" in capsys.readouterr().err
 
 
+@needs_bfloat16
 @pytest.mark.parametrize(("width", "precision"), [(8, "float32"), (2**17, "bfloat16")])
-def test_a_cpu_with_bfloat16_units_uses_them_for_much_work(monkeypatch, width, precision):
-    monkeypatch.setattr(device, "CPU_PROFILE", replace(device.CPU_PROFILE, precision="bfloat16"))
+def test_a_cpu_with_bfloat16_units_uses_them_for_much_work(width, precision):
     runner = placed(nn.Sequential(nn.Linear(8, width), nn.Linear(width, 64)))
     exact = features(runner)
     assert runner.fast.precision == "float32"
@@ -406,12 +416,12 @@ def assert_fusing_keeps_the_outputs(network, tolerance, speedups, **options):
     assert list(runner.fast.speedups) == speedups
 
 
+@in_both_precisions
 @pytest.mark.parametrize("network", [Residual, Stacked, Branching])
-def test_fusing_keeps_the_outputs(network):
+def test_fusing_keeps_the_outputs(network, precision, tolerance, speedups):
     [fused] = fused_parts(network().eval(), "plain").values()
     assert sum(isinstance(module, FusedConvolution) for module in fused.modules()) == 4
-    assert_fusing_keeps_the_outputs(network, 1e-4, [FUSING], precision="float32")
-    assert_fusing_keeps_the_outputs(network, 3e-2, ["bfloat16", FUSING], precision="bfloat16")
+    assert_fusing_keeps_the_outputs(network, tolerance, speedups, precision=precision)
 
 
 def test_the_first_block_stays_in_float32_where_that_saves_bfloat16():
@@ -423,6 +433,7 @@ def test_the_first_block_stays_in_float32_where_that_saves_bfloat16():
     assert runner.fast.speedups == ["bfloat16", FUSING, CAREFUL]
 
 
+@needs_bfloat16
 def test_a_linear_layer_in_bfloat16_does_not_round_its_bias():
     layer = nn.Linear(1, 1).requires_grad_(False)
     layer.weight[:], layer.bias[:] = -1, 1025
@@ -430,6 +441,7 @@ def test_a_linear_layer_in_bfloat16_does_not_round_its_bias():
         assert FusedLinear(layer)(torch.full((1, 1), 1024.0)).item() == 1
 
 
+@needs_bfloat16
 def test_a_linear_layer_follows_the_precision_however_long_it_has_worked(monkeypatch):
     monkeypatch.setattr(products, "onednn_wins_in_float32", lambda: True)
     layer, inputs = nn.Linear(8, 8).requires_grad_(False), torch.tensor(INPUTS)
@@ -457,6 +469,7 @@ class Block(nn.Module):
         return tokens + self.pooling(tokens[:, :1], tokens, tokens)[0]
 
 
+@in_both_precisions
 @pytest.mark.parametrize(
     ("activation", "absorbed"),
     [
@@ -467,17 +480,26 @@ class Block(nn.Module):
         (nn.Softmax(2), None),
     ],
 )
-def test_a_cpu_fuses_transformers_too(monkeypatch, activation, absorbed):
+def test_a_cpu_fuses_transformers_too(
+    monkeypatch, activation, absorbed, precision, tolerance, speedups
+):
     network = partial(Block, activation)
     parts = fused_parts(network().eval(), "onednn").values()
     found = {m.activation for part in parts for m in part.modules() if isinstance(m, FusedLinear)}
     assert found - {Activation()} == ({absorbed} if absorbed else set())
     for wins in (False, True):
         monkeypatch.setattr(products, "onednn_wins_in_float32", lambda wins=wins: wins)
-        assert_fusing_keeps_the_outputs(network, 1e-4, [FUSING], precision="float32")
-    assert_fusing_keeps_the_outputs(network, 3e-2, ["bfloat16", FUSING], precision="bfloat16")
+        assert_fusing_keeps_the_outputs(network, tolerance, speedups, precision=precision)
 
 
+def test_bfloat16_gives_right_features_on_any_cpu():
+    network = partial(Block, nn.GELU())
+    maps = uniform("maps", (2, 128, 9, 6)).astype(np.float32)
+    found = features(placed(seeded(network()), precision="bfloat16"), maps)
+    assert_close(found, seeded(network())(torch.tensor(maps)), 3e-2)
+
+
+@needs_bfloat16
 @pytest.mark.parametrize("most_scores", [1, 50, 200, 2**19])
 @pytest.mark.parametrize("few_keys", [0, 64])
 @pytest.mark.parametrize(
@@ -498,7 +520,10 @@ def test_attention_in_bfloat16_is_torchs_in_pieces_of_any_size(
     assert_close(found.float(), expected, 2e-2)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 2e-2)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"),
+    [("float32", 1e-4), pytest.param("bfloat16", 2e-2, marks=needs_bfloat16)],
+)
 @pytest.mark.parametrize("best_score", [0.0, 45.0, 63.0, 200.0])
 def test_long_attention_is_torchs_however_high_its_scores(
     monkeypatch, precision, tolerance, best_score
@@ -513,6 +538,7 @@ def test_long_attention_is_torchs_however_high_its_scores(
     assert_close(found.float(), expected, tolerance)
 
 
+@needs_bfloat16
 def test_modernbert_rounds_only_after_the_layer_that_makes_huge_states(tmp_path):
     folder = shutil.copytree(models.bert(), tmp_path / "model")
     ids = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
