@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, compress
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -13,10 +14,10 @@ from reelcache.features.common.hashing import digest_json
 from reelcache.features.common.progress import notify
 from reelcache.features.common.rows import Array
 from reelcache.features.datasets import dataset_kind
-from reelcache.features.store import Dataset, Feature
-from reelcache.train.data.batches import mean_vector
+from reelcache.features.store import Dataset
+from reelcache.train.data.batches import Column, Items, mean_vector
 from reelcache.train.data.splits import Fold, NearCopies
-from reelcache.train.interface import Stages
+from reelcache.train.interface import Input, Stages
 from reelcache.train.settings import TrainSettings
 
 _WORDING = 12  # hex digits
@@ -26,7 +27,7 @@ _NOT_VECTORS = ("objects", "tags")  # these have rows that only pad
 _NEAR = 0.25  # of the usual distance; benchmarks/evidence/near_copies.py measures it
 _USUAL_RANK, _BY_CHANCE = 20, 1e-3
 _MOST_WIDTH, _MOST_PAIRS = 256, 5e9
-_READ_AT_ONCE, _DISTANCES_AT_ONCE = 64, 2**23
+_DISTANCES_AT_ONCE = 2**23
 
 
 def vector_stages(data: Dataset) -> list[str]:
@@ -49,7 +50,7 @@ def near_copies(stages: Stages, data: Dataset, folds: Sequence[Fold]) -> NearCop
         notify("Near copies are not counted: that would compare over five billion pairs.")
         return None
     ids = sorted({id for side in sides for items in side for id in items})
-    vectors = _mean_vectors(data[f"{stage}.features"], ids)
+    vectors = _mean_vectors(data, f"{stage}.features", ids)
     found: dict[str, str] = {}
     for classes, items in sides:
         known, held = ([id for id in side if id in vectors] for side in (classes, items))
@@ -101,19 +102,20 @@ def _classes_by_item(questions: Sequence[Question]) -> dict[str, str]:
     return {id: "" if q.text else q.label for q in questions if q.is_labelled for id in q.media}
 
 
-def _mean_vectors(feature: Feature, ids: Sequence[str]) -> dict[str, Array]:
+def _mean_vectors(data: Dataset, array: str, ids: Sequence[str]) -> dict[str, Array]:
     """Wide ones are projected at random, which keeps their cosines within a few hundredths."""
-    gaps, width = feature.gaps(ids), feature.shape[-1]
-    vectors: dict[str, Array] = {}
-    present = [id for id in ids if id not in gaps] if width else []
-    axes_DA = np.random.default_rng(0).standard_normal((width or 0, _MOST_WIDTH), np.float32)
-    for start in range(0, len(present), _READ_AT_ONCE):
-        block = present[start : start + _READ_AT_ONCE]
-        rows = np.split(feature.concatenated(block), feature.lengths(block).cumsum()[:-1])
-        means_BD = np.stack([mean_vector(None, row) for row in rows])
-        means_BD = means_BD @ axes_DA if len(axes_DA) > _MOST_WIDTH else means_BD
-        vectors |= dict(zip(block, means_BD, strict=True))
-    return vectors
+    gaps, width = data[array].gaps(ids), data[array].shape[-1]
+    stored = [id for id in ids if id not in gaps]
+    present = list(compress(stored, data[array].lengths(stored)))
+    if not (width and present):
+        return {}
+    items = Items(present, present, present, np.arange(len(present)))
+    means = Column(Input((array,), convert=mean_vector), items, data, data.stages)
+    blocks = means.blocks(items.positions)
+    if width > _MOST_WIDTH:
+        axes_DA = np.random.default_rng(0).standard_normal((width, _MOST_WIDTH), np.float32)
+        blocks = (means_BD @ axes_DA for means_BD in blocks)
+    return dict(zip(present, chain.from_iterable(blocks), strict=True))
 
 
 def seen_digests(questions: Iterable[Question], annotations: Annotations) -> list[str]:

@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -91,6 +93,17 @@ def test_rows_of_unequal_shape_are_refused_where_a_model_needs_them_equal(data):
     batches = Batches(QUESTIONS, inputs, data, data.stages, torch.device("cpu"))
     with pytest.raises(UsageError, match="q0/1 differs"):
         batches.keep_on_device(1e6)
+
+
+def test_batches_free_their_tables_at_once_and_share_a_gather_while_it_is_held(data):
+    """The next fold or seed takes its budget from what is free."""
+    batches = Batches(QUESTIONS, INPUTS, data, data.stages, torch.device("cpu"))
+    batches.keep_on_device(1e6)
+    first, second = (next(batches.draw([np.array([0])], True))[1] for _ in range(2))
+    assert first is second  # CUDA graphs are found by it
+    alive = weakref.ref(batches)
+    del batches, first, second
+    assert alive() is None
 
 
 def test_the_budget_respects_a_container_cap(monkeypatch):

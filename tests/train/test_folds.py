@@ -2,6 +2,7 @@
 
 import csv
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from reelcache.features.annotations import Annotations, Media, Question
 from reelcache.features.common.errors import UsageError
 from reelcache.features.store import DatasetWriter, Store
 from reelcache.pipelines.cli.training import print_result
+from reelcache.train.data.splits import Fold
+from reelcache.train.leakage import near_copies
 from reelcache.train.runs import Run
 from tests.extract import models
 from tests.extract.seeded import pictures, write_media
@@ -121,6 +124,25 @@ def test_clips_of_one_recording_are_near_copies_and_those_of_one_class_are_not(t
     assert copies["count"] == 9
     assert copies["accuracy_without"] == round(100 * scored.correct[::2].mean(), 2)
     assert "9 of the 18 reported rows have a near copy" in result["warnings"][0]
+
+
+def test_near_copies_of_long_recordings_are_found_in_little_memory(tmp_path):
+    made = stage(recording=lambda n: 1 if n == 49 else n)
+
+    def two_megabytes(question):
+        return {"features": made(question)["features"].repeat(2**14 * (question.id != "c0"), 0)}
+
+    annotations = clips()
+    data = Store.open(store_of(tmp_path, annotations, appearance=two_megabytes)).dataset("clips")
+    rows = list(annotations.questions.values())
+    tracemalloc.start()
+    try:
+        copies = near_copies(data.stages, data, [Fold("", rows[:42], rows[42:])])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert copies.originals == {"c49": "c1"}  # though the row of c0 is empty
+    assert peak < 50e6
 
 
 def test_compare_ranks_the_stages_on_the_same_folds(tmp_path):

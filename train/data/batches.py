@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import chain, repeat
 from typing import NamedTuple, Protocol, TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -20,7 +21,6 @@ from reelcache.train.interface import Batch, Input, Network, Shapes, Stages
 from reelcache.train.scored import valid_candidates
 
 _BLOCK_BYTES = 16 * 2**20  # of stored rows read at once
-_MADE_AT_ONCE = 64  # stored rows, which may be far larger than what is made of them
 
 
 class Stored(Protocol):
@@ -98,9 +98,10 @@ class Column:
         self._absent = np.zeros(len(own_ids), bool)
         if spec.may_be_absent and not spec.ragged and not spec.resized:
             self._absent = self._lengths(0, self._first_ids) == 0
+        self._block_rows = max(1, _BLOCK_BYTES // max(1, self._largest_stored_bytes()))
         self._made: list[Array] | None = None
         if spec.resized or not spec.arrays:
-            starts = range(_MADE_AT_ONCE, len(own_ids), _MADE_AT_ONCE)
+            starts = range(self._block_rows, len(own_ids), self._block_rows)
             blocks = np.split(np.arange(len(own_ids)), starts)
             self._made = [row for block in blocks for row in self._rows(block)]
         # How many entries of `shape` each row takes.
@@ -110,10 +111,6 @@ class Column:
             self.lengths = np.array([*map(len, made)]) if made else self._lengths(0, own_ids)
         # The longest row, since an absent one does not tell its width.
         longest = (self.lengths * ~self._absent).argmax(0, keepdims=True)
-        is_made = self._arrays and spec.convert  # perhaps from rows that follow the video's length
-        largest = self._lengths(0, self._first_ids).argmax(0, keepdims=True) if is_made else longest
-        stored_bytes = sum(rows[0].nbytes for rows in self._stored(largest))
-        self._block_rows = max(1, _BLOCK_BYTES // max(1, stored_bytes))
         probe = self._rows(longest)[0]
         self.shape = shape or (probe.shape[1:] if spec.ragged else probe.shape)
         self.dtype = probe.dtype
@@ -143,6 +140,13 @@ class Column:
                     f"shape {self.shape}, and that of {odd} differs."
                 )
             yield flat.reshape(-1, *self.shape)
+
+    def _largest_stored_bytes(self) -> int:
+        """A stored row may follow the video's length, and be far larger than what is made of it."""
+        if not self._arrays:
+            return 0
+        largest = self._lengths(0, self._first_ids).argmax(0, keepdims=True)
+        return sum(rows[0].nbytes for rows in self._stored(largest))
 
     def _rows(self, positions: Array) -> list[Array]:
         if self._made:
@@ -236,7 +240,8 @@ class Batches:
             for name, spec in inputs.items()
         }
         self._tables: dict[str, _Table] = {}
-        self._gathers: dict[Hashable, Gather] = {}
+        # Weak, since each refers back here, and a cycle would keep the tables after their use.
+        self._gathers: WeakValueDictionary[Hashable, Gather] = WeakValueDictionary()
         self._on_cuda = device.type == "cuda"
         self.targets = task.targets(questions, classes)
         self._answers_N = torch.tensor(self.targets, device=device)
@@ -308,10 +313,9 @@ class Batches:
             for name, table in next(streams).items():
                 parts |= _take(name, *table, widths.get(name))
             key = (with_answers, *widths.values())
-            if key not in self._gathers:
-                self._gathers[key] = partial(self._gather, widths, with_answers)
+            gather = self._gathers.setdefault(key, partial(self._gather, widths, with_answers))
             self.wait_seconds += time.perf_counter() - asked_at
-            yield parts, self._gathers[key]
+            yield parts, gather
             asked_at = time.perf_counter()
 
     def _gather(self, widths: Mapping[str, int], with_answers: bool, parts: Batch) -> Batch:
