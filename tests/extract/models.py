@@ -157,6 +157,15 @@ def video_transformer(family="videomae"):
 
 
 @cache
+def xclip():
+    text = {"vocab_size": 8, "bos_token_id": 0, "eos_token_id": 2, **SMALL}
+    vision = {"image_size": 32, "patch_size": 8, "num_frames": 4, **SMALL}
+    vision |= {"mit_hidden_size": 24, "mit_intermediate_size": 32, "mit_num_attention_heads": 2}
+    config = hf.XCLIPConfig(text_config=text, vision_config=vision, projection_dim=24)
+    return _saved("xclip", hf.XCLIPModel(config), hf.VideoMAEImageProcessor(**SQUARE))
+
+
+@cache
 def bert():
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "##s", *WORDS]
     tokenizer = hf.BertTokenizer(vocab={word: token for token, word in enumerate(words)})

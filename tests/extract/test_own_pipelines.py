@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from reelcache.extract.extractors.appearance.networks import build_image_network
+from reelcache.extract.extractors.motion.networks import build_transformers_network
 from reelcache.extract.extractors.probes import noise
 from reelcache.extract.extractors.text.tokens import Tokenizing
 from reelcache.extract.stages import resolve_stages
@@ -19,7 +20,7 @@ from reelcache.features.annotations import Text
 from reelcache.features.common.errors import UsageError
 from reelcache.features.weights.transformers_files import literal
 from tests.extract import families, models
-from tests.extract.seeded import assert_close, item_of, row_of, run, write_media
+from tests.extract.seeded import assert_close, cosine, item_of, row_of, run, write_media
 
 FRAMES = noise(4, 80, 80, 3)
 TEXT = Text("0", "why did the dog run", "to get the ball")
@@ -134,6 +135,33 @@ def test_video_models_give_what_their_classifiers_read(family, video):
         model = hf.AutoModelForVideoClassification.from_pretrained(folder)
         expected = families.classifier_input(model, **inputs)
     assert_close(row["features"], expected.detach(), 0.06)
+
+
+def test_xclip_gives_the_vector_that_it_compares_with_texts(video):
+    folder = models.xclip()
+    row = row_of("motion", video, model=folder, clips=1, frames=4)
+    frames = [Image.fromarray(frame) for frame in FRAMES]
+    inputs = hf.AutoImageProcessor.from_pretrained(folder)([frames], return_tensors="pt", **SIZE)
+    own = hf.AutoModel.from_pretrained(folder)(torch.tensor([[0, 5, 2]]), **inputs)
+    assert cosine(row["features"], own.video_embeds.detach()) > 0.999
+    with pytest.raises(UsageError, match=r"takes clips of 4 frames.*motion.frames=4"):
+        resolve_stages({"motion": {"model": folder}})
+
+
+def test_xclip_maps_each_clip_where_its_pixels_lie():
+    weights = resolve_stages({"motion": {"model": models.xclip(), "frames": 4}})["motion"].weights
+    network, side, _ = build_transformers_network(weights, torch.device("cpu"), 4, None)
+    clips_2FHW3 = torch.zeros(2, 4, side, side, 3, dtype=torch.uint8)
+    clips_2FHW3[1, :, 8:16, 24:32] = 255
+    dark_DHW, spotted_DHW = network(clips_2FHW3)["maps"]
+    assert divmod(int((spotted_DHW - dark_DHW).norm(dim=0).argmax()), 4) == (1, 3)
+
+
+def test_xclip_gives_on_a_gpu_what_it_gives_on_a_cpu(video, gpu):
+    specs = {"motion": {"model": models.xclip(), "clips": 2, "frames": 4}}
+    fast, plain = run(specs, [video], device=gpu), run(specs, [video], precision="float32")
+    key = video.id, "motion"
+    assert cosine(fast[key]["features"], plain[key]["features"]) > 0.999
 
 
 def test_a_decoder_reads_one_sentence_and_is_pooled_at_its_end():

@@ -34,7 +34,7 @@ _REFUSED = {
     "vit_mae": "hides random patches; use timm/vit_base_patch16_224.mae instead",
     "xclip": (
         "takes a batch for the frames of one video, so a row would depend on its neighbours; use "
-        "CLIP or SigLIP here, and a video model as `motion`"
+        "CLIP or SigLIP here, and this model as `motion`"
     ),
 }
 

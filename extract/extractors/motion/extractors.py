@@ -151,11 +151,11 @@ class TorchvisionMotion(EncodesClips):
         return SquareNetwork(runtime.place(network, (2, 32), fixed_shape=True), self.size or size)
 
 
-_FAMILIES = ("videomae", "timesformer", "vivit", "vjepa2")
+_FAMILIES = ("videomae", "timesformer", "vivit", "vjepa2", "xclip")
 
 
 class TransformersMotion(EncodesClips):
-    """VideoMAE, TimeSformer, ViViT or V-JEPA 2."""
+    """VideoMAE, TimeSformer, ViViT, V-JEPA 2 or X-CLIP."""
 
     stored_as: ClassVar = "transformers_motion"
 
@@ -167,7 +167,8 @@ class TransformersMotion(EncodesClips):
                 f"{stage}: {self.model} is none of {', '.join(_FAMILIES)}. To run an image network "
                 f"on frame differences, add --set {stage}.extractor=differences."
             )
-        if (frames := config.get("num_frames", self.frames)) != self.frames:
+        frames = config.get("vision_config", config).get("num_frames", self.frames)
+        if frames != self.frames:
             raise UsageError(
                 f"{stage}: {self.model} takes clips of {frames} frames, not {self.frames}. "
                 f"Add --set {stage}.frames={frames}."

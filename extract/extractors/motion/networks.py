@@ -57,6 +57,24 @@ class _VideoEncoder(nn.Module):
         return {"features": features_BD, "maps": maps_BDHW}
 
 
+class _XclipEncoder(nn.Module):
+    """A clip's vector is the one that the model compares with texts."""
+
+    def __init__(self, normalize: nn.Module, model: Any, size: int) -> None:
+        super().__init__()
+        model.text_model = model.prompts_generator = None
+        self.normalize, self.model = normalize, model
+        self.side = size // model.config.vision_config.patch_size
+
+    def forward(self, clips_BFHW3: Tensor) -> dict[str, Tensor]:
+        clips_BF3HW = self.normalize(clips_BFHW3).permute(0, 1, 4, 2, 3)
+        outputs = self.model.get_video_features(clips_BF3HW)
+        tokens_BFLD = outputs.last_hidden_state.float().unflatten(0, clips_BF3HW.shape[:2])
+        patches_BDL = tokens_BFLD[:, :, 1:].mean(1).transpose(1, 2)
+        maps_BDHW = patches_BDL.unflatten(2, (self.side, self.side))
+        return {"features": outputs.pooler_output.float(), "maps": maps_BDHW}
+
+
 def build_transformers_network(
     weights: Weights, device: torch.device, frames: int, size: int | None
 ) -> tuple[nn.Module, int, Kernel]:
@@ -67,7 +85,9 @@ def build_transformers_network(
     side = processor.side
     if size not in (None, side):
         raise UsageError(f"it does not take size={size}; its own size is {side}.")
-    network = _VideoEncoder(processor.colours(), load_model(weights), side)
+    model = load_model(weights)
+    encoder = _XclipEncoder if model.config.model_type == "xclip" else _VideoEncoder
+    network = encoder(processor.colours(), model, side)
     clips_2FHW3 = torch.tensor(noise(2, frames, side, side, 3), device=device)
     clips_2FHW3[1] //= 4
     with probing(network, device, "a batch of clips"):
