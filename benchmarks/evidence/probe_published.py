@@ -31,12 +31,13 @@ BENCHMARKS = {
     "jhmdb": Benchmark(
         "split?.csv", "accuracy", {"appearance.clips": 4, "appearance.frames": 1}, draws=3
     ),
-    "jhmdb-two-encoders": Benchmark(
+    "jhmdb-three-encoders": Benchmark(
         "split?.csv",
         "accuracy",
         {"appearance.clips": 8, "appearance.frames": 1, "appearance.layers": [6, 9, 11]}
         | {"dino.extractor": "appearance", "dino.model": "facebook/dinov2-small"}
-        | {"dino.clips": 8, "dino.frames": 1},
+        | {"dino.clips": 8, "dino.frames": 1}
+        | {"motion.model": "microsoft/xclip-base-patch32", "motion.clips": 4, "motion.frames": 8},
     ),
     "ravdess": Benchmark(
         "fold?.csv",
