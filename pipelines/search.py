@@ -326,9 +326,9 @@ def _stage_for_text(data: Dataset) -> str:
     where = "under another --name" if stage in data.stages else "under the same --name"
     has_words = any(holds_captions(data.arrays(name)) for name in data.stages)
     raise UsageError(
-        f"No stage of {data.name!r} is from a model that also reads text, as SigLIP, CLIP and "
-        f"CLAP do. Extract it with --recipe {recipe} --stages {stage} {where}, or search "
-        f"{'its words with --said' if has_words else 'with --like'}."
+        f"No stage of {data.name!r} is from an image or sound model that also reads text, as "
+        f"SigLIP, CLIP and CLAP do. Extract it with --recipe {recipe} --stages {stage} {where}, "
+        f"or search {'its words with --said' if has_words else 'with --like'}."
     )
 
 

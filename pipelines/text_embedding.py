@@ -41,8 +41,9 @@ def embed_texts(
     model = record.recipe.get("model")
     if not (model and has_text_tower(record)):
         raise UsageError(
-            f"These rows are not from a model that also reads text, as SigLIP, CLIP and CLAP do"
-            f"{f', but from {model}' if model else ''}. Extract --recipe modern, or use --like."
+            "These rows are not from an image or sound model that also reads text, as SigLIP, "
+            f"CLIP and CLAP do{f', but from {model}' if model else ''}. Extract --recipe modern, "
+            "or use --like."
         )
     keys, vectors = {text: digest_json([record.fingerprint, text]) for text in texts}, {}
     with closing(open_memory("texts", "key TEXT PRIMARY KEY, vector BLOB")) as memory:

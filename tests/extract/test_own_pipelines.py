@@ -143,7 +143,7 @@ def test_xclip_gives_the_vector_that_it_compares_with_texts(video):
     frames = [Image.fromarray(frame) for frame in FRAMES]
     inputs = hf.AutoImageProcessor.from_pretrained(folder)([frames], return_tensors="pt", **SIZE)
     own = hf.AutoModel.from_pretrained(folder)(torch.tensor([[0, 5, 2]]), **inputs)
-    assert cosine(row["features"], own.video_embeds.detach()) > 0.999
+    assert cosine(row["features"], own.video_embeds.detach()) > 0.9999  # reversed: 0.9991
     with pytest.raises(UsageError, match=r"takes clips of 4 frames.*motion.frames=4"):
         resolve_stages({"motion": {"model": folder}})
 
