@@ -54,7 +54,9 @@ def test_gradients_are_near_float32_s(model, device):
     "model", [pytest.param(m, marks=() if m in QUICKEST else pytest.mark.long) for m in MODELS]
 )
 def test_it_learns(stores, tmp_path, model, gpu):
-    settings = {"epochs": 10, "lr": 1e-2, "dropout_scale": 0, "clip_norm": 1, "block_width": 32}
+    settings = {"lr": 1e-2, "dropout_scale": 0, "clip_norm": 1, "block_width": 32}
+    # Under MCR, HME is still at chance after ten epochs on some seeds, in float32 too.
+    settings["epochs"] = 20 if model == "mcr+hme" else 10
     result = train(stores[model.endswith("blind")], tmp_path, model, device=gpu, **settings)
     assert result["accuracy"] >= 90
     if torch.cuda.is_bf16_supported(including_emulation=False):
