@@ -7,6 +7,7 @@ import pytest
 import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 import reelcache
 from reelcache.extract.engine.runtime import Runner
@@ -111,6 +112,23 @@ def test_windows_share_whole_clips_of_motion(long, frames_run):
     Path("one.csv").write_text(f"video,start,end\n{long},2,6")
     [alone] = reelcache.predict("run", "one.csv", gpus="none")["predictions"]
     assert found[1]["probabilities"] == pytest.approx(alone["probabilities"], abs=1e-4)
+
+
+def test_a_gpu_gives_the_timeline_that_a_cpu_gives(long, gpu):
+    train(clips="auto", frames=2)
+    devices = set()
+
+    def shares(gpus):
+        found = reelcache.predict("run", "new", window=2, hop=1, gpus=gpus, store=f"kept-{gpus}")
+        return [row["probabilities"] for row in found["predictions"]]
+
+    def note(module, inputs):
+        devices.update(weight.device.type for weight in module.parameters(recurse=False))
+
+    with register_module_forward_pre_hook(note):
+        on_gpu = shares("0")
+    assert gpu in devices and len(on_gpu) == 10
+    np.testing.assert_allclose(on_gpu, shares("none"), atol=5e-3)
 
 
 def test_a_frame_that_fails_costs_only_its_own_windows(long, monkeypatch):
